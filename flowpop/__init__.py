@@ -1,0 +1,1 @@
+"""Fast, certified population inference for merging black holes."""

@@ -1,0 +1,3 @@
+from flowpop.cli import app
+
+app(prog_name="flowpop")

@@ -1,0 +1,10 @@
+"""The `flowpop` command. Commands import what they need when they run, so `--help` is instant."""
+
+import typer
+
+app = typer.Typer(
+    help="Fast, certified population inference for merging black holes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)

@@ -1,0 +1,49 @@
+"""Flat ΛCDM distances and volumes, quick enough for millions of samples."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.interpolate import CubicSpline
+
+Array = NDArray[np.float64]
+
+_MAX_REDSHIFT = 100.0
+_GPC_PER_MPC = 1e-3
+
+
+@dataclass(frozen=True)
+class Cosmology:
+    """The defaults are LVK's. Distances are in Mpc and volumes in Gpc³."""
+
+    hubble_constant: float = 67.9
+    matter_density: float = 0.3065
+
+    @cached_property
+    def _comoving_distance(self) -> CubicSpline:
+        from astropy.cosmology import FlatLambdaCDM
+
+        redshift = np.expm1(np.linspace(0, np.log1p(_MAX_REDSHIFT), 2048))
+        model = FlatLambdaCDM(H0=self.hubble_constant, Om0=self.matter_density)
+        return CubicSpline(redshift, model.comoving_distance(redshift).value)
+
+    def luminosity_distance(self, redshift: ArrayLike) -> Array:
+        return (1 + np.asarray(redshift)) * self._comoving_distance(redshift)
+
+    def distance_derivative(self, redshift: ArrayLike) -> Array:
+        """d(luminosity distance)/dz."""
+        comoving = self._comoving_distance
+        return comoving(redshift) + (1 + np.asarray(redshift)) * comoving(redshift, 1)
+
+    def redshift(self, luminosity_distance: ArrayLike) -> Array:
+        nodes = self._comoving_distance.x
+        return CubicSpline(self.luminosity_distance(nodes), nodes)(luminosity_distance)
+
+    def comoving_volume(self, redshift: ArrayLike) -> Array:
+        return 4 * np.pi / 3 * (_GPC_PER_MPC * self._comoving_distance(redshift)) ** 3
+
+    def differential_volume(self, redshift: ArrayLike) -> Array:
+        """dVc/dz over the whole sky."""
+        comoving = self._comoving_distance
+        return 4 * np.pi * _GPC_PER_MPC**3 * comoving(redshift) ** 2 * comoving(redshift, 1)

@@ -1,0 +1,1 @@
+"""Sample sets, triggers, readers and downloads."""
