@@ -38,7 +38,7 @@ class Schedule:
     """
 
     steps: int
-    learning_rate: float = 3e-3
+    learning_rate: float = 1e-2
     weight_decay: float = 0.0
     check_every: int = 200
     patience: int = 5

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.95
-_MEMORY = 0.99
-_STEPS_PER_BASIS = 20
+_MEMORY = 0.95
+_STEPS_PER_BASIS = 10
 
 
 class Soap(torch.optim.Optimizer):
@@ -42,18 +42,21 @@ class Soap(torch.optim.Optimizer):
             gradient, mean = state["left"].mT @ torch.stack([gradient, mean]) @ state["right"]
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
         state["square"].lerp_(gradient.square(), 1 - _MEMORY)
-        # The floor keeps rounding noise in a gradient's null space from becoming a full step.
-        floor = 1e-8 * state["square"].mean() + 1e-30
-        direction = mean * (state["square"] + floor).rsqrt()
+        debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+        # Just after the basis turns, old momentum can dwarf an axis's recorded spread.
+        direction = (mean * debias).div_(state["square"].sqrt().add_(1e-12)).clamp_(-1, 1)
         if is_matrix:
             direction = state["left"] @ direction @ state["right"].mT
-        debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
-        parameter.add_(direction, alpha=-group["lr"] * debias)
+        parameter.add_(direction, alpha=-group["lr"])
 
 
 def _track_basis(state: dict[str, Tensor], side: str, outer: Tensor, step: int) -> None:
     covariance = state.setdefault(f"{side}_covariance", outer).lerp_(outer, 1 - _MEMORY)
-    if side not in state or step % _STEPS_PER_BASIS == 0 or step < _STEPS_PER_BASIS:
-        state[side] = (
-            torch.linalg.eigh(covariance.double()).eigenvectors.to(outer.dtype).contiguous()
-        )
+    if side not in state:
+        basis = torch.linalg.eigh(covariance.double()).eigenvectors.flip(-1)
+    elif step % _STEPS_PER_BASIS == 0:
+        # One power iteration turns the axes smoothly, so their recorded spreads stay valid.
+        basis = torch.linalg.qr(covariance.double() @ state[side].double()).Q
+    else:
+        return
+    state[side] = basis.to(outer.dtype).contiguous()
