@@ -1,0 +1,218 @@
+"""Tables as people type and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from flowpop.cosmology import Array
+from flowpop.errors import InputError, suggestion
+from flowpop.files import atomic_write
+
+MAX_TABLE_BYTES = 2_000_000_000
+_HEAD_LINES = 1000
+_MAX_LINE = 100_000
+_CHUNK_ROWS = 20_000
+_SEPARATORS = (",", ";", "\t", "|")
+_KEYS = ("name", "commonname", "statistic")
+_TEXT = ("name", "commonname", "reference", "posterior")
+_NUMBER = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity|nan)"
+_COMMA_NUMBER = r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?"
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--")
+# What starts a formula, a comment or this escape itself.
+_ESCAPED = r"([=+\-@#'\t\r])"
+
+
+def read_table(
+    path: str | Path, *, text: Collection[str] = (), max_bytes: int = MAX_TABLE_BYTES
+) -> pd.DataFrame:
+    """Read a UTF-8 table. Its index holds line numbers, and its headers are in lower case.
+
+    A column of numbers and blanks becomes numeric. Any other column, the names, and the columns
+    in `text` stay as written. The header is the line that has `name` or `statistic`, or else the
+    first that is no comment.
+    """
+    path = Path(path)
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is over {max_bytes:,} bytes, the limit for this table.")
+        with path.open(encoding="utf-8-sig") as file:
+            head = list(islice(iter(lambda: file.readline(_MAX_LINE), ""), _HEAD_LINES))
+            start, separator, header = _find_header(head, path)
+            file.seek(0)
+            rows = _rows(islice(file, start, None), start, separator, header, path)
+            chunks = []
+            while chunk := dict(islice(rows, _CHUNK_ROWS)):
+                cells = pd.DataFrame(list(chunk.values()), index=list(chunk), columns=header)
+                chunks.append(cells.astype("string[pyarrow]"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    if not chunks:
+        raise InputError(f"{path} has a header but no rows.")
+    table = pd.concat(chunks).rename_axis("line")
+    columns = {name: table[name].str.strip() for name in header if name}
+    numeric = [name for name in columns if name not in (*_TEXT, *text)]
+    if separator != ",":
+        columns |= _with_decimal_points({name: columns[name] for name in numeric}, path)
+    return pd.DataFrame({name: _typed(cells, name in numeric) for name, cells in columns.items()})
+
+
+def numeric_column(
+    table: pd.DataFrame,
+    name: str,
+    source: str | Path,
+    *,
+    low: float = -np.inf,
+    high: float = np.inf,
+    allow_blank: bool = False,
+    allow_infinite: bool = False,
+) -> Array:
+    """A column as floats in [low, high], or an error that says where. Blanks become NaN."""
+    require_columns(table, [name], source)
+    cells = table[name]
+    if pd.api.types.is_numeric_dtype(cells):
+        values = cells.to_numpy(dtype=float, copy=True)
+        blank = np.isnan(values)
+    else:
+        values = pd.to_numeric(cells, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
+        blank = cells.str.lower().isin(_MISSING).to_numpy()
+    good = (values >= low) & (values <= high) & (allow_infinite | np.isfinite(values))
+    if len(bad := np.flatnonzero(~(good | (blank & allow_blank)))):
+        row = bad[0]
+        found = "is blank" if blank[row] else f"holds '{cells.iloc[row]}'"
+        wanted = "a number" if allow_infinite else "a finite number"
+        if np.isfinite([low, high]).any():
+            wanted += f" from {low:g} to {high:g}" if high < np.inf else f" of at least {low:g}"
+        if "," in found:
+            wanted += ", with a decimal point and no thousands separator"
+        place = f"{table.index.name or 'row'} {table.index[row]}"
+        raise InputError(f"{source}, {place}: column '{name}' {found}, but needs {wanted}.")
+    return values
+
+
+def require_columns(table: pd.DataFrame, names: Iterable[str], source: str | Path) -> None:
+    for name in names:
+        if name not in table:
+            hint = suggestion(name, table.columns).replace("Choose from:", "The columns are:")
+            hint = hint.replace("Did you mean", "Is it misspelt as")
+            raise InputError(f"{source}: column '{name}' is missing. {hint}")
+
+
+def write_table(frame: pd.DataFrame, path: str | Path) -> None:
+    """Write CSV atomically, with an apostrophe before text that a spreadsheet would evaluate."""
+
+    def escape(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and re.match(_ESCAPED, cell) else cell
+
+    safe = frame.copy(deep=False)
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = frame[name].map(escape)
+    with atomic_write(Path(path)) as scratch:
+        safe.rename(columns=escape).to_csv(scratch, index=False, encoding="utf-8")
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
+
+
+def _names(line: str, separator: str) -> list[str]:
+    line = line.strip("\n").lstrip("# ").rstrip(" ")
+    if separator == " ":
+        line = line.replace("\t", " ").strip()
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return ["_".join(re.sub(f"^'{_ESCAPED}", r"\1", cell).lower().split()) for cell in cells]
+
+
+def _find_header(head: list[str], path: Path) -> tuple[int, str, list[str]]:
+    """The header's line number, the separator of the rows below it, and the column names."""
+    if any("\0" in line or len(line) >= _MAX_LINE for line in head):
+        raise InputError(f"{path} is not a table in UTF-8 text. Save it as 'CSV UTF-8'.")
+    filled = {n: line for n, line in enumerate(head, 1) if line.strip(' \n",;\t|')}
+    plain = {n: line for n, line in filled.items() if not _is_comment(line)}
+    if not plain:
+        raise InputError(f"{path} is empty.")
+
+    def next_row(number: int) -> str:
+        return next((line for n, line in plain.items() if n > number), "")
+
+    def fit(number: int, separator: str) -> tuple[bool, bool, bool, int, int]:
+        names = _names(filled[number], separator)
+        keyed = any(key in names for key in _KEYS)
+        marked = separator != " "
+        aligned = marked or len(names) == len(_names(next_row(number), " "))
+        return keyed and aligned, keyed and marked, number in plain, -number, len(names) * aligned
+
+    likely = [n for n, line in filled.items() if any(key in line.lower() for key in _KEYS)]
+    choices = [(n, s) for n in (min(plain), *likely) for s in (*_SEPARATORS, " ")]
+    number, separator = max(choices, key=lambda choice: fit(*choice))
+    if separator == " " and not fit(number, " ")[0]:
+        # Spaces around another separator are padding.
+        separator = next((s for s in _SEPARATORS if s in filled[number]), " ")
+    header = _names(filled[number], separator)
+    if len(header) > 1 and number not in plain and separator not in next_row(number):
+        separator = " "
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise InputError(f"{path}, line {number}: column '{name}' appears twice.")
+    for n, line in plain.items():
+        cells = _names(line, separator) if n < number else []
+        if len(cells) == len(header) > 1 and all(cells) and re.fullmatch(_NUMBER, cells[-1]):
+            raise InputError(f"{path}, line {n}: a row stands above the header (line {number}).")
+    return number, separator, header
+
+
+def _rows(
+    lines: Iterable[str], start: int, separator: str, header: list[str], path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    lines = ("" if "#" in line and _is_comment(line) else line for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    width = len(header)
+    needed = max(n for n, name in enumerate(header, 1) if name)
+    try:
+        for row in reader:
+            if not "".join(row).strip():
+                continue
+            line = start + reader.line_num
+            if len(row) < needed or (len(row) > needed and "".join(row[needed:]).strip()):
+                cause = "Is the file cut short?" if len(row) < needed else "Is a cell split in two?"
+                raise InputError(
+                    f"{path}, line {line}: {len(row)} cells under a header of {needed}. {cause}"
+                )
+            yield line, row if len(row) == width else (row + [""] * width)[:width]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {start + reader.line_num}: {error}.") from None
+
+
+def _with_decimal_points(columns: dict[str, pd.Series], path: Path) -> dict[str, pd.Series]:
+    """Convert decimal commas, provided that some cell proves that they are not thousands."""
+    grouped = r"[+-]?[1-9][0-9]{0,2}%s[0-9]{3}"
+    commas = {name: cells.str.fullmatch(_COMMA_NUMBER) for name, cells in columns.items()}
+    if not any(
+        (commas[n] & ~cells.str.fullmatch(grouped % ",")).any() for n, cells in columns.items()
+    ):
+        return {}
+    for name, cells in columns.items():
+        if len(unclear := cells[cells.str.fullmatch(grouped % r"\.")]):
+            raise InputError(
+                f"{path}, line {unclear.index[0]}: '{unclear.iloc[0]}' in column '{name}' is "
+                "ambiguous among decimal commas. Write numbers without thousands separators."
+            )
+    return {n: cells.mask(commas[n], cells.str.replace(",", ".")) for n, cells in columns.items()}
+
+
+def _typed(cells: pd.Series, may_be_numeric: bool) -> pd.Series:
+    if may_be_numeric and not cells.str.fullmatch(r"0[0-9]+|[0-9]{19,}").any():
+        if cells.str.fullmatch(r"-?[0-9]{1,18}").all():
+            return cells.astype("int64[pyarrow]").astype("int64")
+        numbers = cells.str.replace("−", "-").mask(cells == "", "nan")
+        if numbers.str.fullmatch(_NUMBER).all():
+            return numbers.astype("float64[pyarrow]").astype("float64")
+    return cells.str.replace(f"^'{_ESCAPED}", r"\1", regex=True).astype(str)
