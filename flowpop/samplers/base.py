@@ -7,10 +7,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from flowpop.errors import InputError
 from flowpop.progress import Progress, silent
 
 LogLikelihood = Callable[[Tensor], Tensor]
 """Float64 points (batch, dimension) in the unit cube, to ln L (batch,), which may be −inf."""
+
+
+class NoSupport(InputError):
+    """The likelihood is zero on every one of many prior draws."""
+
+
+class UndefinedLikelihood(InputError):
+    """The likelihood returned NaN or +inf."""
+
+    @classmethod
+    def at(cls, point: list[float]) -> "UndefinedLikelihood":
+        place = ", ".join(f"{value:.6g}" for value in point)
+        return cls(
+            f"The log-likelihood is NaN or +inf at ({place}), in fractions of each prior's range. "
+            "Check the model there, or narrow the priors."
+        )
 
 
 @dataclass(frozen=True)

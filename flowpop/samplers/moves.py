@@ -1,0 +1,102 @@
+"""Metropolis steps that leave prior × L^β unchanged. None reads a value back from the device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowpop.samplers.mixture import DEGREES, Mixture, chi_square
+from flowpop.samplers.randomness import categorical, normal, uniform
+from flowpop.samplers.target import Target, log_prior
+
+LEAPFROGS = 3
+
+
+class Particles(NamedTuple):
+    """Probit points (island, particle, dimension) and their ln L."""
+
+    points: Tensor
+    log_likelihood: Tensor
+
+    def take(self, index: Tensor) -> "Particles":
+        return Particles(
+            self.points.take_along_dim(index[..., None], 1), self.log_likelihood.gather(1, index)
+        )
+
+
+class Step(NamedTuple):
+    """The particles afterwards. A proposal was accepted with odds exp(`proposed` − `current`)."""
+
+    particles: Particles
+    accepted: Tensor
+    current: Tensor
+    proposed: Tensor
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The steps at one temperature. `whole` has one component; `mixture` may have several."""
+
+    target: Target
+    beta: float
+    mixture: Mixture
+    whole: Mixture
+    generator: torch.Generator
+
+    def independent(self, particles: Particles) -> Step:
+        """Propose a fresh draw from the mixture. The step holds both points' importance weights."""
+        proposal = self.mixture.sample(particles.points.shape[1], self.generator)
+        here, there = (self.mixture.log_density(x) for x in (particles.points, proposal))
+        return self._judge(particles, proposal, here, there)
+
+    def pcn(self, particles: Particles, angle: float) -> Step:
+        """t-preconditioned Crank–Nicolson within one component, chosen by its responsibility.
+
+        The proposal is reversible under the whole mixture, which so takes its place in the odds.
+        """
+        points = particles.points
+        log_density, distance = self.mixture.components(points)
+        chosen = categorical(log_density, self.generator)
+        mean, noise = self.mixture.mean_and_noise(chosen, self.generator)
+        scale = (DEGREES + distance.gather(-1, chosen[..., None])) / chi_square(
+            points, DEGREES + points.shape[-1], self.generator
+        )
+        turn = self._jitter(points, angle)
+        proposal = mean + turn.cos() * (points - mean) + turn.sin() * scale.sqrt() * noise
+        there = self.mixture.log_density(proposal)
+        return self._judge(particles, proposal, log_density.logsumexp(-1), there)
+
+    def hmc(self, particles: Particles, angle: float) -> Step:
+        """Split Hamiltonian dynamics: exact for the fitted Gaussian, with kicks for the rest."""
+        mean, factor = self.whole.mean, self.whole.factor[:, 0]
+        position = (particles.points - mean) @ self.whole.inverse[:, 0].mT
+        momentum = normal(position, self.generator, *position.shape)
+        here = 0.5 * momentum.square().sum(-1)
+        turn = self._jitter(position, angle) / LEAPFROGS
+        cos, sin = (turn / 2).cos(), (turn / 2).sin()
+        for _ in range(LEAPFROGS):
+            position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
+            points = mean + position @ factor.mT
+            force = (self.beta * self.target.gradient(points) - points) @ factor + position
+            # Capped, so that a steep wall turns a path back instead of flinging it away.
+            kick = turn * force
+            momentum = momentum + kick * (4 / kick.norm(dim=-1, keepdim=True)).clamp(max=1)
+            position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
+        there = 0.5 * momentum.square().sum(-1)
+        return self._judge(particles, mean + position @ factor.mT, here, there)
+
+    def _jitter(self, points: Tensor, angle: float) -> Tensor:
+        """Varied lengths, so that particles in narrow places move too."""
+        return angle * (0.3 + uniform(points, self.generator, *points.shape[:2], 1))
+
+    def _judge(self, particles: Particles, proposal: Tensor, here: Tensor, there: Tensor) -> Step:
+        log_likelihood = self.target(proposal)
+        current = self.beta * particles.log_likelihood + log_prior(particles.points) - here
+        proposed = self.beta * log_likelihood + log_prior(proposal) - there
+        accepted = uniform(current, self.generator, *current.shape).log() < proposed - current
+        moved = Particles(
+            torch.where(accepted[..., None], proposal, particles.points),
+            torch.where(accepted, log_likelihood, particles.log_likelihood),
+        )
+        return Step(moved, accepted, current, proposed)
