@@ -1,0 +1,1 @@
+"""Mass, spin and redshift models, and their priors."""

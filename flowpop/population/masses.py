@@ -1,0 +1,243 @@
+"""The built-in mass models."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.errors import InputError
+from flowpop.population.component import Component, Factor
+from flowpop.population.domain import Domain, Support
+from flowpop.population.pairing import PairedMass, Pairing
+from flowpop.population.priors import Fixed, Hyper, LogUniform, Normal, Prior, Uniform
+from flowpop.population.shapes import at_most, power_integral, power_law, truncated_normal
+
+_POSITIVE = (0.0, math.inf)
+_FRACTION = (0.0, 1.0)
+
+
+def pairing_priors() -> dict[str, Prior]:
+    return {"beta": Uniform(-2, 7), "mmin": Uniform(2, 10), "delta_m": Uniform(0, 10)}
+
+
+def _flanks(mean: Tensor, width: Tensor) -> list[Tensor]:
+    return [mean - 5 * width, mean, mean + 5 * width]
+
+
+class PowerLawPeak(PairedMass):
+    """p(m1) ∝ [(1 − lam) m1^−alpha on [mmin, mmax] + lam N(mpp, sigpp)] S(m1).
+
+    Both parts are normalised before tapering, the peak up to the largest mass of the support.
+    """
+
+    name = "power_law_peak"
+    mass_edges = ("mmin", "mmax")
+    limits = {**PairedMass.limits, "lam": _FRACTION, "sigpp": _POSITIVE}  # noqa: RUF012
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        """Table 1 of arXiv:2508.15350."""
+        return {
+            "alpha": Uniform(-4, 12),
+            **pairing_priors(),
+            "mmax": Uniform(50, 100),
+            "lam": Uniform(0, 1),
+            "mpp": Uniform(20, 50),
+            "sigpp": Uniform(1, 10),
+        }
+
+    def allowed(self, hyper: Hyper) -> Tensor:
+        return hyper["mmin"] < hyper["mmax"]
+
+    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+        law = power_law(mass, -hyper["alpha"], hyper["mmin"], hyper["mmax"])
+        peak = truncated_normal(mass, hyper["mpp"], hyper["sigpp"], hyper["mmin"], support_max)
+        return torch.lerp(law, peak, hyper["lam"])
+
+    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        return [hyper["mmax"], *_flanks(hyper["mpp"], hyper["sigpp"])]
+
+
+class PowerLawPeakIMBH(PowerLawPeak):
+    """Power Law + Peak, with a share lam_imbh in a log-normal of median m_imbh, width sig_imbh."""
+
+    name = "power_law_peak_imbh"
+    mass_edges = ("mmin", "mmax", "m_imbh")
+    limits = {**PowerLawPeak.limits, "lam_imbh": _FRACTION, "sig_imbh": _POSITIVE}  # noqa: RUF012
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {
+            **super().priors(support),
+            "lam_imbh": LogUniform(1e-5, 0.1),
+            "m_imbh": LogUniform(60, support.mass_max),
+            "sig_imbh": Uniform(0.05, 0.5),
+        }
+
+    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+        ends = hyper["mmin"].log(), math.log(support_max)
+        heavy = truncated_normal(mass.log(), hyper["m_imbh"].log(), hyper["sig_imbh"], *ends) / mass
+        return torch.lerp(super().primary(mass, hyper, support_max), heavy, hyper["lam_imbh"])
+
+    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        flanks = _flanks(hyper["m_imbh"].log(), hyper["sig_imbh"])
+        return [*super().breaks(hyper, support_max), *(flank.exp() for flank in flanks)]
+
+
+class EvolvingPairing(PowerLawPeak):
+    """Power Law + Peak, with a mass-ratio slope beta + beta_z · z."""
+
+    name = "power_law_peak_evolving_beta"
+    _SLOPES = 6
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {**super().priors(support), "beta_z": Uniform(-4, 4)}
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        primary = self.primary_density(hyper, domain)
+        pairing = Pairing(hyper["mmin"], hyper["delta_m"], domain)
+        angles = np.pi * (np.arange(self._SLOPES) + 0.5) / self._SLOPES
+        nodes = (domain.support.redshift_max * (1 - np.cos(angles)) / 2).tolist()
+        tables = [pairing.tabulate(hyper["beta"] + hyper["beta_z"] * node) for node in nodes]
+
+        def mass_ratio_density(mass_1: Tensor, mass_2: Tensor, redshift: Tensor) -> Tensor:
+            beta = torch.addcmul(hyper["beta"], hyper["beta_z"], redshift)
+            resolved = pairing.resolved(mass_1)
+            # The integral over the taper has no closed form, but its log is nearly linear in z.
+            log_tapered = torch.zeros_like(beta)
+            for node, table in zip(nodes, tables, strict=True):
+                basis = math.prod((redshift - z) / (node - z) for z in nodes if z != node)
+                part = pairing.within_taper(table, resolved).clamp(min=pairing.tiny)
+                log_tapered = log_tapered + basis * part.log()
+            partners = log_tapered.exp() + pairing.above(beta, resolved)
+            return pairing.weight(beta, mass_2) / partners * mass_1
+
+        return [
+            Factor(("mass_1_source",), primary),
+            Factor(("mass_1_source", "mass_2_source", "redshift"), mass_ratio_density),
+        ]
+
+
+class BrokenPowerLawTwoPeaks(PairedMass):
+    """GWTC-4.0's model: a broken power law and two peaks, with a taper for each component.
+
+    The shares (lam_0, lam_1, 1 − lam_0 − lam_1) are Dirichlet(1, 1, 1), and mlow_2 ≤ mlow_1.
+    """
+
+    name = "broken_power_law_two_peaks"
+    primary_taper = ("mlow_1", "delta_m_1")
+    secondary_taper = ("mlow_2", "delta_m_2")
+    mass_edges = ("mlow_1", "mlow_2", "mmax")
+    limits = {  # noqa: RUF012
+        **dict.fromkeys(("sigpp_1", "sigpp_2", "delta_m_1", "delta_m_2"), _POSITIVE),
+        **dict.fromkeys(("lam_0", "lam_1"), _FRACTION),
+    }
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {
+            "alpha_1": Uniform(-4, 12),
+            "alpha_2": Uniform(-4, 12),
+            "break_mass": Uniform(20, 50),
+            "mmax": Fixed(min(300.0, support.mass_max)),
+            "lam_0": Uniform(0, 1),
+            "lam_1": Uniform(0, 1),
+            "mpp_1": Uniform(5, 20),
+            "sigpp_1": Uniform(0, 10),
+            "mpp_2": Uniform(25, 60),
+            "sigpp_2": Uniform(0, 10),
+            "mlow_1": Uniform(3, 10),
+            "delta_m_1": Uniform(0, 10),
+            "mlow_2": Uniform(3, "mlow_1"),
+            "delta_m_2": Uniform(0, 10),
+            "beta": Uniform(-2, 7),
+        }
+
+    def allowed(self, hyper: Hyper) -> Tensor:
+        low, knee = hyper["mlow_1"], hyper["break_mass"]
+        ordered = (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
+        return ordered & (hyper["lam_0"] + hyper["lam_1"] <= 1)
+
+    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+        low, high, knee = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
+        below, above = -hyper["alpha_1"], -hyper["alpha_2"]
+        area = power_integral(above, (high / knee).log()) - power_integral(
+            below, (low / knee).log()
+        )
+        log_mass = mass.log() - knee.log()
+        law = torch.addcmul(below * log_mass, above - below, log_mass.clamp(min=0)).exp()
+        density = law * at_most(mass, high) * (hyper["lam_0"] / (area * knee))
+        shares = {"1": hyper["lam_1"], "2": (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)}
+        for n, share in shares.items():
+            peak = truncated_normal(mass, hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
+            density = torch.addcmul(density, peak, share)
+        return density
+
+    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        low, mean, width = hyper["mlow_1"], hyper["mpp_1"], hyper["sigpp_1"]
+        # A peak centred below the lowest mass leaves only its tail, which falls from there.
+        tail_end = mean + torch.hypot((low - mean).clamp(min=0), 5 * width)
+        first = [mean - 5 * width, mean, tail_end]
+        second = _flanks(hyper["mpp_2"], hyper["sigpp_2"])
+        return [hyper["break_mass"], hyper["mmax"], *first, *second]
+
+
+class SplineMass(PairedMass):
+    """p(m1) ∝ m1^−alpha exp(f(ln m1)) S(m1), with f a cubic B-spline from `start` upwards.
+
+    Its coefficients f_0, f_1, ... have standard normal priors, and its knots are even in ln m1.
+    """
+
+    def __init__(self, coefficients: int = 26, start: float = 4.0) -> None:
+        if not (isinstance(coefficients, int) and 4 <= coefficients <= 200 and 0 < start < 50):
+            raise InputError("A spline takes 4 to 200 coefficients and a start from 0 to 50 M☉.")
+        self.names, self.start = [f"f_{index}" for index in range(coefficients)], start
+
+    @property
+    def name(self) -> str:
+        return f"spline({len(self.names)}, {self.start:g})"
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        coefficients = dict.fromkeys(self.names, Normal(0, 1))
+        return {"alpha": Uniform(-4, 12), **pairing_priors(), **coefficients}
+
+    def _spacing(self, support_max: float) -> float:
+        return math.log(support_max / self.start) / (len(self.names) - 3)
+
+    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+        intervals = len(self.names) - 3
+        position = (torch.log(mass / self.start) / self._spacing(support_max)).clamp(0, intervals)
+        start = position.detach().clamp(max=intervals - 1).floor()
+        offset = position - start
+        a, b, c, d = torch.stack([hyper[name] for name in self.names]).unfold(0, 4, 1).unbind(-1)
+        powers = ((d - a) / 6 + (b - c) / 2, (a + c) / 2 - b, (c - a) / 2, (a + 4 * b + c) / 6)
+        index = start.long().expand(-1, a.shape[1])
+        spline = powers[0].gather(0, index)
+        for coefficient in powers[1:]:
+            spline = torch.addcmul(coefficient.gather(0, index), spline, offset)
+        return torch.addcmul(spline, -hyper["alpha"], torch.log(mass / 20)).exp()
+
+    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        steps = range(0, len(self.names) - 3, 2)
+        knots = (self.start * math.exp(step * self._spacing(support_max)) for step in steps)
+        return [torch.full_like(hyper["alpha"], knot) for knot in knots]
+
+
+class LogUniformPair(Component):
+    """p(m1, m2) ∝ 1/(m1 m2) for m1 in [m1_min, mmax] and m2 in [mmin, m1]: LVK's IMBH draw."""
+
+    name = "log_uniform_pair"
+    mass_edges = ("mmin", "m1_min", "mmax")
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {"mmin": Uniform(2, 10), "m1_min": Uniform(10, 40), "mmax": Uniform(50, 100)}
+
+    def allowed(self, hyper: Hyper) -> Tensor:
+        return (hyper["mmin"] <= hyper["m1_min"]) & (hyper["m1_min"] < hyper["mmax"])
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        floor, low, high = hyper["mmin"], hyper["m1_min"], hyper["mmax"]
+        area = ((high / floor).log().square() - (low / floor).log().square()) / 2
+        return [
+            Factor(("mass_1_source",), lambda m: at_most(low, m) * at_most(m, high) / area),
+            Factor(("mass_2_source",), lambda m: at_most(floor, m) / m),
+        ]

@@ -1,0 +1,211 @@
+"""Priors on hyper-parameters, as maps from the unit cube."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowpop.errors import InputError, suggestion
+
+Hyper = Mapping[str, Tensor]
+"""A batch of hyper-parameters: one tensor of shape (batch,) for each name."""
+
+Box = Mapping[str, tuple[float, float]]
+
+
+class Prior(ABC):
+    """The prior of one parameter, which lies between `low` and `high`."""
+
+    low: float | str
+    high: float | str
+
+    @abstractmethod
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor: ...
+
+    @abstractmethod
+    def to_spec(self) -> Any:
+        """The prior as a configuration writes it."""
+
+
+@dataclass(frozen=True)
+class Fixed(Prior):
+    value: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", self.value)
+        object.__setattr__(self, "high", self.value)
+
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        return torch.full_like(unit, self.value)
+
+    def to_spec(self) -> float:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Uniform(Prior):
+    """A bound that names another parameter makes the prior conditional on it."""
+
+    low: float | str
+    high: float | str
+
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        low, high = (earlier[end] if isinstance(end, str) else end for end in (self.low, self.high))
+        return low + (high - low) * unit
+
+    def to_spec(self) -> dict[str, list[float | str]]:
+        return {"uniform": [self.low, self.high]}
+
+
+@dataclass(frozen=True)
+class LogUniform(Prior):
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        if self.low <= 0:
+            raise InputError(f"A log-uniform prior needs positive bounds, not {self.low:g}.")
+
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        return self.low * torch.exp(unit * math.log(self.high / self.low))
+
+    def to_spec(self) -> dict[str, list[float]]:
+        return {"log_uniform": [self.low, self.high]}
+
+
+@dataclass(frozen=True)
+class Normal(Prior):
+    """Truncated at five standard deviations, so that every prior has a box."""
+
+    mean: float
+    deviation: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", self.mean - 5 * self.deviation)
+        object.__setattr__(self, "high", self.mean + 5 * self.deviation)
+
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        tail = NormalDist().cdf(-5)
+        return self.mean + self.deviation * torch.special.ndtri(tail + (1 - 2 * tail) * unit)
+
+    def to_spec(self) -> dict[str, list[float]]:
+        return {"normal": [self.mean, self.deviation]}
+
+
+_KINDS: dict[str, Callable[..., Prior]] = {
+    "uniform": Uniform,
+    "log_uniform": LogUniform,
+    "normal": Normal,
+}
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def parse_prior(name: str, spec: Any) -> Prior:
+    """A `Prior` from a number, from `{kind: [a, b]}`, or from itself."""
+    if isinstance(spec, Prior):
+        return spec
+    if is_number(spec):
+        return Fixed(float(spec))
+    if isinstance(spec, Mapping) and len(spec) == 1:
+        ((kind, values),) = spec.items()
+        if kind not in _KINDS:
+            raise InputError(f"The prior of {name} is of no known kind. {suggestion(kind, _KINDS)}")
+        if (
+            isinstance(values, list | tuple)
+            and len(values) == 2
+            and all(is_number(v) or (kind == "uniform" and isinstance(v, str)) for v in values)
+        ):
+            return _KINDS[kind](*(v if isinstance(v, str) else float(v) for v in values))
+    raise InputError(
+        f"The prior of {name} must be a number or like {{ uniform = [0, 1] }}, not {spec!r}."
+    )
+
+
+class JointPrior:
+    """The product of `priors`, renormalised to the region where `allowed` holds."""
+
+    def __init__(
+        self, priors: Mapping[str, Prior], allowed: Callable[[Hyper], Tensor] | None = None
+    ) -> None:
+        self.priors = dict(priors)
+        self.sampled = [name for name, prior in priors.items() if not isinstance(prior, Fixed)]
+        self.fixed = {name: p.value for name, p in priors.items() if isinstance(p, Fixed)}
+        self._allowed = allowed
+        self._order = _dependency_order(priors)
+        self.box: dict[str, tuple[float, float]] = {}
+        for name in self._order:
+            low, high = priors[name].low, priors[name].high
+            self.box[name] = (
+                self.box[low][0] if isinstance(low, str) else low,
+                self.box[high][1] if isinstance(high, str) else high,
+            )
+            if name in self.sampled and not self.box[name][0] < self.box[name][1]:
+                raise InputError(f"The prior of {name} is empty: it runs from {low} to {high}.")
+
+    def transform(self, unit: Tensor) -> dict[str, Tensor]:
+        """Points (batch, len(sampled)) in the unit cube, to every parameter."""
+        columns = dict(zip(self.sampled, unit.unbind(1), strict=True))
+        blank = unit.new_zeros(len(unit))
+        hyper: dict[str, Tensor] = {}
+        for name in self._order:
+            hyper[name] = self.priors[name].quantile(columns.get(name, blank), hyper)
+        return {name: hyper[name] for name in self.priors}
+
+    def allowed(self, hyper: Hyper) -> Tensor:
+        allowed = torch.ones_like(next(iter(hyper.values())), dtype=torch.bool)
+        return allowed & self._allowed(hyper) if self._allowed else allowed
+
+    @cached_property
+    def allowed_fraction(self) -> float:
+        """The share of the cube that the constraints leave."""
+        fraction = self.allowed(self.transform(self._sobol(2**16, 0))).double().mean().item()
+        if fraction < 1e-3:
+            raise InputError("The priors leave almost nothing that the model's constraints allow.")
+        return fraction
+
+    def sample_cube(self, count: int, seed: int = 0) -> Tensor:
+        """Quasi-random allowed points of the cube."""
+        unit = self._sobol(int(1.2 * (count + 64) / self.allowed_fraction), seed)
+        return unit[self.allowed(self.transform(unit))][:count]
+
+    def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
+        return self.transform(self.sample_cube(count, seed))
+
+    def without(self, name: str) -> "JointPrior":
+        return JointPrior({n: p for n, p in self.priors.items() if n != name}, self._allowed)
+
+    def to_spec(self) -> dict[str, Any]:
+        return {name: prior.to_spec() for name, prior in self.priors.items()}
+
+    def _sobol(self, count: int, seed: int) -> Tensor:
+        engine = torch.quasirandom.SobolEngine(len(self.sampled) + 1, scramble=True, seed=seed)
+        return engine.draw(count, dtype=torch.float64)[:, :-1]
+
+
+def _dependency_order(priors: Mapping[str, Prior]) -> list[str]:
+    needs = {
+        name: [end for end in (prior.low, prior.high) if isinstance(end, str)]
+        for name, prior in priors.items()
+    }
+    for name, ends in needs.items():
+        for end in set(ends) - set(priors):
+            raise InputError(
+                f"The prior of {name} is bounded by '{end}', which is neither a number nor a "
+                f"parameter. {suggestion(end, priors)}"
+            )
+    try:
+        return list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        raise InputError(
+            f"The priors of {', '.join(error.args[1][1:])} bound each other."
+        ) from None

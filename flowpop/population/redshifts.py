@@ -1,0 +1,44 @@
+"""The built-in models of R(z)/R(0)."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from flowpop.population.component import Component, Factor
+from flowpop.population.domain import Domain, Support
+from flowpop.population.priors import Hyper, Prior, Uniform
+
+
+class PowerLawRedshift(Component):
+    """(1 + z)^lamb."""
+
+    name = "power_law"
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {"lamb": Uniform(-10, 10)}
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        return [Factor(("redshift",), lambda z: torch.exp(hyper["lamb"] * z.log1p()))]
+
+
+class MadauDickinson(Component):
+    """∝ (1 + z)^gamma / (1 + ((1 + z)/(1 + z_peak))^kappa)."""
+
+    name = "madau_dickinson"
+    limits = {"z_peak": (0, math.inf)}  # noqa: RUF012
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        return {"gamma": Uniform(-10, 10), "kappa": Uniform(0, 10), "z_peak": Uniform(0, 4)}
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        gamma, kappa, log_peak = hyper["gamma"], hyper["kappa"], hyper["z_peak"].log1p()
+
+        def evolution(redshift: Tensor) -> Tensor:
+            log = redshift.log1p()
+            decline = softplus(kappa * (log - log_peak)) - softplus(-kappa * log_peak)
+            return torch.exp(gamma * log - decline)
+
+        return [Factor(("redshift",), evolution)]

@@ -1,0 +1,141 @@
+"""The population λ0 under which p_astro was computed: one component, or a sum (Eq. 15)."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flowpop.cosmology import Cosmology
+from flowpop.errors import InputError, suggestion
+from flowpop.population.domain import Support
+from flowpop.population.model import PopulationModel, as_hyper
+from flowpop.population.priors import is_number
+from flowpop.population.registry import DEFAULTS
+
+_SUPPORT_KEYS = ("mass_min", "mass_max", "redshift_max")
+
+DRAWS: Mapping[str, Mapping[str, Any]] = {
+    # LVK's O3 injection sets (LIGO-T2100113). The peak has no share, so its place is idle.
+    "o3_bbh": {
+        **DEFAULTS,
+        **{"mass_min": 2.0, "mass_max": 100.0, "redshift_max": 1.9, "lamb": 1.0},
+        **{"alpha": 2.35, "beta": 1.0, "mmin": 2.0, "mmax": 100.0, "delta_m": 0.0},
+        **{"lam": 0.0, "mpp": 35.0, "sigpp": 5.0},
+    },
+    "o3_imbh": {
+        **DEFAULTS,
+        **{"mass_min": 10.0, "mass_max": 600.0, "redshift_max": 2.5, "lamb": 0.0},
+        **{"mass": "log_uniform_pair", "mmin": 10.0, "m1_min": 90.0, "mmax": 600.0},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Each component names its three models and gives a value to `rate` and all their parameters.
+
+    It may give `mass_min`, `mass_max` and `redshift_max`, which are otherwise the analysis's.
+    """
+
+    components: tuple[Mapping[str, Any], ...]
+    source: str = "reference"
+
+    @classmethod
+    def from_spec(
+        cls,
+        spec: Mapping[str, Any],
+        source: str = "reference",
+        models: Mapping[str, Any] = DEFAULTS,
+    ) -> "Reference":
+        """From a [reference] table. A component that names no models has `models`."""
+        parts = spec.get("components", [spec])
+        if "components" in spec and (len(spec) > 1 or not isinstance(parts, list) or not parts):
+            raise InputError(f"{source}: give either a list of components or one population.")
+        return cls(tuple(_expand(part, source, models) for part in parts), source)
+
+    @classmethod
+    def from_json(cls, text: str, source: str = "reference") -> "Reference":
+        try:
+            spec = json.loads(text)
+        except ValueError:
+            spec = None
+        if not isinstance(spec, dict):
+            raise InputError(f"{source}: the stored reference population is damaged.")
+        return cls.from_spec(spec, source)
+
+    def to_spec(self) -> dict[str, Any]:
+        return {"components": [dict(part) for part in self.components]}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_spec(), sort_keys=True)
+
+    def __add__(self, other: "Reference") -> "Reference":
+        return replace(self, components=self.components + other.components)
+
+    def matches(self, other: "Reference") -> bool:
+        """Whether both have the same components, in any order."""
+        remaining = list(other.components)
+        for part in self.components:
+            twin = next((candidate for candidate in remaining if _same(part, candidate)), None)
+            if twin is None:
+                return False
+            remaining.remove(twin)
+        return not remaining
+
+    @property
+    def loads_code(self) -> bool:
+        """Whether a component names a Python file."""
+        return any(".py:" in str(part[role]) for part in self.components for role in DEFAULTS)
+
+    def populations(
+        self, support: Support, cosmology: Cosmology, folder: Path = Path()
+    ) -> list[tuple[PopulationModel, dict[str, float]]]:
+        """Each component's model and parameter values."""
+        try:
+            return [_build(part, support, cosmology, folder) for part in self.components]
+        except InputError as error:
+            raise InputError(f"{self.source}: {error}") from None
+
+
+def _expand(part: Any, source: str, models: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(part, Mapping):
+        raise InputError(f"{source}: a component must be a table, not {part!r}.")
+    given = dict(part)
+    base = models
+    if (draw := given.pop("draw", None)) is not None:
+        if str(draw) not in DRAWS:
+            raise InputError(f"{source}: there is no draw '{draw}'. {suggestion(str(draw), DRAWS)}")
+        base = DRAWS[draw]
+    for key in given.keys() - DEFAULTS.keys():
+        if not is_number(given[key]):
+            raise InputError(f"{source}: {key} must be a number, not {given[key]!r}.")
+    if not given.get("rate", 0) > 0:
+        raise InputError(f"{source}: every reference population needs a positive rate.")
+    return {**base, **given}
+
+
+def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    # A bound of the support that only one of them states is no disagreement.
+    keys = (first.keys() | second.keys()) - (set(_SUPPORT_KEYS) & (first.keys() ^ second.keys()))
+    pairs = ((first.get(key), second.get(key)) for key in keys)
+    return all(
+        math.isclose(a or 0, b or 0, rel_tol=1e-9) if is_number(a) and is_number(b) else a == b
+        for a, b in pairs
+    )
+
+
+def _build(
+    part: Mapping[str, Any], support: Support, cosmology: Cosmology, folder: Path
+) -> tuple[PopulationModel, dict[str, float]]:
+    values = dict(part)
+    roles = [values.pop(role) for role in DEFAULTS]
+    support = replace(support, **{key: values.pop(key) for key in _SUPPORT_KEYS if key in values})
+    model = PopulationModel(*roles, support=support, cosmology=cosmology, folder=folder)
+    prior = model.prior(values)
+    if prior.sampled:
+        raise InputError(f"the reference population gives no value for {', '.join(prior.sampled)}.")
+    if not model.mass.allowed(as_hyper(prior.fixed)):
+        raise InputError("the reference population's mass parameters contradict each other.")
+    return model, prior.fixed
