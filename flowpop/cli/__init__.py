@@ -2,9 +2,17 @@
 
 import typer
 
+from flowpop.cli.pastro import pastro
+
 app = typer.Typer(
     help="Fast, certified population inference for merging black holes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(pastro)
+
+
+@app.callback()
+def main() -> None:
+    pass

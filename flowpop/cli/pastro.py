@@ -1,0 +1,117 @@
+"""`flowpop pastro`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flowpop.cli.common import Device, OutFile, Overwrite, Seed, console, reporting
+from flowpop.errors import InputError
+
+_WEIGHTS = "Weights, for files without that column"
+
+
+def _term(meaning: str) -> Any:
+    return typer.Option(help=f"{meaning}, once per foreground.", rich_help_panel=_WEIGHTS)
+
+
+def pastro(
+    candidates: Annotated[Path, typer.Option(help="The candidates, as CSV or HDF5.")],
+    out: OutFile,
+    foreground: Annotated[
+        list[Path] | None, typer.Option(help="Injection triggers. Repeat to sum several sets.")
+    ] = None,
+    background: Annotated[Path | None, typer.Option(help="Time-slide triggers.")] = None,
+    method: Annotated[str, typer.Option(help="flow or kde.")] = "flow",
+    reference: Annotated[
+        list[Path] | None,
+        typer.Option(help="TOML with the population behind the foreground. Repeat to sum."),
+    ] = None,
+    template: Annotated[
+        list[str] | None,
+        typer.Option(help="A template column. Repeat it. Default: those that the triggers share."),
+    ] = None,
+    model: Annotated[Path | None, typer.Option(help="Use this trained model.")] = None,
+    save_model: Annotated[Path | None, typer.Option(help="Save the trained model here.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Train a small, rough model.")] = False,
+    noise_curve: Annotated[
+        Path | None, typer.Option(help="Frequency and ASD: the KDE then picks neighbours by match.")
+    ] = None,
+    rate: Annotated[list[float] | None, _term("Merger rate in Gpc⁻³ yr⁻¹")] = None,
+    volume_gpc3: Annotated[list[float] | None, _term("Volume of the draw")] = None,
+    time_yr: Annotated[list[float] | None, _term("Observing time")] = None,
+    total_generated: Annotated[list[float] | None, _term("Injections, found or missed")] = None,
+    timeslides: Annotated[
+        float | None, typer.Option(help="Number of time slides.", rich_help_panel=_WEIGHTS)
+    ] = None,
+    seed: Seed = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compute each candidate's probability of being a signal, from a search's triggers."""
+    with reporting() as progress:
+        from flowpop.data.tables import require_columns, write_table
+        from flowpop.data.triggers import read_trigger_table
+        from flowpop.devices import is_first_rank
+        from flowpop.files import require_writable
+        from flowpop.pastro import QUICK, FlowModel, FlowSettings, TriggersSection
+
+        terms = {
+            "rate": rate,
+            "volume_gpc3": volume_gpc3,
+            "time_yr": time_yr,
+            "total_generated": total_generated,
+        }
+        values = {
+            "foreground": _foreground_sets(foreground or [], terms),
+            "background": background,
+            "timeslides": timeslides,
+            "candidates": candidates,
+            "reference": reference or [],
+            "templates": template or [],
+            "method": method,
+            "checkpoint": model,
+            "noise_curve": noise_curve,
+            "flow": QUICK if quick else FlowSettings(),
+        }
+        section = TriggersSection.parse(values, "flowpop pastro")
+        if save_model and method == "kde":
+            raise InputError("--save-model saves a flow; the KDE has nothing to save.")
+        outputs = [out, *filter(None, [save_model])]
+        for path in outputs:
+            if [*section.files(), *map(Path.resolve, outputs)].count(path.resolve()) > 1:
+                raise InputError(f"{path} is named twice. Give each output a file of its own.")
+        require_writable(*outputs, overwrite=overwrite)
+        table, _ = read_trigger_table(candidates)
+        require_columns(table, ["name"], candidates)
+        if len(twice := table["name"][table["name"].duplicated()]):
+            raise InputError(f"{candidates} lists {twice.iloc[0]} more than once.")
+
+        source = str(candidates)
+        estimator = section.estimator(
+            table, source, seed=seed or 0, device=device, progress=progress
+        )
+        if not is_first_rank():
+            return
+        if save_model and isinstance(estimator, FlowModel):
+            estimator.save(save_model)
+        result = estimator.predict(table, source)
+        write_table(result, out)
+    console().print(
+        f"Wrote {out}: {len(result)} candidates, {(result['p_astro'] > 0.5).sum()} with "
+        f"p_astro > 0.5, {result['p_astro'].sum():.1f} signals expected among them.",
+        soft_wrap=True,
+    )
+
+
+def _foreground_sets(
+    files: list[Path], terms: dict[str, list[float] | None]
+) -> list[dict[str, object]]:
+    given = {name: values for name, values in terms.items() if values}
+    for name, values in given.items():
+        if len(values) != len(files):
+            raise InputError(f"Give --{name.replace('_', '-')} once for each --foreground.")
+    return [
+        {"file": file} | {name: values[index] for name, values in given.items()}
+        for index, file in enumerate(files)
+    ]

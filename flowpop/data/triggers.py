@@ -1,0 +1,130 @@
+"""A search's triggers: a ranking statistic, a weight and a template for each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from flowpop.cosmology import Array
+from flowpop.data.tables import numeric_column, read_table
+from flowpop.errors import InputError
+from flowpop.files import atomic_write
+
+MAX_ROWS = 50_000_000
+
+
+def injection_weight(
+    rate: float, volume_gpc3: float, time_yr: float, total_generated: float
+) -> float:
+    """Eq. 13: the signals expected per injection, with `rate` in Gpc⁻³ yr⁻¹."""
+    return rate * volume_gpc3 * time_yr / total_generated
+
+
+def timeslide_weight(timeslides: float) -> float:
+    """Eq. 14: the noise triggers expected per time-slide trigger."""
+    return 1 / timeslides
+
+
+@dataclass(frozen=True, eq=False)
+class Triggers:
+    """Rows with a `statistic` (ρ̃²), a `weight` (expected count) and template columns.
+
+    A foreground's `reference` is the population that its weights stand for, as the JSON of
+    `Reference.to_json`. Errors start with `source`.
+    """
+
+    table: pd.DataFrame
+    reference: str | None = None
+    source: str = "triggers"
+
+    def __post_init__(self) -> None:
+        if len(self) > MAX_ROWS:
+            raise InputError(f"{self.source} has over {MAX_ROWS:,} triggers, which is the limit.")
+        numeric_column(self.table, "statistic", self.source)
+        if not self.weight.any():
+            raise InputError(f"{self.source}: there is no trigger with a positive weight.")
+
+    @classmethod
+    def from_columns(
+        cls,
+        columns: Mapping[str, ArrayLike] | pd.DataFrame,
+        *,
+        weight: float | None = None,
+        reference: str | None = None,
+        source: str = "triggers",
+    ) -> "Triggers":
+        """`weight` is every row's, for columns that have none: see Eqs. 13 and 14 above."""
+        table = pd.DataFrame(columns)
+        if weight is not None:
+            if "weight" in table:
+                raise InputError(
+                    f"{source} has a 'weight' column, and a weight is given as well. Remove one."
+                )
+            table = table.assign(weight=weight)
+        elif "weight" not in table:
+            raise InputError(
+                f"{source}: column 'weight' is missing among {', '.join(map(str, table))}. Add it, "
+                "or give the background's number of time slides and the foreground's rate, volume, "
+                "time and injection count."
+            )
+        return cls(table, reference, source)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def statistic(self) -> Array:
+        return numeric_column(self.table, "statistic", self.source)
+
+    @property
+    def weight(self) -> Array:
+        return numeric_column(self.table, "weight", self.source, low=0)
+
+
+def read_trigger_table(path: Path) -> tuple[pd.DataFrame, str | None]:
+    """The columns of a text or HDF5 file, and the reference population stored with them."""
+    if not h5py.is_hdf5(path):
+        return read_table(path), None
+    try:
+        with h5py.File(path) as file:
+            sets = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
+            shapes = {item.shape for item in sets.values()}
+            if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
+                found = ", ".join(f"{name} {item.shape}" for name, item in sets.items()) or "none"
+                raise InputError(
+                    f"{path} needs a one-dimensional dataset per column at its root, all of one "
+                    f"length. It has: {found}."
+                )
+            if shape[0] > MAX_ROWS:
+                raise InputError(f"{path} has over {MAX_ROWS:,} triggers, which is the limit.")
+            columns = {name.lower(): _column(item) for name, item in sets.items()}
+            reference = file.attrs.get("reference")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read as HDF5: {error}") from None
+    return pd.DataFrame(columns), reference.decode() if isinstance(reference, bytes) else reference
+
+
+def _column(dataset: h5py.Dataset) -> np.ndarray:
+    if h5py.check_string_dtype(dataset.dtype):
+        return dataset.asstr("utf-8", "replace")[()]
+    return dataset.astype(dataset.dtype.newbyteorder("="))[()]
+
+
+def read_triggers(path: str | Path, *, weight: float | None = None) -> Triggers:
+    """Read a text or HDF5 file. `weight` is every row's, for a file without that column."""
+    table, reference = read_trigger_table(Path(path))
+    return Triggers.from_columns(table, weight=weight, reference=reference, source=str(path))
+
+
+def write_triggers(path: str | Path, triggers: Triggers) -> None:
+    """Write HDF5: a dataset per column, and the reference population as an attribute."""
+    with atomic_write(Path(path)) as scratch, h5py.File(scratch, "w", track_order=True) as file:
+        for name, column in triggers.table.items():
+            is_number = pd.api.types.is_numeric_dtype(column)
+            file[name] = column.to_numpy() if is_number else column.astype(str).tolist()
+        if triggers.reference is not None:
+            file.attrs["reference"] = triggers.reference

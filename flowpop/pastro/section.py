@@ -1,0 +1,220 @@
+"""The [triggers] table of a configuration: from a search's files to the events' p_astro."""
+
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from functools import reduce
+from importlib.metadata import version
+from operator import add
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import pandas as pd
+from pydantic import BeforeValidator, PositiveFloat, model_validator
+
+from flowpop.cosmology import Array
+from flowpop.data.tables import numeric_column, require_columns
+from flowpop.data.triggers import (
+    Triggers,
+    injection_weight,
+    read_trigger_table,
+    read_triggers,
+    timeslide_weight,
+)
+from flowpop.devices import Device, is_first_rank, resolve_device
+from flowpop.errors import InputError
+from flowpop.files import cache_folder, fingerprint
+from flowpop.pastro.campaign import Campaign
+from flowpop.pastro.estimator import Estimator
+from flowpop.pastro.settings import FlowSettings
+from flowpop.population.reference import Reference
+from flowpop.progress import Progress, silent
+from flowpop.sections import RelativePath, Section, read_toml
+
+if TYPE_CHECKING:
+    from flowpop.pastro.model import FlowModel
+
+logger = logging.getLogger(__name__)
+
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """The events' p_astro, the population that they assume, and the densities to plot."""
+
+    table: pd.DataFrame
+    reference: Reference | None
+    densities: dict[str, Array]
+
+
+class ForegroundSet(Section):
+    """A file of injection triggers, with the terms of Eq. 13 if it has no `weight` column."""
+
+    file: RelativePath
+    rate: PositiveFloat | None = None
+    volume_gpc3: PositiveFloat | None = None
+    time_yr: PositiveFloat | None = None
+    total_generated: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, values: Any) -> Any:
+        return {"file": values} if isinstance(values, str | Path) else values
+
+    def read(self) -> Triggers:
+        terms = self.model_dump(exclude={"file"}, exclude_none=True)
+        if not terms:
+            return read_triggers(self.file)
+        if len(terms) < 4:
+            raise InputError(
+                f"{self.file}: a weight needs rate, volume_gpc3, time_yr and total_generated, but "
+                f"there is only {', '.join(terms)}."
+            )
+        triggers = read_triggers(self.file, weight=injection_weight(**terms))
+        if terms["total_generated"] < len(triggers):
+            raise InputError(
+                f"{self.file}: total_generated is less than its {len(triggers)} triggers. It "
+                "counts every injection, found or missed."
+            )
+        return triggers
+
+
+class TriggersSection(Section):
+    """`reference` lists TOML files whose populations, summed, are the one behind the foreground."""
+
+    foreground: Annotated[tuple[ForegroundSet, ...], _OneOrMore] = ()
+    background: RelativePath | None = None
+    timeslides: PositiveFloat | None = None
+    candidates: RelativePath | None = None
+    reference: Annotated[tuple[RelativePath, ...], _OneOrMore] = ()
+    templates: Annotated[tuple[str, ...], _OneOrMore] = ()
+    method: Literal["flow", "kde"] = "flow"
+    checkpoint: RelativePath | None = None
+    noise_curve: RelativePath | None = None
+    flow: FlowSettings = FlowSettings()
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if bool(self.foreground) != bool(self.background) or not (
+            self.background or self.checkpoint
+        ):
+            raise ValueError("give both foreground and background triggers, or a trained model.")
+        if self.method == "kde" and self.checkpoint:
+            raise ValueError("a trained model is a flow, so it does not go with method 'kde'.")
+        if self.method == "flow" and self.noise_curve:
+            raise ValueError("only method 'kde' uses a noise curve.")
+        return self
+
+    def files(self) -> list[Path]:
+        """Every file that is read."""
+        optional = self.background, self.candidates, self.checkpoint, self.noise_curve
+        return [*(part.file for part in self.foreground), *self.reference, *filter(None, optional)]
+
+    def evaluate(
+        self,
+        table: pd.DataFrame,
+        source: str,
+        *,
+        seed: int = 0,
+        device: Device = None,
+        progress: Progress = silent,
+    ) -> Assessment:
+        """p_astro for the events named in `table`, whose file is `source`."""
+        if self.candidates:
+            table, source = _look_up(table["name"], self.candidates), str(self.candidates)
+        model = self.estimator(table, source, seed=seed, device=device, progress=progress)
+        values = model.predict(table, source).reset_index(drop=True)
+        return Assessment(
+            values[["name", "p_astro", "p_astro_error", "outside_training"]],
+            model.reference,
+            model.densities | {"candidates": numeric_column(table, "statistic", source)},
+        )
+
+    def estimator(
+        self,
+        candidates: pd.DataFrame | None = None,
+        source: str = "candidates",
+        *,
+        seed: int = 0,
+        device: Device = None,
+        progress: Progress = silent,
+    ) -> Estimator:
+        """Load or train the model. Faults in `candidates` are reported before any training."""
+        device, stated = resolve_device(device), self._stated_reference()
+        if self.background is None:
+            model = self._load(device)
+            model.reference = self._agreed(stated, model.reference)
+            return model
+        weight = None if self.timeslides is None else timeslide_weight(self.timeslides)
+        campaign = Campaign.of(
+            [part.read() for part in self.foreground],
+            read_triggers(self.background, weight=weight),
+            self.templates,
+        )
+        campaign = replace(campaign, reference=self._agreed(stated, campaign.reference))
+        if candidates is not None:
+            campaign.domain.read(candidates, source)
+        if self.method == "kde":
+            from flowpop.pastro.kde import KdeModel
+
+            return KdeModel(campaign, self.noise_curve, progress)
+        if self.checkpoint is None:
+            return _cached_flow(campaign, self.flow, seed, device, progress)
+        model = self._load(device)
+        if model.fingerprint != campaign.fingerprint():
+            raise InputError(f"{self.checkpoint} was trained on other triggers than those given.")
+        model.reference = self._agreed(campaign.reference, model.reference)
+        return model
+
+    def _load(self, device: Device) -> "FlowModel":
+        from flowpop.pastro.model import FlowModel
+
+        assert self.checkpoint is not None
+        return FlowModel.load(self.checkpoint, device)
+
+    def _stated_reference(self) -> Reference | None:
+        specs = {path: read_toml(path) for path in self.reference}
+        parts = [Reference.from_spec(s.get("reference", s), str(path)) for path, s in specs.items()]
+        return reduce(add, parts) if parts else None
+
+    def _agreed(self, stated: Reference | None, stored: Reference | None) -> Reference | None:
+        if stated is not None and stored is not None and not stated.matches(stored):
+            holder = self.checkpoint or self.foreground[0].file
+            raise InputError(f"{holder} was made for another reference population than is given.")
+        return stated if stored is None else stored
+
+
+def _look_up(names: pd.Series, path: Path) -> pd.DataFrame:
+    candidates, _ = read_trigger_table(path)
+    require_columns(candidates, ["name"], path)
+    listed = candidates[candidates["name"].isin(names)]
+    if len(twice := listed["name"][listed["name"].duplicated()]):
+        raise InputError(f"{path} lists {twice.iloc[0]} more than once.")
+    rows = pd.Index(listed["name"]).get_indexer(names)
+    if len(missing := names[rows < 0]):
+        raise InputError(f"{path} lacks {missing.iloc[0]} ({len(missing)} events are missing).")
+    return listed.iloc[rows]
+
+
+def _cached_flow(
+    campaign: Campaign, settings: FlowSettings, seed: int, device: Device, progress: Progress
+) -> "FlowModel":
+    from flowpop.pastro.model import FlowModel
+
+    key = fingerprint(campaign.fingerprint(), settings.model_dump(), seed, version("flowpop"))[:24]
+    path = cache_folder() / "pastro" / f"{key}.safetensors"
+    if path.exists():
+        logger.info("Using the p_astro model trained earlier on these triggers: %s", path)
+        model = FlowModel.load(path, device)
+        model.reference = campaign.reference
+        return model
+    state = path.with_suffix(".training")
+    model = FlowModel.train(
+        campaign, settings, seed=seed, device=device, state_folder=state, progress=progress
+    )
+    if is_first_rank():
+        model.save(path)
+        shutil.rmtree(state, ignore_errors=True)
+        logger.info("The p_astro model is kept for reuse in %s", path)
+    return model

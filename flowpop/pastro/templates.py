@@ -1,0 +1,137 @@
+"""Which columns describe a template, and the part of template space that the triggers cover."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from flowpop.cosmology import Array
+from flowpop.data.triggers import Triggers
+from flowpop.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MAX_COLUMNS = 12
+_USUAL = ("chirp_mass", "mass_ratio", "chi_eff")
+# Words that mark a column as bookkeeping, as a measure of loudness, or as an injection's truth.
+_NOT_TEMPLATE = re.compile(
+    r"(^|_)(statistic|stat|weight|name|reference|unnamed|id|idx|index|row|hash|label|run|ifos?|"
+    r"gps\w*|tgps|time|tc|\w*slides?|lag|shift|i?far|fap|p_?astro|snr\w*|rho\w*|chisq|chi2|score|"
+    r"rank\w*|likelihood|lnl|inj\w*|true|source|distance|redshift)($|_)"
+)
+_MAX_CORRELATION = 0.9
+_ANCHORS = 20_000
+
+
+def template_columns(sets: Sequence[Triggers]) -> tuple[str, ...]:
+    """The numeric columns that all sets share, less those that cannot be a template's."""
+    eligible = [
+        [
+            name
+            for name, column in triggers.table.items()
+            if not _NOT_TEMPLATE.search(re.sub(r"\W", "_", str(name).lower()))
+            and pd.to_numeric(column.iloc[:1000], errors="coerce").notna().any()
+        ]
+        for triggers in sets
+    ]
+    shared = tuple(name for name in eligible[-1] if all(name in names for names in eligible))
+    others = sorted({name for names in eligible for name in names} - set(shared))
+    for triggers, names in zip(sets, eligible, strict=True):
+        for name in (name for name in others if name not in names):
+            close = get_close_matches(name, set(names) - set(shared), n=1, cutoff=0.8)
+            if close or name in _USUAL:
+                hint = f" Is '{close[0]}' meant?" if close else ""
+                raise InputError(
+                    f"{triggers.source} lacks the other triggers' column '{name}'.{hint} Give "
+                    "every file the same template columns, or name the ones to use."
+                )
+        _refuse_loudness(triggers, shared)
+    if not shared:
+        sources = " and ".join(triggers.source for triggers in sets)
+        raise InputError(f"{sources} share no template column, such as {', '.join(_USUAL)}.")
+    unused = sorted({str(name) for triggers in sets for name in triggers.table} - set(shared))
+    unused = [name for name in unused if name not in ("statistic", "weight")]
+    logger.info(
+        "Template columns: %s%s.", ", ".join(shared), (unused and f" (not {', '.join(unused)})") or ""
+    )
+    return shared
+
+
+def _refuse_loudness(triggers: Triggers, names: Sequence[str]) -> None:
+    rows = triggers.table.iloc[:: max(1, len(triggers) // _ANCHORS)]
+    ranks = rows[[*names, "statistic"]].apply(pd.to_numeric, errors="coerce").rank()
+    correlation = ranks.corr()["statistic"].abs()
+    for name in names:
+        if correlation[name] > _MAX_CORRELATION and len(rows) > 20:
+            raise InputError(
+                f"{triggers.source}: column '{name}' follows the statistic, so it is no template "
+                "parameter. Remove it, or name the template columns to use."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class TemplateSpace:
+    """Smooth coordinates for templates, and a test for those unlike any trigger's.
+
+    `logarithmic` columns are taken in logs. In those terms, `low` and `high` bound the triggers,
+    and `mean` and `scale` standardise them. `anchors` are standardised templates of triggers.
+    """
+
+    logarithmic: NDArray[np.bool_]
+    low: Array
+    high: Array
+    mean: Array
+    scale: Array
+    anchors: NDArray[np.float32]
+    reach: Array
+
+    @classmethod
+    def covering(cls, *classes: Array) -> "TemplateSpace":
+        templates = np.concatenate(classes)
+        positive = templates.min(0) > 0
+        logs = np.log(np.where(positive, templates, 1))
+        logarithmic = positive & (_skewness(logs) < _skewness(templates))
+        values = np.where(logarithmic, logs, templates)
+        low, high, mean = values.min(0), values.max(0), values.mean(0)
+        scale = np.where(high > low, values.std(0), 1.0)
+        rng = np.random.default_rng(0)
+        parts = np.split((values - mean) / scale, np.cumsum([len(part) for part in classes])[:-1])
+        distinct = [rng.permutation(np.unique(part, axis=0))[: _ANCHORS // 2] for part in parts]
+        anchors = np.unique(np.concatenate(distinct).astype(np.float32), axis=0)
+        gaps = KDTree(anchors).query(anchors, k=2)[0][:, 1]
+        reach = np.array(1.5 * np.quantile(gaps, 0.999) if len(anchors) > 1 else 0.0)
+        return cls(logarithmic, low, high, mean, scale, anchors, reach)
+
+    def _values(self, templates: Array) -> Array:
+        logs = np.log(np.maximum(templates, np.finfo(float).tiny))
+        return np.where(self.logarithmic, logs, templates)
+
+    def features(self, templates: Array) -> Array:
+        """Standardised coordinates. A template past the triggers' range moves to its edge."""
+        return (self._values(templates).clip(self.low, self.high) - self.mean) / self.scale
+
+    def unit_box(self, templates: Array) -> tuple[Array, Array]:
+        """Points in the unit box, and ln |d point / d template|, which is −inf outside it."""
+        values, varies = self._values(templates), self.high > self.low
+        span = np.where(varies, self.high - self.low, 1.0)
+        points = ((values - self.low) / span)[:, varies]
+        log_jacobian = -(np.log(span) + values * (self.logarithmic & varies)).sum(1)
+        inside = ((values >= self.low) & (values <= self.high)).all(1)
+        return points.clip(0, 1), np.where(inside, log_jacobian, -np.inf)
+
+    def outside(self, templates: Array) -> NDArray[np.bool_]:
+        """Past a column's range, or in a gap wider than the triggers leave among themselves."""
+        values, margin = self._values(templates), 1e-3 * (self.high - self.low) + 1e-6
+        beyond = ((values < self.low - margin) | (values > self.high + margin)).any(1)
+        return beyond | (KDTree(self.anchors).query(self.features(templates))[0] > self.reach)
+
+
+def _skewness(values: Array) -> Array:
+    centred = values - values.mean(0)
+    return np.abs((centred**3).mean(0)) / (centred.std(0) ** 3 + 1e-300)
