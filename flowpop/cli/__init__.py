@@ -2,6 +2,7 @@
 
 import typer
 
+from flowpop.cli.fetch import fetch
 from flowpop.cli.pastro import pastro
 
 app = typer.Typer(
@@ -11,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(pastro)
+app.command()(fetch)
 
 
 @app.callback()

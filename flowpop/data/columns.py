@@ -72,15 +72,35 @@ class Columns(Mapping[str, np.ndarray]):
         return name in self._names
 
     def __getitem__(self, name: str) -> np.ndarray:
+        dataset = self._dataset(name)
+        return dataset.fields(name)[()] if dataset is self.node else dataset[()]
+
+    def rows(self, name: str) -> int:
+        return len(self._dataset(name))
+
+    def _dataset(self, name: str) -> h5py.Dataset:
         if name not in self._names:
             raise missing("column", name, self._names, self.source)
-        grouped = isinstance(self.node, h5py.Group)
-        dataset = self.node[name] if grouped else self.node
+        dataset = self.node[name] if isinstance(self.node, h5py.Group) else self.node
         if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1:
             raise InputError(f"{self.source}: '{name}' is not a column of one dimension.")
         if dataset.size > MAX_ROWS:
             raise InputError(f"{self.source}: '{name}' has over {MAX_ROWS:,} rows, the limit.")
-        return dataset[()] if grouped else dataset.fields(name)[()]
+        return dataset
+
+
+def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
+    if name not in columns:
+        raise missing("column", name, columns, source)
+    values = columns[name]
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        raise InputError(f"{source}: column '{name}' does not hold numbers.") from None
+
+
+def as_text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def missing(kind: str, name: str, present: Collection[str], source: str) -> InputError:

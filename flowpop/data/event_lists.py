@@ -1,50 +1,167 @@
-"""Which candidates to analyse: flowpop's event table, GWOSC lists and the IAS-HM catalogue."""
+"""Which candidates to analyse: flowpop's event table, and the public lists as they are."""
 
+import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 
-from flowpop.data.columns import refuse_lookalikes
+from flowpop.data.columns import attribute, open_hdf5, refuse_lookalikes
 from flowpop.data.tables import numeric_column, read_table, require_columns
-from flowpop.errors import InputError
+from flowpop.errors import InputError, suggestion
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 100_000_000
-SAME_EVENT_S = 1.0
-"""Two times this close belong to one event."""
+_SAME_EVENT_S = 0.15
+_GPS_NAMES = ("gps", "gps_time", "gpstime", "gps_s", "geocent_time")
+_IAS_HM = {"ifar": "ifar_yr", "pastro": "p_astro_pipeline", "gpstime": "gps"}
+_GWOSC = {"commonname": "name", "catalog.shortname": "gwosc_catalog", "p_astro": "p_astro_pipeline"}
 
 
-def read_event_list(path: Path) -> pd.DataFrame:
-    """Every listed candidate, under flowpop's column names and indexed by line."""
-    table = read_table(path, max_bytes=MAX_BYTES)
+def select_events(
+    paths: Sequence[Path],
+    threshold_yr: float,
+    *,
+    exclude: Sequence[str] = (),
+    catalogs: Sequence[str] = (),
+    min_secondary_mass: float | None = None,
+) -> pd.DataFrame:
+    """The rows above the threshold, under flowpop's column names and indexed by line."""
+    source = " + ".join(map(str, paths))
+    tables = [_read(path) for path in paths]
+    for name in ("ifar_yr", "p_astro"):
+        if len({name in table for table in tables}) > 1:
+            raise InputError(f"{source}: only some of these lists have a column '{name}'.")
+    table = pd.concat(tables)
+    gwosc = all(_is_gwosc(part) for part in tables)
+    if gwosc:
+        table = _latest_versions(table, catalogs, source)
+    elif catalogs or any(_is_gwosc(part) for part in tables):
+        raise InputError(f"{source}: GWOSC lists, and 'catalogs', do not mix with other tables.")
+    _refuse_repeated_names(table, source)
+    for name in set(exclude) - set(table["name"]):
+        hint = suggestion(name, table["name"][:1000])
+        hint = hint if hint.startswith("Did") else ""
+        raise InputError(f"{source}: '{name}' is to be excluded, but is not listed. {hint}".strip())
+    table = table[~table["name"].isin(exclude)]
+    if "ifar_yr" in table:
+        table = table[~(table["ifar_yr"] <= threshold_yr)]
+    if gwosc and min_secondary_mass is None:
+        min_secondary_mass = 3.0
+    if min_secondary_mass:
+        table = _black_holes(table, min_secondary_mass, source)
+    if table.empty:
+        raise InputError(f"{source}: no event is left at IFAR > {threshold_yr:g} yr.")
+    if gwosc and len(unranked := table["name"][table["ifar_yr"].isna()]):
+        raise InputError(
+            f"{source}: column 'far' is blank for {', '.join(unranked)}. Fill it in, or list "
+            "them under 'exclude'."
+        )
+    _refuse_repeated_times(table, source)
+    table = table.copy()
+    if "p_astro" in table:
+        table["p_astro"] = numeric_column(table, "p_astro", source, low=0, high=1)
+    return table
+
+
+def _is_gwosc(table: pd.DataFrame) -> bool:
+    return "gwosc_catalog" in table
+
+
+def _read(path: Path) -> pd.DataFrame:
     source = str(path)
-    if "gps" not in table:
-        times = [name for name in ("gps_time", "gpstime", "gps_s", "geocent_time") if name in table]
-        table = table.rename(columns=dict.fromkeys(times[:1], "gps"))
+    if path.is_file() and h5py.is_hdf5(path):
+        table = _read_event_summary(path)
+    elif path.suffix.lower() == ".json":
+        table = _read_gwosc_json(path)
+    else:
+        table = read_table(path, max_bytes=MAX_BYTES)
+    if set(_IAS_HM) <= set(table) and not set(_IAS_HM.values()) & set(table):
+        table = table.rename(columns=_IAS_HM)
+    if {"commonname", "catalog.shortname"} <= set(table) and "name" not in table:
+        require_columns(table, ["version", "gps", "far"], source)
+        far = numeric_column(table, "far", source, low=0, allow_blank=True)
+        with np.errstate(divide="ignore"):
+            table = table.rename(columns=_GWOSC).assign(ifar_yr=1 / far)
+        # Here it is a link, and in flowpop's own table it names a population.
+        table = table.drop(columns="reference", errors="ignore")
+    table = table.rename(columns={next((n for n in _GPS_NAMES if n in table), "gps"): "gps"})
     require_columns(table, ["name"], source)
-    refuse_lookalikes(list(table), ["ifar_yr", "p_astro", "gps"], source)
+    refuse_lookalikes(list(table), ["ifar_yr", "p_astro", "gps", "pe_prior", "posterior"], source)
     if len(blank := table.index[table["name"] == ""]):
         raise InputError(f"{source}, line {blank[0]}: the name is blank.")
-    if "ifar_yr" in table:
+    if "ifar_yr" in table and not _is_gwosc(table):
         table["ifar_yr"] = numeric_column(table, "ifar_yr", source, low=0, allow_infinite=True)
     for name in ("gps", "p_astro_pipeline"):
         if name in table:
             table[name] = numeric_column(table, name, source, allow_blank=True)
-    _refuse_duplicates(table, source)
     return table
 
 
-def _refuse_duplicates(table: pd.DataFrame, source: str) -> None:
+def _read_event_summary(path: Path) -> pd.DataFrame:
+    """CogwheelPop's event summary, whose `pastro` is the reference value of Eq. 5."""
+    with open_hdf5(path) as file:
+        if "obs_run" not in file.attrs or not len(file):
+            raise InputError(f"{path} is HDF5, but neither an event table nor an event summary.")
+        rows = [
+            (name, *(attribute(group.attrs, key, f"{path}, {name}") for key in ("ifar", "pastro")))
+            for name, group in file.items()
+        ]
+    table = pd.DataFrame(rows, columns=["name", "ifar_yr", "p_astro"])
+    return table.drop(columns="p_astro") if (table["p_astro"] == 1).all() else table
+
+
+def _read_gwosc_json(path: Path) -> pd.DataFrame:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES:,} bytes")
+        entries = json.loads(path.read_bytes())["events"].values()
+        return pd.DataFrame(list(entries)).rename(columns=str.lower)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read as a GWOSC event list: {error}") from None
+
+
+def _latest_versions(table: pd.DataFrame, catalogs: Sequence[str], source: str) -> pd.DataFrame:
+    known = set(table["gwosc_catalog"])
+    for name in set(catalogs) - known:
+        raise InputError(f"{source} has no catalogue '{name}'. {suggestion(name, known)}")
+    chosen = catalogs or [name for name in known if name.startswith("GWTC")] or known
+    table = table[table["gwosc_catalog"].isin(chosen)].sort_values("gps", kind="stable")
+    # An event's name can change between versions; its time hardly does.
+    event = np.cumsum(np.diff(numeric_column(table, "gps", source), prepend=0) > 1)
+    order = np.lexsort((numeric_column(table, "version", source), event))
+    table, event = table.iloc[order].copy(), event[order]
+    # A version that only adds parameter estimates keeps the significance of the one before.
+    table["ifar_yr"] = table["ifar_yr"].groupby(event).ffill().to_numpy()
+    return table[np.diff(event, append=-1) != 0]
+
+
+def _black_holes(table: pd.DataFrame, min_mass: float, source: str) -> pd.DataFrame:
+    heavy = numeric_column(table, "mass_2_source", source, allow_blank=True) > min_mass
+    if not heavy.all():
+        names = ", ".join(table["name"][~heavy])
+        logger.info(f"Left out, with no listed secondary mass above {min_mass:g} M☉: {names}.")
+    return table[heavy]
+
+
+def _refuse_repeated_names(table: pd.DataFrame, source: str) -> None:
     names = table["name"]
     if len(repeated := names[names.duplicated()]):
         lines = " and ".join(map(str, names.index[names == repeated.iloc[0]][:2]))
         raise InputError(f"{source}: event {repeated.iloc[0]} is listed twice, on lines {lines}.")
+
+
+def _refuse_repeated_times(table: pd.DataFrame, source: str) -> None:
     if "gps" in table:
-        times = table["gps"].sort_values()
-        for position in np.flatnonzero(np.diff(times) < SAME_EVENT_S)[:1]:
-            first, second = sorted(times.index[position : position + 2])
+        ordered = table.sort_values("gps")
+        for position in np.flatnonzero(np.diff(ordered["gps"]) < _SAME_EVENT_S)[:1]:
+            pair = ordered.iloc[position : position + 2]
             raise InputError(
-                f"{source}: {names[first]} and {names[second]} (lines {first} and {second}) are "
-                f"within {SAME_EVENT_S:g} s of GPS {times[first]:.1f}. Either one event is listed "
-                "twice, or the times were rounded."
+                f"{source}: {' and '.join(pair['name'])} are both at GPS "
+                f"{pair['gps'].iloc[0]:.1f}. Either one event is listed twice, or the times "
+                "were rounded."
             )

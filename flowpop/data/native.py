@@ -1,7 +1,8 @@
 """flowpop's own HDF5 layouts for posteriors and injections."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -21,8 +22,7 @@ _ATTRIBUTES = (
 )
 
 
-def read_samples(group: h5py.Group, source: str) -> Samples:
-    columns = Columns(group, source)
+def read_samples(columns: Mapping[str, Any], source: str) -> Samples:
     refuse_lookalikes(columns, (*SPINS, "weight"), source)
     return Samples.from_columns(columns, source)
 
@@ -32,19 +32,26 @@ def read_injections(file: h5py.File, source: str) -> Injections:
     refuse_lookalikes(columns, ["ifar_yr"], source)
     refuse_lookalikes(list(file.attrs), ["gps_start", "gps_end"], source)
     total, time, cut, *support = (attribute(file.attrs, name, source) for name in _ATTRIBUTES)
-    samples = read_samples(file, source)
+    samples = read_samples(columns, source)
     try:
         ifar_yr = columns["ifar_yr"].astype(float) if "ifar_yr" in columns else None
         edges = (np.ravel(file.attrs.get(name, ())) for name in ("gps_start", "gps_end"))
         spans = tuple((float(start), float(end)) for start, end in zip(*edges, strict=True))
+        corners = np.reshape(file.attrs.get("secondary_floors", ()), (-1, 2))
+        floors = tuple((float(primary), float(secondary)) for primary, secondary in corners)
     except ValueError:
         raise InputError(
             f"{source}: 'ifar_yr', 'gps_start' and 'gps_end' must hold numbers, and every "
             "gps_start needs its gps_end."
         ) from None
+    if ifar_yr is not None and (ifar_yr < cut * (1 - 1e-6)).any():
+        raise InputError(
+            f"{source}: column 'ifar_yr' goes down to {np.nanmin(ifar_yr):g}, below the cut that "
+            f"'ifar_threshold_yr' ({cut:g}) says was applied."
+        )
     mass_min, mass_max, redshift_max = support
     return Injections(
-        samples, total, time, cut, mass_min, mass_max, redshift_max, ifar_yr, spans, source
+        samples, total, time, cut, mass_min, mass_max, redshift_max, ifar_yr, spans, source, floors
     )
 
 
@@ -63,6 +70,8 @@ def write_injections(path: str | Path, injections: Injections) -> None:
         file.attrs.update({name: getattr(injections, name) for name in _ATTRIBUTES})
         if injections.ifar_yr is not None:
             file["ifar_yr"] = injections.ifar_yr
+        if injections.secondary_floors:
+            file.attrs["secondary_floors"] = injections.secondary_floors
         if injections.gps_spans:
             starts, ends = np.transpose(injections.gps_spans)
             file.attrs.update(gps_start=starts.squeeze(), gps_end=ends.squeeze())

@@ -122,6 +122,8 @@ class Injections:
 
     `ifar_threshold_yr` is the cut already applied. `mass_min`, `mass_max` and `redshift_max` bound
     the draw's support, and `gps_spans` lists the (start, end) of each period that it covers.
+    Sets joined in mass may leave a corner out: for each (m1, m2) of `secondary_floors`, nothing was
+    drawn with a heavier primary and a lighter secondary.
     """
 
     samples: Samples
@@ -134,12 +136,15 @@ class Injections:
     ifar_yr: Array | None = None
     gps_spans: tuple[tuple[float, float], ...] = ()
     source: str = "injections"
+    secondary_floors: tuple[tuple[float, float], ...] = ()
 
     def __post_init__(self) -> None:
         positive = ("total_generated", "analysis_time_yr", "mass_min", "mass_max", "redshift_max")
         for name in positive:
             if not 0 < getattr(self, name) < np.inf:
                 raise InputError(f"{self.source}: {name} is {getattr(self, name)}, not positive.")
+        if not 0 <= self.ifar_threshold_yr < np.inf:
+            raise InputError(f"{self.source}: ifar_threshold_yr is {self.ifar_threshold_yr}.")
         if self.total_generated < len(self.samples):
             raise InputError(
                 f"{self.source}: total_generated ({self.total_generated:g}) is less than the "
@@ -169,6 +174,13 @@ class Injections:
             ifar_yr=self.ifar_yr[found],
             ifar_threshold_yr=threshold_yr,
         )
+
+    def uncovered(self, samples: Samples) -> NDArray[np.bool_]:
+        """Which rows lie in a corner of `secondary_floors`, where the sensitivity is unknown."""
+        outside = np.zeros(len(samples), dtype=bool)
+        for primary, secondary in self.secondary_floors:
+            outside |= (samples["mass_1_source"] > primary) & (samples["mass_2_source"] < secondary)
+        return outside
 
     def fingerprint(self) -> str:
         """Identifies the campaign by its numbers, whatever the file that held them."""

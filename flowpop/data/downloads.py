@@ -1,0 +1,104 @@
+"""Checked downloads into the cache, which carry on where they were interrupted."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import pooch
+import requests
+
+from flowpop.errors import InputError
+from flowpop.files import cache_folder
+from flowpop.progress import Progress, silent
+
+logger = logging.getLogger(__name__)
+
+_RETRIES = 3
+_TIMEOUT_S = 60
+_MAX_WAIT_S = 120
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A file's name in the cache and on a mirror, its home, and `algorithm:hex` if it has one."""
+
+    name: str
+    url: str
+    checksum: str | None = None
+
+
+class _Refused(Exception):
+    """An answer that asking again would not change."""
+
+
+@dataclass(frozen=True)
+class Downloader:
+    """Fetches from each file's home or, given a `mirror`, from `mirror/name` alone."""
+
+    mirror: str | None = None
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        if self.mirror is not None and not self.mirror.startswith(("http://", "https://")):
+            raise InputError(f"The mirror '{self.mirror}' must start with http:// or https://.")
+
+    def get(self, remote: Remote) -> Path:
+        url = f"{self.mirror.rstrip('/')}/{quote(remote.name)}" if self.mirror else remote.url
+        folder = cache_folder() / "downloads"
+        store = pooch.create(
+            path=folder,
+            base_url="",
+            registry={remote.name: remote.checksum},
+            urls={remote.name: url},
+            retry_if_failed=_RETRIES,
+        )
+        partial = folder / f"{remote.name}.part"
+
+        def download(url: str, target: str, store: pooch.Pooch) -> None:
+            # Without a checksum, nothing would notice two versions of a file spliced together.
+            if remote.checksum is None:
+                partial.unlink(missing_ok=True)
+            self._continue(url, partial, f"Downloading {remote.name}")
+            partial.replace(target)
+
+        chatter = pooch.get_logger()
+        level = chatter.level
+        chatter.setLevel(logging.ERROR)
+        try:
+            return Path(store.fetch(remote.name, downloader=download))
+        except _Refused as error:
+            raise InputError(f"{url} cannot be downloaded: the server answers {error}.") from None
+        except requests.RequestException as error:
+            raise InputError(
+                f"{url} cannot be downloaded ({type(error).__name__}). Check the connection and "
+                "run the command again; it carries on where it stopped."
+            ) from None
+        except ValueError:
+            raise InputError(
+                f"{url} does not have the checksum {remote.checksum}, so it was discarded."
+            ) from None
+        finally:
+            chatter.setLevel(level)
+
+    def _continue(self, url: str, partial: Path, stage: str) -> None:
+        done = partial.stat().st_size if partial.exists() else 0
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
+        with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_S) as response:
+            if response.status_code == 416:
+                return  # Nothing is left to fetch, and the checksum will judge what is there.
+            if response.status_code == 429:
+                reset = response.headers.get("X-RateLimit-Reset", "")
+                wait = int(reset) - time.time() if reset.isdigit() else 60
+                logger.info("The server asks for a pause between requests.")
+                time.sleep(min(max(wait, 0), _MAX_WAIT_S))
+            elif 400 <= response.status_code < 500:
+                raise _Refused(f"{response.status_code} {response.reason}")
+            response.raise_for_status()
+            done = done if response.status_code == 206 else 0
+            total = done + int(response.headers.get("Content-Length", 0))
+            with partial.open("ab" if done else "wb") as file:
+                for chunk in response.iter_content(1 << 16):
+                    done += file.write(chunk)
+                    self.progress(stage, done / max(total, done))
