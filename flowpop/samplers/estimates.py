@@ -35,6 +35,12 @@ def correlations(start: Particles, end: Particles) -> Tensor:
     return (standardised(start) * standardised(end)).mean(0)
 
 
+def jump(before: Particles, after: Particles) -> Tensor:
+    """The mean squared move over the variance, harmonically averaged: slow coordinates count most."""
+    moved = (after.points - before.points).square().mean((0, 1))
+    return 1 / (after.points.var((0, 1)).clamp(min=1e-300) / moved).mean()
+
+
 def distinct(points: Tensor) -> float:
     """The effective number of points (..., dimension), given that some are copies."""
     copies = points[..., 0].unique(return_counts=True)[1].double()

@@ -34,3 +34,7 @@ def resample(log_weight: Tensor, count: int, generator: torch.Generator) -> Tens
     marks = (offset + torch.arange(count)) / count * edges[..., -1:]
     index = torch.searchsorted(edges, marks, right=True).clamp(max=edges.shape[-1] - 1)
     return index.to(log_weight.device)
+
+
+def shuffled(rows: Tensor, generator: torch.Generator) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=generator, device=rows.device)]

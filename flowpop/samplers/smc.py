@@ -1,100 +1,213 @@
 """Tempered sequential Monte Carlo, batched, on any device.
 
-The particles live on two islands, and each island's proposals are fitted to the other's points:
-a proposal fitted to the particles that it moves would bias them.
+A small population anneals from the prior to the posterior. In a last stage it grows to full size
+and moves until it has forgotten where it began. The particles live on two islands, and each
+island's proposals are fitted to the other's points: a proposal fitted to the particles that it
+moves would bias them.
 """
 
+import logging
 import math
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
+from flowpop.devices import is_first_rank
+from flowpop.files import fingerprint
 from flowpop.samplers import estimates
 from flowpop.samplers.base import Draws, Problem
 from flowpop.samplers.mixture import fit, fit_one
-from flowpop.samplers.moves import LEAPFROGS, Moves, Particles, Step
-from flowpop.samplers.randomness import generator_for, resample, uniform
-from flowpop.samplers.target import Target, evaluate, to_cube
+from flowpop.samplers.moves import LEAPFROGS, Moves, Particles
+from flowpop.samplers.randomness import generator_for, resample, shuffled
+from flowpop.samplers.ranks import on_all_ranks
+from flowpop.samplers.smc_state import State
+from flowpop.samplers.target import Evaluate, Target, to_cube
 from flowpop.samplers.trail import WAYPOINT_SIZE, lay_trail
 from flowpop.sections import Section
 
-KEPT = 0.4
-MEMORY = 4000
-WARM = 0.5
-COLD = 0.08
+logger = logging.getLogger(__name__)
+
+_KEPT = 0.4  # Of the effective sample size, from one temperature to the next.
+_WARM_CORRELATION = 0.5
+_LAST_CORRELATION = 0.08
+_LAST_BLOCKS = 3  # At least, so that the evidence has enough proposals.
+_SPREADING_BLOCKS = 15
+_MEMORY = 4000
+_GRADIENT_DIMENSIONS = 16
+_ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6}
+_COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1}
 
 
 class SMC(Section):
+    """`particles` points are returned. A run that has not mixed by `max_calls` is not converged."""
+
     particles: int = Field(3000, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
+    max_calls: int = Field(20_000_000, ge=1)
 
     def sample(self, problem: Problem) -> Draws:
-        target = Target(
-            partial(evaluate, problem.log_likelihood), problem.dimension, problem.device
+        return on_all_ranks(problem, partial(self._sample, problem))
+
+    def _sample(self, problem: Problem, evaluate: Evaluate) -> Draws:
+        target = Target(evaluate, problem.dimension, problem.device)
+        stream = partial(generator_for, problem.seed, device=problem.device)
+        path = problem.state_dir and problem.state_dir / "smc.safetensors"
+        key = fingerprint(
+            problem.key, problem.seed, problem.dimension, problem.device.type, self.model_dump()
         )
-        g = generator_for(problem.seed, 0, problem.device)
-        full = math.ceil(self.particles / 2)
-        n = min(full, max(250, full // 3))
-        x, l, tried = target.draw_prior(2 * n, g)
-        log_z = math.log(len(x) / tried)
-        index = torch.arange(2 * max(n, len(x) // 2), device=x.device).view(-1, 2).T % len(x)
-        p = memory = Particles(x[index], l[index])
-        beta, angle, way = 0.0, 1.0, []
-        kind = "hmc" if self.moves == "hmc" else "pcn"
-        cur, pro = [], []
-        final = False
-        while not final:
-            final = beta == 1
-            new = 1.0 if final else estimates.next_beta(p.log_likelihood, beta, KEPT)
-            lw = (new - beta) * p.log_likelihood
-            log_z += float(lw.flatten().logsumexp(0)) - math.log(lw.numel())
-            p = start = p.take(resample(lw, full if final else n, g))
-            size = memory.log_likelihood.shape[1]
-            memory = memory.take(resample((new - beta) * memory.log_likelihood, size, g))
-            beta = new
-            for block in range(100):
-                size = estimates.distinct(memory.points) / 2
-                other = memory.points.flip(0)
-                moves = Moves(target, beta, fit(other, size, g), fit_one(other, size), g)
-                seen = [memory] if block or final else []
-                for name in ("independent", kind, "independent"):
-                    if name == "independent":
-                        step = moves.independent(p)
-                        if final:
-                            cur.append(step.current.flatten())
-                            pro.append(step.proposed.flatten())
-                    else:
-                        step = getattr(moves, name)(p, angle)
-                        rate = float(step.accepted.double().mean())
-                        angle = min(
-                            1.3, angle * math.exp(2 * (rate - (0.6 if name == "hmc" else 0.35)))
-                        )
-                    p = step.particles
-                    seen.append(p)
-                target.check()
-                memory = Particles(*(torch.cat(c, 1)[:, -MEMORY:] for c in zip(*seen)))
-                rho = float(estimates.correlations(start, p).max())
-                if rho < (COLD if final else WARM) and (block >= 3 or not final):
-                    break
-            way.append(p.points.flatten(0, 1)[:: max(1, 2 * n // WAYPOINT_SIZE)][:WAYPOINT_SIZE])
-            problem.progress("Sampling", 1.0 if final else 0.5 * beta**0.25)
-        half = len(cur) // 3
-        log_evidence, error = estimates.bridge(torch.stack(cur[half:]), torch.stack(pro[half:]))
-        order = uniform(x, g, 2 * full).argsort()[: self.particles]
-        points = p.points.flatten(0, 1)[order]
-        trail = lay_trail(target, torch.stack(way[:-1]), points, log_evidence, g)
-        size = 1 / ((1 - rho**2) / estimates.distinct(points) + rho**2 / (n / 2))
+        state = State.load(path, key, problem.device) or self._begin(target, stream("prior"))
+        target.calls = state.calls
+        while not (state.last_stage and self._stage_is_over(state)):
+            generator = stream([state.stage, state.blocks])
+            if self._stage_is_over(state):
+                self._next_stage(state, generator)
+            self._move(state, target, generator)
+            if path and is_first_rank():
+                state.save(path, key)
+            problem.progress("Sampling", _fraction_done(state))
+        draws = self._finish(state, target, stream("finish"))
+        problem.progress("Sampling", 1.0)
+        return draws
+
+    def _island_size(self, dimension: int) -> int:
+        """While annealing."""
+        return max(self.particles // 6, 250)
+
+    def _begin(self, target: Target, generator: torch.Generator) -> State:
+        size = self._island_size(target.dimension)
+        points, log_likelihood, tried = target.draw_prior(2 * size, generator)
+        index = torch.arange(2 * max(size, len(points) // 2), device=points.device) % len(points)
+        particles = Particles(
+            points[index].unflatten(0, (2, -1)), log_likelihood[index].view(2, -1)
+        )
+        return State(
+            particles=particles,
+            start=particles,
+            memory=particles,
+            waypoints=points.new_empty(0, WAYPOINT_SIZE, target.dimension),
+            weights=points.new_empty(0, 2, 2 * math.ceil(self.particles / 2)),
+            log_evidence=math.log(len(points) / tried),
+            scarce=len(points) < size,
+            calls=target.calls,
+        )
+
+    def _stage_is_over(self, state: State) -> bool:
+        if state.calls >= self.max_calls:
+            return True
+        if state.beta == 0:
+            # Where few prior draws had L > 0, their copies first spread over the support.
+            return not state.scarce or state.blocks >= _SPREADING_BLOCKS
+        return self._has_mixed(state) if state.last_stage else state.correlation < _WARM_CORRELATION
+
+    def _has_mixed(self, state: State) -> bool:
+        # A measured correlation has noise of its own, which few particles could not get below.
+        limit = max(_LAST_CORRELATION, 3 / math.sqrt(self.particles))
+        return state.blocks >= _LAST_BLOCKS and state.correlation < limit
+
+    def _next_stage(self, state: State, generator: torch.Generator) -> None:
+        """Raise β and resample; at β = 1, grow the population instead."""
+        particles, memory = state.particles, state.memory
+        flat = particles.points.flatten(0, 1)
+        waypoint = flat[:: len(flat) // WAYPOINT_SIZE][:WAYPOINT_SIZE]
+        state.waypoints = torch.cat([state.waypoints, waypoint[None]])
+        state.last_stage = state.beta == 1
+        if state.last_stage or state.calls >= self.max_calls:
+            beta = 1.0
+        else:
+            beta = estimates.next_beta(particles.log_likelihood, state.beta, _KEPT)
+        step = beta - state.beta
+        log_weight = step * particles.log_likelihood
+        state.log_evidence += float(log_weight.logsumexp((0, 1))) - math.log(log_weight.numel())
+        size = (
+            math.ceil(self.particles / 2) if state.last_stage else self._island_size(flat.shape[1])
+        )
+        state.particles = state.start = particles.take(resample(log_weight, size, generator))
+        state.memory = memory.take(
+            resample(step * memory.log_likelihood, memory.points.shape[1], generator)
+        )
+        state.beta, state.stage, state.blocks = beta, state.stage + 1, 0
+
+    def _move(self, state: State, target: Target, generator: torch.Generator) -> None:
+        """A block of steps under fixed proposals. Only after it are values read from the device."""
+        others, worth = state.memory.points.flip(0), estimates.distinct(state.memory.points) / 2
+        moves = Moves(
+            target, state.beta, fit(others, worth, generator), fit_one(others, worth), generator
+        )
+        visited = [state.memory] if state.blocks or state.last_stage else []
+        weights, measured = [state.weights], {}
+        for kind in self._plan(state, target.dimension):
+            if kind == "independent":
+                step = moves.independent(state.particles)
+                if state.last_stage:
+                    weights.append(torch.stack([step.current, step.proposed]).view(1, 2, -1))
+            else:
+                step = getattr(moves, kind)(state.particles, state.angles[kind])
+            measured[kind] = (
+                step.accepted.double().mean(),
+                estimates.jump(state.particles, step.particles),
+            )
+            state.particles = step.particles
+            visited.append(step.particles)
+
+        target.check()
+        for kind, (acceptance, jump) in measured.items():
+            state.gains[kind] = float(jump) / _COST[kind]
+            if kind in state.angles:
+                change = math.exp(2 * (float(acceptance) - _ACCEPTANCE[kind]))
+                state.angles[kind] = min(1.3, state.angles[kind] * change)
+        state.memory = Particles(
+            *(torch.cat(part, 1)[:, -_MEMORY:].contiguous() for part in zip(*visited, strict=True))
+        )
+        state.weights = torch.cat(weights)
+        state.correlation = float(estimates.correlations(state.start, state.particles).max())
+        state.blocks, state.calls = state.blocks + 1, target.calls
+        logger.debug(
+            "β %.3g, %d calls, correlation %.2f, gains %s",
+            state.beta,
+            state.calls,
+            state.correlation,
+            {k: round(v, 3) for k, v in state.gains.items()},
+        )
+
+    def _plan(self, state: State, dimension: int) -> list[str]:
+        """An independent step, which crosses between modes, a local one, and the better of them."""
+        local = self.moves
+        if local == "auto":
+            if dimension < _GRADIENT_DIMENSIONS or state.blocks % 8 == 0:
+                local = "pcn"
+            elif state.blocks % 8 == 1:
+                local = "hmc"
+            else:
+                local = max("pcn", "hmc", key=state.gains.__getitem__)
+        better = max("independent", local, key=lambda kind: state.gains.get(kind, 0.0))
+        return ["independent", local, better]
+
+    def _finish(self, state: State, target: Target, generator: torch.Generator) -> Draws:
+        settled = state.weights[len(state.weights) // 3 :]
+        log_evidence, error = estimates.bridge(settled[:, 0], settled[:, 1])
+        logger.debug("ln Z %.3f by tempering, %.3f by bridge", state.log_evidence, log_evidence)
+        points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
+        order = shuffled(torch.arange(self.particles, device=points.device), generator)
+        points = points[order]
+        trail, density = lay_trail(target, state.waypoints, points, log_evidence, generator)
+        # What the particles remember of their start is worth only as much as that start was.
+        remembered, start = state.correlation**2, self._island_size(target.dimension) / 2
         return Draws(
-            to_cube(points),
-            p.log_likelihood.flatten()[order],
-            log_evidence,
-            error,
-            size,
-            rho < COLD,
-            target.calls,
-            *trail,
+            points=to_cube(points),
+            log_likelihood=log_likelihood[order],
+            log_evidence=log_evidence,
+            log_evidence_error=error,
+            effective_size=1 / ((1 - remembered) / estimates.distinct(points) + remembered / start),
+            converged=self._has_mixed(state),
+            calls=target.calls,
+            trail=trail,
+            trail_log_density=density,
         )
+
+
+def _fraction_done(state: State) -> float:
+    if state.last_stage:
+        return 1 - 0.5 * 0.85**state.blocks
+    return 0.5 * state.beta**0.25

@@ -11,6 +11,9 @@ from flowpop.samplers.base import LogLikelihood, NoSupport, UndefinedLikelihood
 Evaluate = Callable[[Tensor, bool], Tensor]
 """Probit points (batch, dimension) and whether to differentiate, to rows of ln L or gradients."""
 
+LOG_ZERO = -1e100
+"""A likelihood this small counts as zero, as it does for MultiNest."""
+
 _BATCH = 4096
 _GRADIENT_BATCH = 512
 _MOST_PRIOR_DRAWS = 50_000
@@ -51,6 +54,7 @@ class Target:
 
     def __init__(self, evaluate: Evaluate, dimension: int, device: torch.device) -> None:
         self.evaluate = evaluate
+        self.dimension = dimension
         self.calls = 0
         self._undefined = torch.full((dimension,), math.nan, dtype=torch.float64, device=device)
 
@@ -78,10 +82,10 @@ class Target:
         limit = max(_MOST_PRIOR_DRAWS, count)
         while found < count and tried < limit:
             size = min(max(count, tried // 2), limit - tried)
-            batch = self._undefined.new_empty(size, len(self._undefined))
+            batch = self._undefined.new_empty(size, self.dimension)
             value = self(batch.normal_(generator=generator))
             self.check()
-            alive = value.isfinite()
+            alive = value > LOG_ZERO
             points.append(batch[alive])
             values.append(value[alive])
             tried, found = tried + size, found + len(values[-1])

@@ -99,3 +99,17 @@ TARGETS = {
     "walled": walled(),
     "ridge": ridge(),
 }
+
+
+def assert_identical(first, second):
+    for name, value in vars(first).items():
+        assert torch.equal(torch.as_tensor(value), torch.as_tensor(getattr(second, name))), name
+
+
+def assert_matches(draws, known):
+    """Within four standard errors of the evidence, and the 0.01% level of each column's KS test."""
+    assert draws.converged
+    assert abs(draws.log_evidence - known.log_evidence) < 4 * draws.log_evidence_error
+    columns = known.uniforms(draws.points.cpu()).sort(0).values
+    expected = (torch.arange(len(columns))[:, None] + 0.5) / len(columns)
+    assert (columns - expected).abs().max() < 2.23 / math.sqrt(draws.effective_size)

@@ -1,0 +1,44 @@
+"""A record of likelihood calls, from which a seeded one-point sampler replays a killed run."""
+
+import os
+import struct
+from pathlib import Path
+
+_ENTRY = struct.Struct("<dd")
+
+
+class Journal:
+    """The key, then each call's first coordinate and ln L. Whatever does not match is dropped."""
+
+    def __init__(self, path: Path | None, key: str) -> None:
+        header = key.encode()
+        recorded = path.read_bytes() if path and path.exists() else b""
+        if not recorded.startswith(header):
+            recorded = b""
+        entries = memoryview(recorded)[len(header) :]
+        self._entries = _ENTRY.iter_unpack(entries[: len(entries) - len(entries) % _ENTRY.size])
+        self._position = len(header)
+        self._replaying = bool(recorded)
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = (path or Path(os.devnull)).open("ab" if recorded else "wb")
+        if not recorded:
+            self._file.write(header)
+
+    def recall(self, coordinate: float) -> float | None:
+        """The next recorded ln L, for as long as the run retraces the recorded one."""
+        if not self._replaying:
+            return None
+        recorded, value = next(self._entries, (None, None))
+        if recorded == coordinate:
+            self._position += _ENTRY.size
+            return value
+        self._replaying = False
+        self._file.truncate(self._position)
+        return None
+
+    def record(self, coordinate: float, value: float) -> None:
+        self._file.write(_ENTRY.pack(coordinate, value))
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,151 @@
+"""Nested sampling by the MultiNest library, one point at a time.
+
+MultiNest writes no files here: results come through its callback, and a killed run resumes by
+replaying a journal of likelihood calls. Its own resume would not restore its random numbers.
+"""
+
+import math
+import signal
+from contextlib import closing
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from flowpop.errors import InputError
+from flowpop.files import fingerprint
+from flowpop.samplers import multinest_library
+from flowpop.samplers.base import Draws, Problem
+from flowpop.samplers.estimates import distinct
+from flowpop.samplers.journal import Journal
+from flowpop.samplers.multinest_callbacks import Callbacks
+from flowpop.samplers.randomness import generator_for, resample, shuffled
+from flowpop.samplers.target import LOG_ZERO, Target, evaluate, to_probit
+from flowpop.samplers.trail import WAYPOINT_SIZE, lay_trail
+from flowpop.sections import Section
+
+_DRAWS = 3000
+_WAYPOINTS = 5
+_SEEDS = 30_000  # The range of MultiNest's generator.
+
+
+class MultiNest(Section):
+    """`tolerance` is on ln Z. A lower `efficiency` gives wider, safer ellipsoids."""
+
+    live_points: int = Field(2048, ge=50, le=100_000)
+    tolerance: float = Field(0.25, gt=0, le=10)
+    efficiency: float = Field(0.3, gt=0, le=1)
+    max_calls: int = Field(20_000_000, ge=1)
+
+    def require(self) -> None:
+        """Raise an `InputError` that says what to install, if MultiNest cannot run."""
+        multinest_library.load()
+
+    def sample(self, problem: Problem) -> Draws:
+        library, world = multinest_library.load()
+        if self.live_points < 5 * problem.dimension:
+            raise InputError(
+                f"live_points = {self.live_points} is too few for {problem.dimension} parameters. "
+                f"Use at least {5 * problem.dimension}."
+            )
+        generator = generator_for(problem.seed, "multinest", problem.device)
+        local = partial(evaluate, problem.log_likelihood)
+        target = Target(local, problem.dimension, problem.device)
+
+        # MultiNest redraws points where L = 0, so to it the rest is the whole prior.
+        _, alive, tried = target.draw_prior(2 * self.live_points, generator)
+        support = len(alive) / tried
+        run = self._run(library, world, problem, support)
+        if not len(run.table):
+            raise InputError(
+                f"MultiNest had no result yet after max_calls = {self.max_calls:,}. Raise that."
+            )
+
+        table = torch.from_numpy(run.table).to(problem.device)
+        cube, log_likelihood, weight = table[:, :-2], table[:, -2], table[:, -1]
+        information = max(0.0, float(weight @ (log_likelihood - run.log_evidence)))
+        log_evidence = run.log_evidence + math.log(support)
+        worth = float(1 / weight.square().sum())
+        chosen = resample(weight.log(), min(_DRAWS, math.ceil(worth)), generator)
+        chosen = shuffled(chosen, generator)
+        probit = to_probit(cube)
+        waypoints = _waypoints(probit, log_likelihood, log_likelihood[chosen].median())
+        trail, density = lay_trail(target, waypoints, probit[chosen], log_evidence, generator)
+        problem.progress("Sampling", 1.0)
+        return Draws(
+            points=cube[chosen],
+            log_likelihood=log_likelihood[chosen],
+            log_evidence=log_evidence,
+            log_evidence_error=math.sqrt(
+                information / self.live_points + (1 - support) / len(alive)
+            ),
+            effective_size=min(worth, distinct(cube[chosen])),
+            converged=not run.stopped,
+            calls=run.calls + target.calls,
+            trail=trail,
+            trail_log_density=density,
+        )
+
+    def _run(self, library: ModuleType, world: Any, problem: Problem, support: float) -> Callbacks:
+        rank, ranks = (world.rank, world.size) if world else (0, 1)
+        settings = self.model_dump(exclude={"max_calls"})
+        key = fingerprint(problem.key, problem.seed, problem.dimension, settings, ranks)
+        path = problem.state_dir and problem.state_dir / f"multinest.{rank}.journal"
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        with closing(Journal(path, key)) as journal, torch.no_grad():
+            run = Callbacks(problem, journal, math.ceil(self.max_calls / ranks))
+            with multinest_library.silenced(library):
+                library.run(
+                    run.log_likelihood,
+                    None,
+                    problem.dimension,
+                    importance_nested_sampling=False,
+                    # Modes are still sampled. Listing them stops the process past a fixed number.
+                    multimodal=False,
+                    n_live_points=self.live_points,
+                    evidence_tolerance=self.tolerance,
+                    # Its volumes are fractions of the support, but its ellipsoids lie in the cube.
+                    sampling_efficiency=self.efficiency / support,
+                    seed=int(fingerprint(problem.seed), 16) % _SEEDS,
+                    resume=False,
+                    write_output=False,
+                    log_zero=LOG_ZERO,
+                    dump_callback=run.dump,
+                    use_MPI=world is not None,
+                )
+        if signal.getsignal(signal.SIGINT) != on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)
+        if world:
+            _share(run, world)
+        if run.failure:
+            raise run.failure
+        return run
+
+
+def _share(run: Callbacks, world: Any) -> None:
+    """Give every rank the first one's table, all ranks' calls, and news of a failure."""
+    totals = np.empty(4)
+    own = [run.calls, run.stopped, bool(run.failure), isinstance(run.failure, InputError)]
+    world.Allreduce(np.array(own, dtype=np.float64), totals)
+    run.calls, run.stopped = int(totals[0]), bool(totals[1])
+    if totals[2] and not run.failure:
+        kind = InputError if totals[3] else RuntimeError
+        run.failure = kind("MultiNest failed on another rank. See that rank's message.")
+    header = np.array([len(run.table), run.log_evidence])
+    world.Bcast(header)
+    run.log_evidence = float(header[1])
+    if world.rank:
+        run.table = np.empty((int(header[0]), run.table.shape[1]))
+    world.Bcast(run.table)
+
+
+def _waypoints(points: Tensor, log_likelihood: Tensor, typical: Tensor) -> Tensor:
+    """Consecutive shells of dead points, from the prior to a `typical` posterior ln L."""
+    order = log_likelihood.argsort(stable=True)[: int((log_likelihood <= typical).sum())]
+    count = min(len(order) // _WAYPOINTS, WAYPOINT_SIZE) * _WAYPOINTS
+    spread = torch.arange(count, device=points.device) * len(order) // count
+    return points[order[spread]].unflatten(0, (_WAYPOINTS, -1))

@@ -1,0 +1,84 @@
+"""The Python side of a running MultiNest."""
+
+import ctypes
+import math
+import signal
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from flowpop.samplers.base import Problem, UndefinedLikelihood
+from flowpop.samplers.journal import Journal
+from flowpop.samplers.target import LOG_ZERO
+
+_PLATEAU = 1e30
+
+
+class Callbacks:
+    """Answers MultiNest's calls, and keeps its latest `table` of coordinates, ln L and weight.
+
+    An exception cannot pass through Fortran, and ctypes would print it and carry on. So it is
+    kept in `failure`, and every later call gets the same high value: on a plateau MultiNest stops.
+    """
+
+    def __init__(self, problem: Problem, journal: Journal, max_calls: int) -> None:
+        self.calls = 0
+        self.stopped = False
+        self.failure: BaseException | None = None
+        self.table = np.empty((0, problem.dimension + 2))
+        self.log_evidence = math.nan
+        self._problem, self._journal, self._max_calls = problem, journal, max_calls
+        self._point = torch.empty(1, problem.dimension, dtype=torch.float64)
+        self._address, self._bytes = self._point.data_ptr(), self._point.nbytes
+        self._on_host = problem.device.type == "cpu"
+        try:
+            self._single = problem.single() if problem.single else problem.log_likelihood
+        except BaseException as error:  # The other ranks of an MPI launch must hear of it.
+            self._fail(error)
+
+    def log_likelihood(self, cube: Any, dimension: int, parameters: int) -> float:
+        if self.stopped:
+            return _PLATEAU
+        try:
+            if not self.calls:
+                self._catch_interrupts()
+            self.calls += 1
+            self.stopped |= self.calls >= self._max_calls
+            value = self._journal.recall(cube[0])
+            if value is None:
+                value = self._evaluate(cube)
+                self._journal.record(cube[0], value)
+            return value
+        except BaseException as error:
+            self._fail(error)
+            return _PLATEAU
+
+    def dump(self, *status: Any) -> None:
+        _, live, _, _, table, _, _, log_evidence, *_ = status
+        if self.stopped or table[:, -2].max() >= _PLATEAU:
+            return
+        try:
+            self.table, self.log_evidence = table.copy(), log_evidence
+            # The live points' share of the evidence falls from 1 to about the tolerance.
+            dead = max(1 - table[-live:, -1].sum(), 1e-20)
+            self._problem.progress("Sampling", 1 / (1 - math.log(dead) / 2))
+        except BaseException as error:
+            self._fail(error)
+
+    def _evaluate(self, cube: Any) -> float:
+        ctypes.memmove(self._address, cube, self._bytes)
+        point = self._point if self._on_host else self._point.to(self._problem.device)
+        value = self._single(point).item()
+        if not value < math.inf:
+            raise UndefinedLikelihood.at(point[0].tolist())
+        return max(value, LOG_ZERO)
+
+    def _catch_interrupts(self) -> None:
+        # Only now, because PyMultiNest sets a handler that kills the process as it starts.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, lambda *_: self._fail(KeyboardInterrupt()))
+
+    def _fail(self, error: BaseException) -> None:
+        self.stopped, self.failure = True, self.failure or error
