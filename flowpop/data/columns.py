@@ -17,7 +17,7 @@ MAX_ROWS = 100_000_000
 # Other names for an optional column, as patterns of its letters and digits.
 _SYNONYMS = {
     "ifar_yr": r"(.*i|min|combined)?far(y.*|hz|per.*|days?|s|sec.*)?|.*falsealarm.*",
-    "p_astro": r"(?!.*(err|pipeline|true|truth)).*(pastro|probastro).*|psignal",
+    "p_astro": r"(?!.*(err|lower|upper|pipeline|true|truth)).*(pastro|probastro).*|psignal",
     "weight": r"(ln|log|sample|mixture)?weights?|w",
 }
 

@@ -170,17 +170,24 @@ def _find_header(head: list[str], path: Path) -> tuple[int, str, list[str]]:
 def _rows(
     lines: Iterable[str], start: int, separator: str, header: list[str], path: Path
 ) -> Iterator[tuple[int, list[str]]]:
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() for line in lines)
-    lines = ("" if "#" in line and _is_comment(line) else line for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    last_line = 0
+
+    def without_comments() -> Iterator[str]:
+        for count, line in enumerate(lines):
+            # Inside a quoted cell, a line may start with anything.
+            if count == last_line and "#" in line and _is_comment(line):
+                line = ""
+            yield line.replace("\t", " ").strip() if separator == " " else line
+
+    reader = csv.reader(without_comments(), delimiter=separator, skipinitialspace=True, strict=True)
     width = len(header)
     needed = max(n for n, name in enumerate(header, 1) if name)
     try:
         for row in reader:
+            last_line = reader.line_num
             if not "".join(row).strip():
                 continue
-            line = start + reader.line_num
+            line = start + last_line
             if len(row) < needed or (len(row) > needed and "".join(row[needed:]).strip()):
                 cause = "Is the file cut short?" if len(row) < needed else "Is a cell split in two?"
                 raise InputError(
@@ -188,7 +195,8 @@ def _rows(
                 )
             yield line, row if len(row) == width else (row + [""] * width)[:width]
     except csv.Error as error:
-        raise InputError(f"{path}, line {start + reader.line_num}: {error}.") from None
+        place = f"{path}, line {start + last_line + 1}"
+        raise InputError(f"{place}: {error}. Is a quotation mark misplaced?") from None
 
 
 def _with_decimal_points(columns: dict[str, pd.Series], path: Path) -> dict[str, pd.Series]:
