@@ -28,7 +28,8 @@ def correlations(start: Particles, end: Particles) -> Tensor:
 
     def standardised(particles: Particles) -> Tensor:
         # Ranks, because ln L has a long tail.
-        order = particles.log_likelihood.argsort(stable=True).argsort()
+        values = particles.log_likelihood
+        order = torch.searchsorted(values.flatten().sort().values, values)
         columns = torch.cat([particles.points, order[..., None]], -1).flatten(0, 1)
         return (columns - columns.mean(0)) / columns.std(0).clamp(min=1e-300)
 

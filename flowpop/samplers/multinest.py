@@ -97,7 +97,8 @@ class MultiNest(Section):
         path = problem.state_dir and problem.state_dir / f"multinest.{rank}.journal"
         on_interrupt = signal.getsignal(signal.SIGINT)
         with closing(Journal(path, key)) as journal, torch.no_grad():
-            run = Callbacks(problem, journal, math.ceil(self.max_calls / ranks))
+            shares = (math.ceil(total / ranks) for total in (self.live_points, self.max_calls))
+            run = Callbacks(problem, journal, *shares)
             with multinest_library.silenced(library):
                 library.run(
                     run.log_likelihood,

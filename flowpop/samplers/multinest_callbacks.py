@@ -13,23 +13,27 @@ from flowpop.samplers.base import Problem, UndefinedLikelihood
 from flowpop.samplers.journal import Journal
 from flowpop.samplers.target import LOG_ZERO
 
-_PLATEAU = 1e30
+_PLATEAU = 1e9
 
 
 class Callbacks:
     """Answers MultiNest's calls, and keeps its latest `table` of coordinates, ln L and weight.
 
     An exception cannot pass through Fortran, and ctypes would print it and carry on. So it is
-    kept in `failure`, and every later call gets the same high value: on a plateau MultiNest stops.
+    kept in `failure`, and later calls get a high plateau, on which MultiNest soon finishes. The
+    plateau creeps upwards, because under MPI it would wait for ever for a better point.
+
+    `first_points` is this rank's share of the live points, and `max_calls` its share of the calls.
     """
 
-    def __init__(self, problem: Problem, journal: Journal, max_calls: int) -> None:
+    def __init__(self, problem: Problem, journal: Journal, first_points: int, max_calls: int) -> None:
         self.calls = 0
         self.stopped = False
         self.failure: BaseException | None = None
         self.table = np.empty((0, problem.dimension + 2))
         self.log_evidence = math.nan
         self._problem, self._journal, self._max_calls = problem, journal, max_calls
+        self._first_points, self._plateau = first_points, _PLATEAU
         self._point = torch.empty(1, problem.dimension, dtype=torch.float64)
         self._address, self._bytes = self._point.data_ptr(), self._point.nbytes
         self._on_host = problem.device.type == "cpu"
@@ -40,7 +44,8 @@ class Callbacks:
 
     def log_likelihood(self, cube: Any, dimension: int, parameters: int) -> float:
         if self.stopped:
-            return _PLATEAU
+            self._plateau += 1e-6
+            return self._plateau
         try:
             if not self.calls:
                 self._catch_interrupts()
@@ -50,7 +55,12 @@ class Callbacks:
             if value is None:
                 value = self._evaluate(cube)
                 self._journal.record(cube[0], value)
-            return value
+            if value > LOG_ZERO:
+                self._first_points -= 1
+                return value
+            # Once the live points are drawn, L = 0 must be an ordinary rejection. At LOG_ZERO,
+            # MultiNest draws again within the same ellipsoid, for ever if need be.
+            return LOG_ZERO if self._first_points > 0 else 0.999 * LOG_ZERO
         except BaseException as error:
             self._fail(error)
             return _PLATEAU
@@ -73,7 +83,7 @@ class Callbacks:
         value = self._single(point).item()
         if not value < math.inf:
             raise UndefinedLikelihood.at(point[0].tolist())
-        return max(value, LOG_ZERO)
+        return value
 
     def _catch_interrupts(self) -> None:
         # Only now, because PyMultiNest sets a handler that kills the process as it starts.

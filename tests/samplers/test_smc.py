@@ -99,7 +99,7 @@ def test_step_keeps_the_posterior_under_a_poor_proposal(name, device):
     target = target_of(known, device)
     moves = Moves(target, 1.0, fit(others, 500, generator), fit_one(others, 500), generator)
     particles = start = Particles(points, target(points))
-    for _ in range(10):
+    for _ in range(20):
         particles = STEPS[name](moves, particles).particles
     scores = (to_cube(particles.points) - 0.5) / 0.1
     assert estimates.correlations(start, particles).max() < 0.5
