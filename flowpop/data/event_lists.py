@@ -11,6 +11,7 @@ import pandas as pd
 
 from flowpop.data.columns import attribute, open_hdf5, refuse_lookalikes
 from flowpop.data.tables import numeric_column, read_table, require_columns
+from flowpop.data.times import gps_of_name, spans_of_runs
 from flowpop.errors import InputError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def select_events(
     *,
     exclude: Sequence[str] = (),
     catalogs: Sequence[str] = (),
+    runs: Sequence[str] = (),
     min_secondary_mass: float | None = None,
 ) -> pd.DataFrame:
     """The rows above the threshold, under flowpop's column names and indexed by line."""
@@ -50,6 +52,8 @@ def select_events(
     table = table[~table["name"].isin(exclude)]
     if "ifar_yr" in table:
         table = table[~(table["ifar_yr"] <= threshold_yr)]
+    if runs:
+        table = _during(table, runs, source)
     if gwosc and min_secondary_mass is None:
         min_secondary_mass = 3.0
     if min_secondary_mass:
@@ -66,6 +70,10 @@ def select_events(
     if "p_astro" in table:
         table["p_astro"] = numeric_column(table, "p_astro", source, low=0, high=1)
     return table
+
+
+def event_time(row: dict) -> float | None:
+    return float(row["gps"]) if pd.notna(row.get("gps")) else gps_of_name(row["name"])
 
 
 def _is_gwosc(table: pd.DataFrame) -> bool:
@@ -138,6 +146,15 @@ def _latest_versions(table: pd.DataFrame, catalogs: Sequence[str], source: str) 
     # A version that only adds parameter estimates keeps the significance of the one before.
     table["ifar_yr"] = table["ifar_yr"].groupby(event).ffill().to_numpy()
     return table[np.diff(event, append=-1) != 0]
+
+
+def _during(table: pd.DataFrame, runs: Sequence[str], source: str) -> pd.DataFrame:
+    spans, inside = spans_of_runs(" ".join(runs)), []
+    for row in table.to_dict("records"):
+        if (time := event_time(row)) is None:
+            raise InputError(f"{source}: event {row['name']} needs a 'gps' to tell its run.")
+        inside.append(any(start <= time <= end for start, end in spans))
+    return table[np.array(inside, dtype=bool)]
 
 
 def _black_holes(table: pd.DataFrame, min_mass: float, source: str) -> pd.DataFrame:

@@ -127,12 +127,10 @@ class InjectionSet(InjectionFacts):
                 draw = DRAWS["o3_bbh"]
             elif 89.9 < lightest_primary < 95 and 550 < heaviest < 600.1:
                 draw = DRAWS["o3_imbh"]
-        known = (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (None,) * 3
-        support = [
-            getattr(self, name) or usual for name, usual in zip(_SUPPORT, known, strict=True)
-        ]
+        known = (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (0.0, 0.0, 0.0)
+        support = [getattr(self, key) or usual for key, usual in zip(_SUPPORT, known, strict=True)]
         reach = f"masses of {lightest:.3g} to {heaviest:.3g} and z up to {farthest:.3g}"
-        if None in support:
+        if not all(support):
             raise InputError(
                 f"{self.file} holds {reach}, which is no draw that flowpop knows. State the "
                 "draw's mass_min, mass_max and redshift_max."

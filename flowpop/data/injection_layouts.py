@@ -117,7 +117,7 @@ class Release(ABC):
         """The SNR of rows from O1 and O2, where no search ran, and zero for all others."""
         if "name" in self.stored:
             early = np.isin(np.char.lower(self.stored["name"].astype("S")), [b"o1", b"o2"])
-            return np.where(early, self._read("optimal_snr_net"), 0) if early.any() else 0.0 * early
+            return np.where(early, self._read("optimal_snr_net") if early.any() else 0.0, 0.0)
         name = self._first("semianalytic_observed_phase_maximized_snr_net", "snr")
         if name in self.stored and "ifar" not in self.stored:
             return np.nan_to_num(self._read(name))

@@ -9,17 +9,13 @@ import numpy as np
 import pandas as pd
 
 from flowpop.data.columns import numbers
+from flowpop.data.event_lists import event_time
 from flowpop.data.posterior_files import Posterior, open_posterior
-from flowpop.data.times import gps_of_name
 from flowpop.errors import InputError
 
 # A name gives its time only to the second, and catalogues round it either way.
 _TOLERANCE_S = 1.5
 _NAMES_SHOWN = 20
-
-
-def event_time(row: dict) -> float | None:
-    return float(row["gps"]) if pd.notna(row.get("gps")) else gps_of_name(row["name"])
 
 
 def match_posteriors(

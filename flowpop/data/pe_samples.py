@@ -99,7 +99,7 @@ def _detector_masses(given: _Quantities, distance: Array) -> tuple[Array, Array]
 
 
 def _spins(given: _Quantities) -> dict[str, Array]:
-    spins = {}
+    spins: dict[str, Array] = {}
     for i in "12":
         if f"spin_{i}x" in given and f"a_{i}" not in given:
             magnitude, cosine = polar_spin(*(given[f"spin_{i}{axis}"] for axis in "xyz"))

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pandas as pd
 from pydantic import (
@@ -18,9 +18,9 @@ from pydantic import (
 from flowpop.cosmology import Cosmology
 from flowpop.data import native
 from flowpop.data.campaigns import combine_injections
-from flowpop.data.event_lists import select_events
+from flowpop.data.event_lists import event_time, select_events
 from flowpop.data.injection_files import InjectionFacts, InjectionSet
-from flowpop.data.matching import event_time, match_posteriors
+from flowpop.data.matching import match_posteriors
 from flowpop.data.pe_samples import PePrior, convert_samples
 from flowpop.data.posterior_files import Posterior, find_posteriors, open_posterior
 from flowpop.data.samples import Event, Injections
@@ -64,6 +64,7 @@ class EventsSection(Section):
     all_candidates_real: bool = False
     exclude: tuple[str, ...] = ()
     catalogs: tuple[str, ...] = ()
+    runs: tuple[Literal["O1", "O2", "O3", "O3a", "O3b", "O4", "O4a", "O4b"], ...] = ()
     min_secondary_mass: NonNegativeFloat | None = None
     labels: tuple[str, ...] = ()
     pe_prior: PePrior | None = None
@@ -101,6 +102,7 @@ class EventsSection(Section):
             self.ifar_threshold_yr,
             exclude=self.exclude,
             catalogs=self.catalogs,
+            runs=self.runs,
             min_secondary_mass=self.min_secondary_mass,
         )
         source = _named(self.table)

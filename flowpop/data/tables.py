@@ -81,7 +81,7 @@ def numeric_column(
         blank = np.isnan(values)
     else:
         values = pd.to_numeric(cells, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
-        blank = cells.str.lower().isin(_MISSING).to_numpy()
+        blank = (cells.isna() | cells.astype(str).str.lower().isin(_MISSING)).to_numpy()
     good = (values >= low) & (values <= high) & (allow_infinite | np.isfinite(values))
     if len(bad := np.flatnonzero(~(good | (blank & allow_blank)))):
         row = bad[0]

@@ -179,6 +179,14 @@ def test_the_gwosc_export_gives_gwtc3s_black_holes(shared):
     assert all(event.p_astro is None and event.p_astro_pipeline > 0.5 for event in found)
 
 
+def test_runs_and_exclude_narrow_a_list(shared):
+    listed, expected = shared / "data/gwosc_events.csv", pd.read_csv(shared / "data/o3_events.csv")
+    table = select_events([listed], 1.0, runs=["O3"], exclude=["GW190521"])
+    assert list(table["name"]) == [name for name in expected["name"] if name != "GW190521"]
+    with pytest.raises(InputError, match="Did you mean 'GW190521'"):
+        select_events([listed], 1.0, exclude=["GW19O521"])
+
+
 def test_names_give_the_published_times(shared):
     listed = pd.read_csv(shared / "data/gwosc_events.csv")
     np.testing.assert_allclose(listed["commonName"].map(gps_of_name), listed["GPS"], 0, atol=1)
