@@ -63,8 +63,10 @@ def _match(rows: list[dict], posteriors: list[Posterior]) -> list[list[Posterior
     def candidates(row: dict) -> list[Posterior]:
         time = event_time(row)
         found = by_name.get(row["name"], [])
-        if not found and time is not None:
-            found = [posteriors[i] for i in np.flatnonzero(np.abs(times - time) < _TOLERANCE_S)]
+        if time is not None:
+            near = (posteriors[i] for i in np.flatnonzero(np.abs(times - time) < _TOLERANCE_S))
+            # Within one file, a name settles it.
+            found = found + [each for each in near if all(each.path != f.path for f in found)]
         alias = row.get("posterior")
         if not isinstance(alias, str) or not alias:
             return found
