@@ -1,1 +1,49 @@
-"""Fast, certified population inference for merging black holes."""
+"""Fast, certified population inference for merging black holes.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flowpop.analysis.analysis import Analysis as Analysis
+    from flowpop.cosmology import Cosmology as Cosmology
+    from flowpop.data.samples import Event as Event
+    from flowpop.data.samples import Injections as Injections
+    from flowpop.data.samples import Samples as Samples
+    from flowpop.emulators.pdet import PDetEmulator as PDetEmulator
+    from flowpop.emulators.vt import VTEmulator as VTEmulator
+    from flowpop.errors import InputError as InputError
+    from flowpop.population.component import Component as Component
+    from flowpop.population.component import Factor as Factor
+    from flowpop.population.model import PopulationModel as PopulationModel
+    from flowpop.results.result import Result as Result
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Analysis": "analysis.analysis",
+    "Component": "population.component",
+    "Cosmology": "cosmology",
+    "Event": "data.samples",
+    "Factor": "population.component",
+    "Injections": "data.samples",
+    "InputError": "errors",
+    "PDetEmulator": "emulators.pdet",
+    "PopulationModel": "population.model",
+    "Result": "results.result",
+    "Samples": "data.samples",
+    "VTEmulator": "emulators.vt",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flowpop' has no attribute {name!r}")
+    return getattr(import_module(f"flowpop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

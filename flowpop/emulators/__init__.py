@@ -1,0 +1,1 @@
+"""Neural emulators of VT(λ) and p_det(θ), and their checkpoints."""

@@ -1,0 +1,1 @@
+"""Integrals of a population against weighted samples: exact, on a grid, or from tables."""

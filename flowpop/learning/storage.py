@@ -29,8 +29,7 @@ def save_tensors(
         scratch.write_bytes(save(on_host, metadata))
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, on the CPU, and the description of a file of this kind."""
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -42,6 +41,16 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise InputError(f"{path} is not a flowpop checkpoint.")
     if int(metadata["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
+    return tensors, metadata
+
+
+def stored_kind(path: Path) -> str:
+    return _read(path)[1]["kind"]
+
+
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, on the CPU, and the description of a file of this kind."""
+    tensors, metadata = _read(path)
     if metadata["kind"] != kind:
         raise InputError(f"{path} is a '{metadata['kind']}' checkpoint, but '{kind}' is needed.")
     return tensors, json.loads(metadata["description"])

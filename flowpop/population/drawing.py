@@ -49,7 +49,7 @@ def draw_sources(
         _, weights, bins = propose(_PILOT)
         if not weights.sum() > 0:
             raise InputError("The population has no sources to draw at these parameters.")
-        edges = np.array([_adapt(*axis, weights) for axis in zip(edges, bins, strict=True)])
+        edges = np.array([adapt_edges(*axis, weights) for axis in zip(edges, bins, strict=True)])
     ceiling = np.quantile(propose(_PILOT)[1], 1 - 2 / _PILOT)
     blocks: list[Array] = []
     while sum(block.shape[1] for block in blocks) < count:
@@ -61,9 +61,10 @@ def draw_sources(
     return dict(zip((*MASS_REDSHIFT, *SPINS), drawn[:, :count], strict=True))
 
 
-def _adapt(edges: Array, bins: np.ndarray, weights: Array) -> Array:
+def adapt_edges(edges: Array, bins: np.ndarray, weights: Array) -> Array:
     """Move the edges towards equal shares of the weight, leaving no region unvisited."""
-    shares = np.bincount(bins, weights, _BINS) / weights.sum()
+    count = len(edges) - 1
+    shares = np.bincount(bins, weights, count) / weights.sum()
     shares = np.convolve(np.pad(shares, 1, mode="edge"), [0.25, 0.5, 0.25], mode="valid")
-    cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * _BINS + 0.01))])
-    return np.interp(np.linspace(0, cumulative[-1], _BINS + 1), cumulative, edges)
+    cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * count + 0.01))])
+    return np.interp(np.linspace(0, cumulative[-1], count + 1), cumulative, edges)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flowpop.cosmology import Array, Cosmology
-from flowpop.data.samples import SPINS
+from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.errors import InputError, suggestion
 from flowpop.population.component import Component, Factor, product
 from flowpop.population.domain import Domain, Support
@@ -95,7 +95,7 @@ class PopulationModel:
 
     def _check_ranges(self, box: Box) -> None:
         support = (self.support.mass_min, self.support.mass_max)
-        meanings = {"rate": (1e-300, math.inf)}
+        meanings = {"rate": (0.0, math.inf)}
         for component in self.components.values():
             meanings.update(component.limits)
         for wording, limits in (
@@ -106,7 +106,7 @@ class PopulationModel:
                 if box[name][0] < low or box[name][1] > high:
                     raise InputError(
                         f"{name} runs from {box[name][0]:g} to {box[name][1]:g}, past {wording} "
-                        f"({round(low, 12):g} to {high:g})."
+                        f"({low:g} to {high:g})."
                     )
 
     def allowed(self, hyper: Hyper) -> Tensor:
@@ -121,14 +121,26 @@ class PopulationModel:
         return [factor for component in varying for factor in component.factors(hyper, domain)]
 
     def measure(self, coordinates: Mapping[str, Array]) -> Array:
-        """The rest: (dVc/dz)/(1 + z) up to the largest redshift, and isotropic spins."""
+        """The rest: (dVc/dz)/(1 + z) inside the support, and isotropic spins."""
         redshift = coordinates["redshift"]
         measure = self.cosmology.differential_volume(redshift) / (1 + redshift)
         measure[redshift > self.support.redshift_max] = 0
+        if "mass_ratio" in coordinates:
+            first, ratio = coordinates["mass_1_source"], coordinates["mass_ratio"]
+            measure[(first > self.support.mass_max) | (first * ratio < self.support.mass_min)] = 0
         if self.has_isotropic_spins and SPINS[0] in coordinates:
             factors = self.spin.factors({}, Domain(self.support))
             measure *= product(factors, as_columns(coordinates))[:, 0].numpy()
         return measure
+
+    def signature(self, values: Values) -> Tensor:
+        """The density at fixed places: it tells models apart by what they do, not by name."""
+        unit = torch.quasirandom.SobolEngine(7).draw(129, dtype=torch.float64)[1:].numpy().T
+        low, high = self.support.mass_min, self.support.mass_max
+        masses = low * (high / low) ** (np.sort(unit[:2], axis=0) ** 0.5)
+        places = [masses[1], masses[0] / masses[1], self.support.redshift_max * unit[2]]
+        places += [*unit[3:5], *(2 * unit[5:] - 1)]
+        return self.density(dict(zip((*MASS_REDSHIFT, *SPINS), places, strict=True)), values)
 
     def density(self, coordinates: Mapping[str, Array], values: Values) -> Tensor:
         """n(θ|λ) at unit rate, (points, batch). With isotropic spins, theirs may be left out."""

@@ -1,0 +1,1 @@
+"""The result file, its summary, plots, report and exports."""

@@ -1,0 +1,1 @@
+"""The certificate, and the calibration of intervals on simulated runs."""

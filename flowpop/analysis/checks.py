@@ -1,0 +1,55 @@
+"""Whether events, injections, model and reference belong together."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from flowpop.data.samples import Event, Injections
+from flowpop.errors import InputError
+
+MAX_EVENTS = 20_000
+
+
+def listing(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more
+
+
+def check_events(events: Sequence[Event], injections: Injections) -> None:
+    if not events:
+        raise InputError(f"No event has IFAR > {injections.ifar_threshold_yr:g} yr.")
+    if len(events) > MAX_EVENTS:
+        raise InputError(f"There are {len(events):,} events; the limit is {MAX_EVENTS:,}.")
+    if repeated := [name for name, n in Counter(e.name for e in events).items() if n > 1]:
+        raise InputError(f"Listed more than once: {listing(repeated)}.")
+    spans = injections.gps_spans
+    outside = [
+        event.name
+        for event in events
+        if spans and event.gps is not None and not any(a <= event.gps <= b for a, b in spans)
+    ]
+    if outside:
+        periods = ", ".join(f"{start:.0f} to {end:.0f}" for start, end in spans)
+        raise InputError(
+            f"Outside the time that {injections.source} covers (GPS {periods}): {listing(outside)}."
+        )
+
+
+def check_p_astro(
+    events: Sequence[Event], threshold_yr: float, *, has_reference: bool, all_real: bool
+) -> None:
+    lacking = [event.name for event in events if event.p_astro is None]
+    if len(lacking) == len(events):
+        if threshold_yr < 1 and not all_real:
+            raise InputError(
+                f"At IFAR > {threshold_yr:g} yr some candidates are noise, and there is no p_astro. "
+                "Give p_astro or [triggers], or state all_candidates_real = true under [events]."
+            )
+    elif all_real:
+        raise InputError("all_candidates_real = true contradicts the events' p_astro.")
+    elif lacking:
+        raise InputError(f"Other events have a p_astro, but not {listing(lacking)}.")
+    elif not has_reference:
+        raise InputError(
+            "p_astro needs [reference], the population under which it was computed. A pipeline's "
+            "own p_astro assumes another: name that column p_astro_pipeline."
+        )

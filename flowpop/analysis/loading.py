@@ -1,0 +1,122 @@
+"""From a configuration file to the arguments of an `Analysis`."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flowpop.analysis.config import Configuration
+from flowpop.cosmology import Cosmology
+from flowpop.data.samples import Event
+from flowpop.data.sources import Catalog
+from flowpop.errors import InputError
+from flowpop.population.reference import Reference
+from flowpop.population.registry import DEFAULTS
+from flowpop.progress import Progress
+from flowpop.sections import read_toml
+
+
+def read_configuration(
+    path: Path, seed: int | None = None, threshold_yr: float | None = None
+) -> Configuration:
+    """The file, with the seed and the threshold overruled where they are given."""
+    tables = read_toml(path)
+    for table, key, value in (
+        ("inference", "seed", seed),
+        ("events", "ifar_threshold_yr", threshold_yr),
+    ):
+        if value is not None and isinstance(tables.setdefault(table, {}), dict):
+            tables[table][key] = value
+    return Configuration.parse(tables, str(path), path.parent)
+
+
+def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Catalog]:
+    """Everything but p_astro from triggers, which is slow and so waits for the checks."""
+    cosmology = Cosmology(**config.cosmology.model_dump())
+    catalog = config.events.load(cosmology)
+    threshold = config.events.ifar_threshold_yr
+    files = [*config.events.files(), *config.injections.files()]
+    # A p_det emulator belongs to the whole campaign, whatever the analysis's threshold.
+    inference = config.inference
+    cut = None if inference.selection == "neural_pdet" or inference.checkpoint else threshold
+    arguments = {
+        "events": catalog.events,
+        "injections": config.injections.load(cosmology, cut),
+        **dict(config.model),
+        "priors": config.priors,
+        "ifar_threshold_yr": threshold,
+        "all_candidates_real": config.events.all_candidates_real,
+        "inference": config.inference,
+        "cosmology": cosmology,
+        "folder": path.parent,
+        "origin": {
+            "file": str(path),
+            "configuration": path.read_text(encoding="utf-8-sig"),
+            "inputs": _hashes([*files, *(config.triggers.files() if config.triggers else [])]),
+        },
+    }
+    return arguments, catalog
+
+
+def stated_reference(config: Configuration, path: Path) -> Reference | None:
+    if config.reference is None:
+        return None
+    models = {role: getattr(config.model, role) for role in DEFAULTS}
+    return Reference.from_spec(config.reference, f"{path}, [reference]", models)
+
+
+def travelling_reference(catalog: Catalog) -> Reference | None:
+    """The population that `flowpop pastro` stored beside the p_astro values."""
+    if "reference" not in catalog.table or "p_astro" not in catalog.table:
+        return None
+    texts = catalog.table["reference"].fillna("").astype(str).unique()
+    # Catalogues use the same heading for a link to their paper.
+    if not any(text.startswith("{") for text in texts):
+        return None
+    first, *others = (Reference.from_json(text, catalog.source) for text in texts)
+    if not all(first.matches(other) for other in others):
+        raise InputError(f"{catalog.source} mixes p_astro from different reference populations.")
+    return first
+
+
+def agreed_reference(
+    stated: Reference | None, stored: Reference | None, path: Path
+) -> Reference | None:
+    if stated and stored and not stated.matches(stored):
+        raise InputError(
+            f"{path}: [reference] is not the population behind these p_astro, which is "
+            f"{stored.to_json()}. Remove [reference] to use that one."
+        )
+    if stored and not stated and stored.loads_code:
+        raise InputError(
+            f"{stored.source}: its reference population names a Python file, which is run only "
+            f"if {path} repeats it under [reference]: {stored.to_json()}"
+        )
+    return stored or stated
+
+
+def assess_triggers(
+    config: Configuration, catalog: Catalog, seed: int, device: torch.device, progress: Progress
+) -> tuple[list[Event], Reference | None, dict[str, Any]]:
+    """The events with their p_astro, the reference behind it, and what the report shows of it."""
+    assert config.triggers
+    found = config.triggers.evaluate(
+        catalog.table, catalog.source, seed=seed, device=device, progress=progress
+    )
+    values = found.table["p_astro"].tolist()
+    events = [replace(event, p_astro=p) for event, p in zip(catalog.events, values, strict=True)]
+    return events, found.reference, {"table": found.table, "densities": found.densities}
+
+
+def _hashes(files: Sequence[Path]) -> dict[str, str]:
+    hashes = {}
+    for file in files:
+        try:
+            with file.open("rb") as stream:
+                hashes[str(file)] = hashlib.file_digest(stream, "sha256").hexdigest()
+        except OSError as error:
+            raise InputError(f"{file} cannot be read: {error.strerror}.") from None
+    return hashes

@@ -1,0 +1,157 @@
+"""Fitting p_det to found injections alone, as a Poisson process.
+
+Releases keep almost no missed injections, so a classifier would be biased high. For any measure
+g, the true p_det minimises  ∫ g p dθ − Σ_found g ln p / (total_generated · prior).
+"""
+
+from collections.abc import Callable
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from flowpop.cosmology import Array
+from flowpop.data.samples import Injections, Samples
+from flowpop.emulators.pdet import MEMBERS, PDetEmulator, PDetNetwork, raw_features
+from flowpop.emulators.quadrature import Proposal, fit_horizon
+from flowpop.errors import InputError
+from flowpop.files import fingerprint
+from flowpop.population.domain import Support
+from flowpop.progress import Progress, silent
+from flowpop.sections import Section
+
+_BATCH = 2048
+_QUADRATURE = 2**20
+_VALIDATION = 2**17
+_FEWEST_FOUND = 500
+
+
+class PDetSettings(Section):
+    steps: int = Field(1500, ge=1)
+    width: int = Field(32, ge=4, le=1024)
+    depth: int = Field(2, ge=1, le=16)
+
+
+def train_pdet(
+    injections: Injections,
+    settings: PDetSettings,
+    *,
+    device: torch.device,
+    seed: int = 0,
+    state_file: Path | None = None,
+    progress: Progress = silent,
+) -> PDetEmulator:
+    """Each member sees a half of the injections, so their spread is the error of one full fit."""
+    from flowpop.learning.fit import Schedule, fit
+
+    found = injections.samples
+    if len(found) < _FEWEST_FOUND:
+        raise InputError(
+            f"{injections.source}: p_det needs {_FEWEST_FOUND} found injections or more."
+        )
+    emulator = _untrained(injections, settings, seed)
+    network, card = emulator.network.to(device), emulator.card
+    measure, proposal = _fit_measure(found), Proposal.of(card, emulator.support)
+    counts = found.weight * measure(found) / (injections.total_generated * found.prior)
+    for _ in range(2):
+        proposal = proposal.adapted(found, counts)
+    points = proposal.draw(_QUADRATURE, seed)
+    ifar = np.full(len(found), np.inf) if injections.ifar_yr is None else injections.ifar_yr
+    above = ifar[:, None] > np.array([0, *card["thresholds_yr"][1:]])
+
+    def on_device(values: Array) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+    found_features, features = (_features(one).to(device) for one in (found, points))
+    found_weights = on_device(above * (counts / counts.mean())[:, None])
+    weights = on_device(measure(points) / points.prior / counts.sum())[:, None]
+    halves = np.array(
+        [np.isin(range(MEMBERS), pair) for pair in combinations(range(MEMBERS), MEMBERS // 2)]
+    )
+    seen = on_device(halves[np.random.default_rng(seed).integers(len(halves), size=len(found))].T)
+
+    def deviance(rows: Tensor | slice, share: Tensor, block: slice) -> Tensor:
+        expected = (network(features[block]).sigmoid() * weights[block]).mean()
+        log_chance = logsigmoid(network(found_features[rows]))
+        return expected - (log_chance * found_weights[rows] * 2 * share[:, rows, None]).mean()
+
+    def loss(generator: torch.Generator) -> Tensor:
+        rows = torch.randint(len(found), (_BATCH,), generator=generator, device=device)
+        # An aligned run of Sobol points is itself an even quadrature.
+        start = generator.initial_seed() % (_QUADRATURE // _BATCH) * _BATCH
+        return deviance(rows, seen, slice(start, start + _BATCH))
+
+    def unseen_loss() -> float:
+        rows = slice(None, None, max(len(found) // _VALIDATION, 1))
+        return deviance(rows, 1 - seen, slice(_VALIDATION)).item()
+
+    fit(
+        network,
+        loss,
+        Schedule(settings.steps, 1e-2, check_every=max(settings.steps // 8, 1), patience=8),
+        seed=seed,
+        validation_loss=unseen_loss,
+        state_file=state_file,
+        data_key=fingerprint(card, ifar),
+        stage="Training the p_det emulator",
+        progress=progress,
+    )
+    with torch.no_grad():
+        blocks = zip(features.split(2**14), weights.split(2**14), strict=True)
+        totals = sum((network(block)[..., :1].sigmoid() * w).sum(1) for block, w in blocks)
+    card["predicted_over_found"] = (torch.as_tensor(totals).flatten() / _QUADRATURE).tolist()
+    network.cpu()
+    return emulator
+
+
+def _features(samples: Samples) -> Tensor:
+    columns = {name: torch.tensor(values) for name, values in samples.coordinates.items()}
+    return raw_features(columns, samples.has_spins).float()
+
+
+def _untrained(injections: Injections, settings: PDetSettings, seed: int) -> PDetEmulator:
+    found, lowest = injections.samples, injections.ifar_threshold_yr
+    thresholds = [lowest]
+    if injections.ifar_yr is not None:
+        # Thresholds go up in factors of two for as long as a quarter of the injections pass.
+        ladder = lowest * 2.0 ** np.arange(1, 12)
+        thresholds += [float(step) for step in ladder if (injections.ifar_yr > step).mean() > 0.25]
+    support = Support(injections.mass_min, injections.mass_max, injections.redshift_max)
+    card = {
+        "support": vars(support),
+        "with_spins": found.has_spins,
+        "max_spin": float(max(found["a_1"].max(), found["a_2"].max())) if found.has_spins else None,
+        "thresholds_yr": thresholds,
+        "horizon": fit_horizon(found),
+        "hidden": [settings.width] * settings.depth,
+        "analysis_time_yr": injections.analysis_time_yr,
+        "injections": injections.fingerprint(),
+    }
+    features = _features(found)
+    network = PDetNetwork(features.shape[1], card["hidden"], len(thresholds), seed)
+    network.centre, network.scale = features.mean(0), features.std(0) + 1e-6
+    nearest = np.quantile(features[:, 0].numpy(), 1e-3)
+    network.reach = torch.tensor([nearest, features[:, 0].max()])
+    return PDetEmulator(network, card)
+
+
+def _fit_measure(found: Samples) -> Callable[[Samples], Array]:
+    """A smooth stand-in for the draw density, which is known only at the found injections."""
+
+    def basis(samples: Samples) -> Array:
+        logs = [np.log(samples[name]) for name in ("mass_1_source", "mass_2_source")]
+        terms = [log**power for log in logs for power in (1, 2, 3)]
+        terms += [np.log(samples["redshift"] + 1e-6), np.log1p(samples["redshift"])]
+        terms += [samples["redshift"], np.ones(len(samples))]
+        if samples.has_spins:
+            terms += [samples[a] ** 2 for a in ("a_1", "a_2")]
+            terms += [samples[c] for c in ("cos_tilt_1", "cos_tilt_2")]
+        return np.stack(terms, axis=1)
+
+    kept = found.select(found.weight > 0)
+    coefficients = np.linalg.lstsq(basis(kept), np.log(kept.prior / kept.weight), rcond=None)[0]
+    return lambda samples: np.exp(basis(samples) @ coefficients)

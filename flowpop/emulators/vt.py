@@ -1,0 +1,121 @@
+"""A network for ln VT(λ) and its Monte Carlo variance, for one model, prior box and campaign."""
+
+import copy
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flowpop.data.samples import Injections
+from flowpop.emulators.library import locate
+from flowpop.errors import InputError
+from flowpop.integrals.base import Evaluator, Integrals
+from flowpop.learning.mlp import MLP
+from flowpop.learning.storage import load_tensors, save_tensors
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, JointPrior
+
+# How close to a face of the box the network can resolve a logarithmic rise, as at lam → 0.
+_FACE = 3e-4
+
+
+class VTNetwork(nn.Module):
+    """Hyper-parameters (batch, inputs) to (batch, 2): ln VT and the log of its variance."""
+
+    low: Tensor
+    high: Tensor
+    logarithmic: Tensor
+    centre: Tensor
+
+    def __init__(self, inputs: int, hidden: list[int], seed: int = 0) -> None:
+        super().__init__()
+        self.mlp = MLP([3 * inputs, *hidden, 2], seed=seed)
+        self.register_buffer("low", torch.zeros(inputs))
+        self.register_buffer("high", torch.ones(inputs))
+        self.register_buffer("logarithmic", torch.zeros(inputs, dtype=torch.bool))
+        self.register_buffer("centre", torch.zeros(2))
+
+    def features(self, values: Tensor) -> Tensor:
+        values = values.float()
+        values = torch.where(self.logarithmic, values.clamp(min=1e-30).log(), values)
+        unit = ((values - self.low) / (self.high - self.low)).clamp(0, 1)
+        faces = torch.cat([unit, 1 - unit], dim=1)
+        return torch.cat([3.4 * unit - 1.7, 0.3 * (faces + _FACE).log() + 0.3], dim=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.mlp(features)[0] + self.centre
+
+
+@dataclass(frozen=True, eq=False)
+class VTEmulator:
+    """`card` says what it was trained for and how well it does; `signature` pins the model."""
+
+    network: VTNetwork
+    card: dict[str, Any]
+    signature: Tensor
+    source: str = "the VT emulator"
+
+    @property
+    def box(self) -> dict[str, tuple[float, float]]:
+        return {name: (low, high) for name, (low, high) in self.card["box"].items()}
+
+    def evaluator(self, device: torch.device) -> Evaluator:
+        """Trusts its input to lie in `box`, which spares a sampler's step a round trip."""
+        network = copy.deepcopy(self.network).to(device).requires_grad_(False)
+        names = self.card["inputs"]
+
+        def evaluate(hyper: Hyper) -> Integrals:
+            values = torch.stack([hyper[name] for name in names], dim=1)
+            outputs = network(network.features(values)).double()
+            return Integrals(outputs[:, :1], outputs[:, 1:].clamp(max=0).exp())
+
+        return evaluate
+
+    def save(self, path: str | Path) -> None:
+        tensors = {**self.network.state_dict(), "signature": self.signature}
+        save_tensors(Path(path), "vt", tensors, self.card)
+
+    @classmethod
+    def load(cls, name_or_path: str | Path) -> "VTEmulator":
+        """From a file, or by the name of a shipped checkpoint."""
+        tensors, card = load_tensors(locate(name_or_path), "vt")
+        signature = tensors.pop("signature")
+        network = VTNetwork(len(card["inputs"]), card["hidden"])
+        network.load_state_dict(tensors)
+        return cls(network, card, signature, str(name_or_path))
+
+    def require_match(
+        self, model: PopulationModel, prior: JointPrior, injections: Injections
+    ) -> None:
+        """Refuse any use that would be an extrapolation."""
+        if reason := self._mismatch(model, prior, injections):
+            raise InputError(f"{self.source} {reason}. Train one with `flowpop train vt`.")
+
+    def _mismatch(self, model: PopulationModel, prior: JointPrior, injections: Injections) -> str:
+        card = self.card
+        if not math.isclose(card["ifar_threshold_yr"], injections.ifar_threshold_yr, rel_tol=1e-6):
+            return (
+                f"was trained at a threshold of {card['ifar_threshold_yr']:g} yr, "
+                f"not {injections.ifar_threshold_yr:g} yr"
+            )
+        if card["injections"] != injections.fingerprint():
+            return f"was trained on other injections than {injections.source}"
+        for key, value in model.describe().items():
+            if card["model"][key] != value:
+                return f"was trained for a model with {key} = {card['model'][key]}, not {value}"
+        if set(self.box) != set(model.shape_parameters) or not torch.allclose(
+            model.signature(card["probes"]), self.signature, rtol=1e-4, atol=1e-30
+        ):
+            return "was trained for a model of the same name that gives other densities"
+        for name, (low, high) in self.box.items():
+            if prior.box[name][0] < low or prior.box[name][1] > high:
+                return (
+                    f"was trained for {name} in [{low:g}, {high:g}], and the prior leaves that box"
+                )
+        for name, spec in card["conditional_priors"].items():
+            if prior.priors[name].to_spec() != spec:
+                return f"was trained for {name} within {spec['uniform']}, not for this prior"
+        return ""

@@ -1,0 +1,20 @@
+"""The quickest evaluator that a model's structure allows."""
+
+import torch
+
+from flowpop.integrals.base import Evaluator, Integrand
+from flowpop.integrals.grid import Grid, factorises
+from flowpop.integrals.separable import Separable
+from flowpop.population.priors import Hyper
+
+
+def fastest(
+    integrand: Integrand,
+    device: torch.device,
+    guide: Hyper,
+    refinement: float = 1.0,
+    batch: int = 1024,
+) -> Evaluator:
+    if factorises(integrand.model, guide):
+        return Grid(integrand, device, guide, refinement, batch)
+    return Separable(integrand, device, guide, refinement)

@@ -1,0 +1,46 @@
+"""Where the Monte Carlo noise of the exact likelihood comes from, and what would lower it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from flowpop.integrals.base import Integrals
+from flowpop.likelihood import Terms
+
+_FEWEST_EFFECTIVE_SAMPLES = 10
+
+
+def noise_advice(
+    terms: Terms, weights: Tensor, noisy_fraction: float, names: Sequence[str], anything_kept: bool
+) -> str:
+    by_event = weights @ terms.event_variance
+    events, selection = (
+        by_event.sum().item(),
+        (weights @ terms.selection_variance.clamp(max=1e12)).item(),
+    )
+    if selection > events:
+        remedy = 'More injections would help, and so would selection = "neural_pdet".'
+    else:
+        worst = ", ".join(names[index] for index in by_event.argsort(descending=True)[:3])
+        remedy = f"More posterior samples would help, above all for {worst}."
+    finding = (
+        f"{noisy_fraction:.0%} of the posterior is close to the variance limit, so the limit shapes the answer."
+        if anything_kept
+        else "No draw is within the variance limit, so the draws shown are not a posterior."
+    )
+    return f"{finding} The events add {events:.2g} to the variance and the selection {selection:.2g}. {remedy}"
+
+
+def under_sampled(
+    integrals: Integrals, weights: Tensor, names: Sequence[str], marginal: Tensor
+) -> tuple[str, ...]:
+    """A note on each marginal event that may pass for noise only because its samples are few."""
+    scarce = (integrals.variance[:, :-1] > 1 / _FEWEST_EFFECTIVE_SAMPLES).double()
+    flagged = ((weights @ scarce > 0.5) & marginal).tolist()
+    if not any(flagged):
+        return ()
+    listed = ", ".join(name for name, flag in zip(names, flagged, strict=True) if flag)
+    return (
+        f"These marginal events have under {_FEWEST_EFFECTIVE_SAMPLES} effective samples inside the "
+        f"inferred population, so their p_astro under it is rough: {listed}.",
+    )
