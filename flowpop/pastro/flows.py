@@ -7,7 +7,9 @@ template densities. It cancels in p_astro, so its hard edges and gaps cost no ac
 """
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from nflows.transforms import (
     CompositeTransform,
@@ -17,21 +19,26 @@ from nflows.transforms import (
 from nflows.transforms.splines import rational_quadratic_spline
 from torch import Tensor, nn
 
+from flowpop.cosmology import Array
 from flowpop.learning.mlp import MLP
 
 _COMPONENTS = 3
-_BINS = 5
-# The spline acts on survival^(1/3), which puts its knots at about 50%, 22%, 6% and 0.8%.
+# The spline acts on the cube root of the survival probability, between these survivals.
 _ROOT = 3
+_SURVIVAL_KNOTS = (0.0, 0.02, 0.15, 0.45, 0.75, 0.92, 1.0)
+_BINS = len(_SURVIVAL_KNOTS) - 1
 # Small, so that the spline bends the tails' law only where the triggers insist.
 _SPLINE_SCALE = 0.1
 _UNIT_SLOPE = math.log(math.expm1(1 - 1e-3))
+# Smooth steps along each column let the odds follow narrow peaks and cut-offs.
+_STEPS = 12
+_STEP_HEIGHT = 0.3
 
 # Where the prior centres the components, foreground then background. The foreground's tail index
 # 2/3 is (ρ̃²)^−5/2; the background is a nearly exponential core and two slower glitch parts.
 _LOG_WEIGHTS = ((0.0, -3.0, -3.0), (0.0, -2.0, -4.0))
 _LOG_SCALES = ((0.0, -1.0, 1.0), (0.0, 1.0, 2.0))
-_TAIL_INDICES = ((2 / 3, 2 / 3, 2 / 3), (0.02, 0.05, 0.1))
+_LOG_INDICES = ((math.log(2 / 3),) * 3, (-4.0, -3.0, -2.3))
 
 
 class TemplateFlow(nn.Module):
@@ -52,12 +59,17 @@ class TemplateFlow(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         return self.transform(points)[1]
 
+    def sample(self, uniform: Tensor) -> Tensor:
+        return self.transform.inverse(uniform)[0].clamp(0, 1)
+
 
 class _Box(nn.Module):
     """Rounding can carry a spline's output just past a wall, which the next one refuses."""
 
     def forward(self, points: Tensor, context: None = None) -> tuple[Tensor, float]:
         return points.clamp(0, 1), 0.0
+
+    inverse = forward
 
 
 class StatisticFlows(nn.Module):
@@ -69,25 +81,40 @@ class StatisticFlows(nn.Module):
     """
 
     excess_scale: Tensor
+    step_edges: Tensor
     centre: Tensor
+    log_bins: Tensor
 
     def __init__(self, dimensions: int, members: int, width: int, seed: int = 0) -> None:
         super().__init__()
         outputs = 3 * _COMPONENTS + 2 * _BINS + 1
-        self.odds = MLP([dimensions, width, width, 1], members, seed)
+        self.odds = MLP([dimensions * (1 + _STEPS), width, width, 1], members, seed)
         self.laws = MLP([dimensions, width // 2, width // 2, outputs], 2 * members, seed + 1)
         with torch.no_grad():
             self.odds.layers[-1].mul_(0.1)
             self.laws.layers[-1].mul_(0.1)
         self.members = members
         self.register_buffer("excess_scale", torch.ones(2))
-        centre = [torch.tensor(_LOG_WEIGHTS), torch.tensor(_LOG_SCALES)]
-        centre = torch.stack([*centre, torch.tensor(_TAIL_INDICES).log()]).mT[..., None, None]
-        self.register_buffer("centre", centre.contiguous())
+        self.register_buffer("step_edges", torch.zeros(dimensions, _STEPS + 1))
+        centre = torch.tensor([_LOG_WEIGHTS, _LOG_SCALES, _LOG_INDICES])
+        self.register_buffer("centre", centre.mT[..., None, None].contiguous())
+        self.register_buffer(
+            "log_bins", (torch.tensor(_SURVIVAL_KNOTS) ** (1 / _ROOT)).diff().log()
+        )
+
+    def set_scales(self, features: Array, median_excess: Sequence[float]) -> None:
+        """Place the steps halfway between even and equal-count spacing; give each class its unit."""
+        quantiles = np.quantile(features, np.linspace(0, 1, _STEPS + 1), axis=0)
+        even = np.linspace(quantiles[0], quantiles[-1], _STEPS + 1)
+        self.step_edges.copy_(torch.tensor((quantiles + even).T / 2))
+        self.excess_scale.copy_(torch.tensor(median_excess))
 
     def log_odds(self, features: Tensor) -> Tensor:
         """ln p_f(T)/p_b(T), (members, rows), of features ([members,] rows, dimensions)."""
-        return self.odds(features)[..., 0]
+        widths = self.step_edges.diff() + 1e-6
+        offsets = (features[..., None] - self.step_edges[:, :-1]) / widths - 0.5
+        steps = _STEP_HEIGHT * torch.tanh(1.5 * offsets).flatten(-2)
+        return self.odds(torch.cat([features, steps], dim=-1))[..., 0]
 
     def log_prob(self, features: Tensor, excess: Tensor) -> Tensor:
         """ln p(ρ̃² | T, c) as (class, members, rows). The inputs broadcast to that shape."""
@@ -97,19 +124,19 @@ class StatisticFlows(nn.Module):
         # Components lead, because reductions over a short last axis are slow.
         mixture = mixture.movedim(-1, 0).contiguous().unflatten(0, (3, _COMPONENTS)) + self.centre
         log_weight = mixture[0] - mixture[0].logsumexp(0)
-        log_scale = mixture[1].clamp(-15, 15) + self.excess_scale.log()[:, None, None]
+        # A much narrower component would collapse onto statistics rounded to the threshold.
+        log_scale = mixture[1].clamp(-3.5, 15) + self.excess_scale.log()[:, None, None]
         index = mixture[2].clamp(-10, 2).exp()
         stretch = torch.log1p(index * excess * torch.exp(-log_scale))
         log_survival = log_weight - stretch / index
         log_density = (log_survival - stretch - log_scale).logsumexp(0)
-        return log_density + _log_bend(log_survival.logsumexp(0), spline * _SPLINE_SCALE)
+        return log_density + self._log_bend(log_survival.logsumexp(0), spline * _SPLINE_SCALE)
 
-
-def _log_bend(log_survival: Tensor, parameters: Tensor) -> Tensor:
-    """The spline's factor on the density. It tends to a constant far out, so the tails survive."""
-    root = (log_survival / _ROOT).clamp(-12, 0).exp()
-    heights, slopes = parameters.split([_BINS, _BINS + 1], dim=-1)
-    bent, log_slope = rational_quadratic_spline(
-        root, torch.zeros_like(heights), heights, slopes + _UNIT_SLOPE
-    )
-    return log_slope + (_ROOT - 1) * torch.log(bent / root)
+    def _log_bend(self, log_survival: Tensor, parameters: Tensor) -> Tensor:
+        """The spline's factor on the density. It is constant far out, so the tails survive."""
+        root = (log_survival / _ROOT).clamp(-12, 0).exp()
+        heights, slopes = parameters.split([_BINS, _BINS + 1], dim=-1)
+        bent, log_slope = rational_quadratic_spline(
+            root, self.log_bins.expand_as(heights), self.log_bins + heights, slopes + _UNIT_SLOPE
+        )
+        return log_slope + (_ROOT - 1) * torch.log(bent / root)

@@ -32,7 +32,7 @@ class KdeModel(Estimator):
             )
         self.classes = campaign.foreground, campaign.background
         self.templates = np.concatenate([rows.templates for rows in self.classes])
-        self.waveforms = noise_curve and Waveforms(noise_curve, self.domain.columns)
+        self.waveforms = Waveforms(noise_curve, self.domain.columns) if noise_curve else None
         self.densities = campaign.histograms()
         grid = self.densities["statistic"] = self.densities["edges"]
         for name, rows in zip(("foreground", "background"), self.classes, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import ndtr, stdtrit
 from torch import Tensor, nn
 
 from flowpop.cosmology import Array
@@ -43,6 +44,7 @@ class FlowModel(Estimator):
     reference: Reference | None
     densities: dict[str, Array]
     fingerprint: str
+    tilt: tuple[float, float] = (0.0, 0.0)
 
     @classmethod
     def train(
@@ -60,7 +62,9 @@ class FlowModel(Estimator):
 
         settings = settings or FlowSettings()
         networks = _Networks(campaign.domain.space, settings, seed).to(resolve_device(device))
-        first, second = (state_folder and state_folder / f"{n}.safetensors" for n in (1, 2))
+        first, second = (
+            state_folder / f"{n}.safetensors" if state_folder else None for n in (1, 2)
+        )
         fit_statistic_flows(networks.statistic, campaign, settings, seed, first, progress)
         fit_template_flow(networks.template, campaign, settings, seed, second, progress)
         model = cls(
@@ -73,6 +77,7 @@ class FlowModel(Estimator):
             campaign.histograms(),
             campaign.fingerprint(),
         )
+        model.tilt = model._balancing_tilt()
         model.densities |= model._marginal_fits(campaign)
         return model
 
@@ -81,9 +86,29 @@ class FlowModel(Estimator):
         templates, excess = self.domain.read(points, "points")
         box, log_jacobian = self.domain.space.unit_box(templates)
         log_template = torch.cat([self.networks.template(part) for part in self._chunks(box)])
+        log_template = log_template + self.tilt[0] + self.tilt[1] * self._lean(templates)
         rates = (self._log_rates(templates, excess).exp().mean(1) * log_template.exp()).cpu()
         foreground, background = rates.numpy() * np.exp(log_jacobian)
         return foreground, background
+
+    def _lean(self, templates: Array) -> Tensor:
+        """P(foreground | template) − 1/2."""
+        features = self._chunks(self.domain.space.features(templates))
+        odds = torch.cat([self.networks.statistic.log_odds(part) for part in features], dim=-1)
+        return odds.sigmoid().mean(0) - 0.5
+
+    def _balancing_tilt(self) -> tuple[float, float]:
+        """(a, b) such that p(template) · exp(a + b · lean) gives both classes their full counts."""
+        space = self.domain.space
+        sobol = torch.quasirandom.SobolEngine(int((space.high > space.low).sum()), True, seed=0)
+        uniform = self._chunks(sobol.draw(4 * _CHUNK, dtype=torch.float64).numpy())
+        points = torch.cat([self.networks.template.sample(part) for part in uniform])
+        lean, slope = self._lean(space.from_unit_box(points.cpu().numpy())), 0.0
+        for _ in range(5):
+            weight = (slope * lean).softmax(0)
+            # Damped Newton steps: where the classes share their templates, no tilt would help.
+            slope -= float(weight @ lean / (weight @ lean**2 + 1e-3))
+        return -float((slope * lean).exp().mean().log()), slope
 
     def _chunks(self, values: Array) -> tuple[Tensor, ...]:
         return torch.tensor(values).to(self.networks.statistic.centre).split(_CHUNK)
@@ -120,7 +145,9 @@ class FlowModel(Estimator):
     def _p_astro(self, templates: Array, excess: Array) -> tuple[Array, Array]:
         log_odds = torch.sub(*self._log_rates(templates, excess.clip(max=1e30)))
         p_astro, error = log_odds.mean(0).sigmoid(), log_odds.sigmoid().std(0)
-        return p_astro.cpu().numpy(), error.cpu().numpy()
+        # A few members measure their spread only roughly: Student's t keeps two errors at 95%.
+        widening = stdtrit(self.settings.members - 1, ndtr(2)) / 2
+        return p_astro.cpu().numpy(), np.minimum(widening * error.cpu().numpy(), 0.5)
 
     def _marginal_fits(self, campaign: Campaign) -> dict[str, Array]:
         """The rate densities in ρ̃² alone, averaged over a draw of each class's templates."""
@@ -154,6 +181,7 @@ class FlowModel(Estimator):
             "loudest": self.loudest,
             "reference": None if self.reference is None else self.reference.to_json(),
             "fingerprint": self.fingerprint,
+            "tilt": self.tilt,
         }
         save_tensors(Path(path), "pastro", self.networks.state_dict() | tensors, description)
 
@@ -183,4 +211,5 @@ class FlowModel(Estimator):
             None if reference is None else Reference.from_json(reference, str(path)),
             densities,
             about["fingerprint"],
+            tuple(about["tilt"]),
         )

@@ -150,7 +150,7 @@ class TriggersSection(Section):
         campaign = Campaign.of(
             [part.read() for part in self.foreground],
             read_triggers(self.background, weight=weight),
-            self.templates,
+            [name.lower() for name in self.templates],
         )
         campaign = replace(campaign, reference=self._agreed(stated, campaign.reference))
         if candidates is not None:

@@ -19,27 +19,20 @@ logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 12
 _USUAL = ("chirp_mass", "mass_ratio", "chi_eff")
-# Words that mark a column as bookkeeping, as a measure of loudness, or as an injection's truth.
+# Words that mark a column as bookkeeping or as a measure of loudness.
 _NOT_TEMPLATE = re.compile(
-    r"(^|_)(statistic|stat|weight|name|reference|unnamed|id|idx|index|row|hash|label|run|ifos?|"
-    r"gps\w*|tgps|time|tc|\w*slides?|lag|shift|i?far|fap|p_?astro|snr\w*|rho\w*|chisq|chi2|score|"
-    r"rank\w*|likelihood|lnl|inj\w*|true|source|distance|redshift)($|_)"
+    r"(^|_)(statistic|stat|weight|name|reference|unnamed|id|idx|index|row|number|hash|label|run|"
+    r"ifos?|t?gps\w*|(?<!chirp_)time|tc|\w*slides?|lag|shift|i?far|fap|p_?astro|snr\w*|rho\w*|"
+    r"chisq|chi2|score|rank\w*|likelihood|lnl|inj\w*|true|distance|redshift)($|_)"
 )
+_EARLIEST_GPS = 6e8
 _MAX_CORRELATION = 0.9
 _ANCHORS = 20_000
 
 
 def template_columns(sets: Sequence[Triggers]) -> tuple[str, ...]:
     """The numeric columns that all sets share, less those that cannot be a template's."""
-    eligible = [
-        [
-            name
-            for name, column in triggers.table.items()
-            if not _NOT_TEMPLATE.search(re.sub(r"\W", "_", str(name).lower()))
-            and pd.to_numeric(column.iloc[:1000], errors="coerce").notna().any()
-        ]
-        for triggers in sets
-    ]
+    eligible = [[name for name in s.table if _may_be_template(s.table[name])] for s in sets]
     shared = tuple(name for name in eligible[-1] if all(name in names for names in eligible))
     others = sorted({name for names in eligible for name in names} - set(shared))
     for triggers, names in zip(sets, eligible, strict=True):
@@ -57,10 +50,19 @@ def template_columns(sets: Sequence[Triggers]) -> tuple[str, ...]:
         raise InputError(f"{sources} share no template column, such as {', '.join(_USUAL)}.")
     unused = sorted({str(name) for triggers in sets for name in triggers.table} - set(shared))
     unused = [name for name in unused if name not in ("statistic", "weight")]
-    logger.info(
-        "Template columns: %s%s.", ", ".join(shared), (unused and f" (not {', '.join(unused)})") or ""
-    )
+    ignored = f" Not used: {', '.join(unused)}." if unused else ""
+    logger.info("Template columns: %s.%s", ", ".join(shared), ignored)
     return shared
+
+
+def _may_be_template(column: pd.Series) -> bool:
+    if _NOT_TEMPLATE.search(re.sub(r"\W", "_", str(column.name).lower())):
+        return False
+    if column.name in _USUAL:
+        return True
+    values = pd.to_numeric(column.iloc[:1000], errors="coerce").dropna().astype(float)
+    is_counter = values.is_unique and (values % 1 == 0).all()
+    return not is_counter and values.min() < _EARLIEST_GPS
 
 
 def _refuse_loudness(triggers: Triggers, names: Sequence[str]) -> None:
@@ -124,6 +126,11 @@ class TemplateSpace:
         log_jacobian = -(np.log(span) + values * (self.logarithmic & varies)).sum(1)
         inside = ((values >= self.low) & (values <= self.high)).all(1)
         return points.clip(0, 1), np.where(inside, log_jacobian, -np.inf)
+
+    def from_unit_box(self, points: Array) -> Array:
+        values, varies = np.tile(self.low, (len(points), 1)), self.high > self.low
+        values[:, varies] += points * (self.high - self.low)[varies]
+        return np.exp(values, out=values, where=self.logarithmic)
 
     def outside(self, templates: Array) -> NDArray[np.bool_]:
         """Past a column's range, or in a gap wider than the triggers leave among themselves."""

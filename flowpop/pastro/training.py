@@ -1,7 +1,6 @@
 """Fitting the flows to weighted triggers."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +14,13 @@ from flowpop.pastro.flows import StatisticFlows, TemplateFlow
 from flowpop.pastro.settings import FlowSettings
 from flowpop.progress import Progress
 
-# A Gaussian prior on the weights: its pull fades as the triggers grow in number.
-_ODDS_PRECISION = 0.1
-_LAW_PRECISION = 1.0
-_RATIO_WEIGHT = 0.0
-_LR = 4e-2
-_VALIDATION_BATCHES = 16
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """Tensors that lead with (class, members, rows). `weight` averages to 1."""
-
-    features: Tensor
-    excess: Tensor
-    weight: Tensor
+# Gaussian priors on the weights, whose pull fades as the triggers grow in number. The members'
+# differ by this factor either way, so their spread includes the doubt about how much to smooth.
+_PRIOR_RANGE = 4.0
+_ODDS_PRECISION = 1.5
+_LAW_PRECISION = 3.0
+_LEARNING_RATE = 4e-2
+_VALIDATION_ROWS = 8192
 
 
 class _Halves:
@@ -52,18 +43,28 @@ class _Halves:
             torch.as_tensor(values, dtype=torch.float32, device=device)
             for values in (
                 domain.space.features(rows.templates),
-                rows.statistic - domain.threshold,
+                np.minimum(rows.statistic - domain.threshold, 1e20),
                 chance.sum() / rows.weight.sum() / boost,
             )
         )
-        self.cumulative = [
-            torch.as_tensor(np.cumsum(chance * mask, axis=1), device=device)
-            for mask in (dealt, ~dealt)
-        ]
+        self.dealt = torch.as_tensor(dealt, device=device)
+        self.cumulative = torch.as_tensor(np.cumsum(chance * dealt, axis=1), device=device)
+        everyone = torch.as_tensor(np.cumsum(chance), device=device)
+        generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
+        self.checks = _stratified(everyone, _VALIDATION_ROWS, generator)
 
-    def draw(self, size: int, generator: torch.Generator, held_out: bool) -> tuple[Tensor, ...]:
-        rows = _stratified(self.cumulative[held_out], size, generator)
+    def draw(self, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Features, excesses and weights that average to 1, from each member's own half."""
+        rows = _stratified(self.cumulative, size, generator)
         return self.features[rows], self.excess[rows], self.weight[rows]
+
+    def held_out_misfit(self, flows: StatisticFlows, label: int, offset: float) -> float:
+        """The loss of each trigger under the joint prediction of the members that never saw it."""
+        features, unseen = self.features[self.checks], ~self.dealt[:, self.checks]
+        odds = (flows.log_odds(features) * unseen).sum(0) / unseen.sum(0) + offset
+        laws = flows.log_prob(features, self.excess[self.checks])[label]
+        misfit = softplus(odds if label else -odds) - laws.where(unseen, -math.inf).logsumexp(0)
+        return float((self.weight[self.checks] * misfit).mean())
 
 
 def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Tensor:
@@ -88,48 +89,44 @@ def fit_statistic_flows(
         _Halves(rows, campaign.domain, flows.members, [seed, label], device)
         for label, rows in enumerate(classes)
     ]
-    for label, rows in enumerate(classes):
-        excess = rows.statistic - campaign.domain.threshold
-        flows.excess_scale[label] = float(np.median(excess[excess > 0]))
+    excesses = [rows.statistic - campaign.domain.threshold for rows in classes]
+    flows.set_scales(
+        campaign.domain.space.features(np.concatenate([rows.templates for rows in classes])),
+        [float(np.median(excess[excess > 0])) for excess in excesses],
+    )
+    # Each class counts for as many triggers as it has; the model restores their true counts.
     sizes = [rows.effective_size for rows in classes]
-    share = torch.tensor(sizes, device=device)[:, None, None] / sum(sizes)
+    offset = math.log(sizes[0] / sizes[1])
+    counts = torch.tensor(sizes, device=device)[:, None, None]
     sign = torch.tensor([-1.0, 1.0], device=device)[:, None, None]
-    size = round(settings.batch * max(1, sum(sizes) / 100_000) ** 0.5)
-
-    def draw(generator: torch.Generator, held_out: bool) -> _Batch:
-        parts = [half.draw(size, generator, held_out) for half in halves]
-        return _Batch(*(torch.stack(pair) for pair in zip(*parts, strict=True)))
-
-    def misfit(batch: _Batch) -> Tensor:
-        """−ln P(class, ρ̃² | template) per trigger, averaged over the members."""
-        features = batch.features.movedim(0, 1).flatten(1, 2)
-        odds = flows.log_odds(features).unflatten(1, (2, -1)).movedim(1, 0)
-        odds = odds + math.log(sizes[0] / sizes[1])
-        if _RATIO_WEIGHT:
-            both = flows.log_prob(features, batch.excess.movedim(0, 1).flatten(1, 2))
-            both = both.unflatten(2, (2, -1)).movedim(2, 1)
-            loss = softplus(sign * odds) - torch.stack([both[0, 0], both[1, 1]])
-            loss = loss + _RATIO_WEIGHT * softplus(sign * (odds + both[0] - both[1]))
-        else:
-            loss = softplus(sign * odds) - flows.log_prob(batch.features, batch.excess)
-        return (share * batch.weight * loss).sum(0).mean()
+    strength = torch.logspace(-1, 1, flows.members, _PRIOR_RANGE, device=device)
+    batch = round(settings.batch * max(1, sum(sizes) / 100_000) ** 0.5)
 
     def loss(generator: torch.Generator) -> Tensor:
-        prior = sum(
-            precision * layer.square().sum()
-            for precision, network in ((_ODDS_PRECISION, flows.odds), (_LAW_PRECISION, flows.laws))
-            for layer in network.layers
+        """−ln P(class, ρ̃² | template) − ln prior, per trigger and member."""
+        draws = [half.draw(batch, generator) for half in halves]
+        features, excess, weight = (torch.stack(pair) for pair in zip(*draws, strict=True))
+        odds = flows.log_odds(torch.cat(features.unbind(), dim=1)).unflatten(1, (2, -1))
+        misfit = softplus(sign * (odds.movedim(1, 0) + offset)) - flows.log_prob(features, excess)
+        odds_size, law_size = (
+            sum(w.square().sum((1, 2)).view(-1, flows.members).sum(0) for w in network.layers)
+            for network in (flows.odds, flows.laws)
         )
-        return misfit(draw(generator, False)) + prior / (flows.members * sum(sizes))
+        prior = (strength * (_ODDS_PRECISION * odds_size + _LAW_PRECISION * law_size)).mean()
+        return ((counts * weight * misfit).sum(0).mean() + prior) / sum(sizes)
 
-    generator = torch.Generator(device).manual_seed(seed)
-    held_out = [draw(generator, True) for _ in range(_VALIDATION_BATCHES)]
+    def validation_loss() -> float:
+        misfits = [half.held_out_misfit(flows, label, offset) for label, half in enumerate(halves)]
+        return float(np.average(misfits, weights=sizes))
+
     fit(
         flows,
         loss,
-        Schedule(settings.steps, _LR, check_every=math.ceil(settings.steps / 8), patience=3),
+        Schedule(
+            settings.steps, _LEARNING_RATE, check_every=math.ceil(settings.steps / 5), patience=3
+        ),
         seed=seed,
-        validation_loss=lambda: float(sum(misfit(batch) for batch in held_out)),
+        validation_loss=validation_loss,
         state_file=state_file,
         data_key=campaign.fingerprint() + settings.model_dump_json(),
         stage="Training p_astro",
@@ -153,12 +150,14 @@ def fit_template_flow(
     training, validation = (
         torch.as_tensor(np.cumsum(chance * mask), device=device) for mask in (~held_out, held_out)
     )
-    checks = points[_stratified(validation, 8192, torch.Generator(device).manual_seed(seed))]
+    checks = points[
+        _stratified(validation, _VALIDATION_ROWS, torch.Generator(device).manual_seed(seed))
+    ]
     steps = math.ceil(settings.steps / 3)
     fit(
         flow,
         lambda generator: -flow(points[_stratified(training, 768, generator)]).mean(),
-        Schedule(steps, check_every=math.ceil(steps / 4), patience=2),
+        Schedule(steps, _LEARNING_RATE / 2, check_every=math.ceil(steps / 4), patience=2),
         seed=seed,
         validation_loss=lambda: -float(flow(checks).mean()),
         state_file=state_file,
