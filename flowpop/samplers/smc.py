@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _KEPT = 0.4  # Of the effective sample size, from one temperature to the next.
 _WARM_CORRELATION = 0.5
 _LAST_CORRELATION = 0.08
+_BLOCK_STEPS = 3
 _LAST_BLOCKS = 3  # At least, so that the evidence has enough proposals.
 _SPREADING_BLOCKS = 15
 _MEMORY = 4000
@@ -41,11 +42,11 @@ _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1}
 
 
 class SMC(Section):
-    """`particles` points are returned. A run that has not mixed by `max_calls` is not converged."""
+    """`particles` points are returned. A stage that needs over `max_steps` ends the run early."""
 
     particles: int = Field(3000, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
-    max_calls: int = Field(20_000_000, ge=1)
+    max_steps: int = Field(600, ge=1)
 
     def sample(self, problem: Problem) -> Draws:
         return on_all_ranks(problem, partial(self._sample, problem))
@@ -59,11 +60,13 @@ class SMC(Section):
         )
         state = State.load(path, key, problem.device) or self._begin(target, stream("prior"))
         target.calls = state.calls
-        while not (state.last_stage and self._stage_is_over(state)):
+        while not (state.last_stage and (state.stalled or self._has_mixed(state))):
             generator = stream([state.stage, state.blocks])
-            if self._stage_is_over(state):
+            if state.stalled or self._has_mixed(state):
                 self._next_stage(state, generator)
             self._move(state, target, generator)
+            if _BLOCK_STEPS * state.blocks >= self.max_steps and not self._has_mixed(state):
+                state.stalled = True
             if path and is_first_rank():
                 state.save(path, key)
             problem.progress("Sampling", _fraction_done(state))
@@ -93,15 +96,12 @@ class SMC(Section):
             calls=target.calls,
         )
 
-    def _stage_is_over(self, state: State) -> bool:
-        if state.calls >= self.max_calls:
-            return True
+    def _has_mixed(self, state: State) -> bool:
         if state.beta == 0:
             # Where few prior draws had L > 0, their copies first spread over the support.
             return not state.scarce or state.blocks >= _SPREADING_BLOCKS
-        return self._has_mixed(state) if state.last_stage else state.correlation < _WARM_CORRELATION
-
-    def _has_mixed(self, state: State) -> bool:
+        if not state.last_stage:
+            return state.correlation < _WARM_CORRELATION
         # A measured correlation has noise of its own, which few particles could not get below.
         limit = max(_LAST_CORRELATION, 3 / math.sqrt(self.particles))
         return state.blocks >= _LAST_BLOCKS and state.correlation < limit
@@ -113,7 +113,7 @@ class SMC(Section):
         waypoint = flat[:: len(flat) // WAYPOINT_SIZE][:WAYPOINT_SIZE]
         state.waypoints = torch.cat([state.waypoints, waypoint[None]])
         state.last_stage = state.beta == 1
-        if state.last_stage or state.calls >= self.max_calls:
+        if state.last_stage or state.stalled:
             beta = 1.0
         else:
             beta = estimates.next_beta(particles.log_likelihood, state.beta, _KEPT)
@@ -200,7 +200,7 @@ class SMC(Section):
             log_evidence=log_evidence,
             log_evidence_error=error,
             effective_size=1 / ((1 - remembered) / estimates.distinct(points) + remembered / start),
-            converged=self._has_mixed(state),
+            converged=not state.stalled,
             calls=target.calls,
             trail=trail,
             trail_log_density=density,

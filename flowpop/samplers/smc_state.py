@@ -32,6 +32,7 @@ class State:
     beta: float = 0.0
     stage: int = 0
     last_stage: bool = False
+    stalled: bool = False
     blocks: int = 0
     correlation: float = 0.0
     """The highest between `start` and `particles`."""

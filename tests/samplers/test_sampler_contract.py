@@ -135,7 +135,7 @@ def test_undefined_value_near_the_peak_is_an_error(sampler, value, device):
         sampler.sample(Problem(holed, 2, device))
 
 
-@for_each(smc=SMC(max_calls=5000), multinest=MultiNest(live_points=200, max_calls=5000))
+@for_each(smc=SMC(max_steps=3), multinest=MultiNest(live_points=200, max_calls=5000))
 def test_run_cut_short_is_not_converged(sampler, device):
     draws = sampler.sample(correlated(5).problem(device))
     assert not draws.converged
