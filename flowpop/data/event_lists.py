@@ -39,6 +39,9 @@ def select_events(
         if len({name in table for table in tables}) > 1:
             raise InputError(f"{source}: only some of these lists have a column '{name}'.")
     table = pd.concat(tables)
+    if all(map(h5py.is_hdf5, paths)) and (table["p_astro"] == 1).all():
+        # A summary must store some value, and ones everywhere mean that none was computed.
+        table = table.drop(columns="p_astro")
     gwosc = all(_is_gwosc(part) for part in tables)
     if gwosc:
         table = _latest_versions(table, catalogs, source)
@@ -119,8 +122,7 @@ def _read_event_summary(path: Path) -> pd.DataFrame:
             (name, *(attribute(group.attrs, key, f"{path}, {name}") for key in ("ifar", "pastro")))
             for name, group in file.items()
         ]
-    table = pd.DataFrame(rows, columns=["name", "ifar_yr", "p_astro"])
-    return table.drop(columns="p_astro") if (table["p_astro"] == 1).all() else table
+    return pd.DataFrame(rows, columns=["name", "ifar_yr", "p_astro"])
 
 
 def _read_gwosc_json(path: Path) -> pd.DataFrame:

@@ -84,9 +84,10 @@ class InjectionSet(InjectionFacts):
             columns = release.columns(found)
             if "prior" not in columns:
                 columns["prior"] = self._draw_density(columns, release.volume, cosmology)
+        samples = Samples.from_columns(columns, f"{self.file}, among the found injections")
         mass_min, mass_max, redshift_max = self._support(release.extent())
         return Injections(
-            Samples.from_columns(columns, f"{self.file}, among the found injections"),
+            samples,
             release.total_generated,
             release.analysis_time_yr,
             cut,

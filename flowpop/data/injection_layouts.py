@@ -78,12 +78,12 @@ class Release(ABC):
         return np.nanmin(primary), np.nanmin(secondary), np.nanmax(primary), farthest
 
     def _read(self, name: str, rows: Rows = slice(None)) -> Array:
-        values = numbers(self.stored, name, self.source)
-        if name != self.mass_names[0] and len(values) != self.stored.rows(self.mass_names[0]):
-            raise InputError(
-                f"{self.source}: '{name}' and '{self.mass_names[0]}' differ in length."
-            )
-        return values[rows]
+        self._require_full(name)
+        return numbers(self.stored, name, self.source)[rows]
+
+    def _require_full(self, name: str) -> None:
+        if self.stored.rows(name) != self.stored.rows(mass := self.mass_names[0]):
+            raise InputError(f"{self.source}: columns '{name}' and '{mass}' differ in length.")
 
     def _first(self, *names: str) -> str:
         return next((name for name in names if name in self.stored), names[0])
@@ -116,6 +116,7 @@ class Release(ABC):
     def _semianalytic_snr(self) -> Array:
         """The SNR of rows from O1 and O2, where no search ran, and zero for all others."""
         if "name" in self.stored:
+            self._require_full("name")
             early = np.isin(np.char.lower(self.stored["name"].astype("S")), [b"o1", b"o2"])
             return np.where(early, self._read("optimal_snr_net") if early.any() else 0.0, 0.0)
         name = self._first("semianalytic_observed_phase_maximized_snr_net", "snr")

@@ -1,6 +1,7 @@
 """flowpop's own HDF5 layouts for posteriors and injections."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +45,14 @@ def read_injections(file: h5py.File, source: str) -> Injections:
             f"{source}: 'ifar_yr', 'gps_start' and 'gps_end' must hold numbers, and every "
             "gps_start needs its gps_end."
         ) from None
-    if ifar_yr is not None and (ifar_yr < cut * (1 - 1e-6)).any():
-        raise InputError(
-            f"{source}: column 'ifar_yr' goes down to {np.nanmin(ifar_yr):g}, below the cut that "
-            f"'ifar_threshold_yr' ({cut:g}) says was applied."
-        )
     mass_min, mass_max, redshift_max = support
-    return Injections(
+    injections = Injections(
         samples, total, time, cut, mass_min, mass_max, redshift_max, ifar_yr, spans, source, floors
     )
+    if ifar_yr is not None and (ifar_yr < cut * (1 - 1e-6)).any():
+        # Rows below the file's own cut are no part of its campaign.
+        return replace(injections, ifar_threshold_yr=0.0).above(cut)
+    return injections
 
 
 def write_posteriors(path: str | Path, events: Iterable[Event]) -> None:

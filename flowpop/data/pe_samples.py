@@ -35,6 +35,7 @@ _SPELLINGS = {
 class _Quantities:
     def __init__(self, columns: Mapping[str, Any], source: str) -> None:
         self.columns, self.source = columns, source
+        self._first: tuple[str, int] | None = None
 
     def _spelling(self, name: str) -> str:
         return next((key for key in _SPELLINGS.get(name, ()) if key in self.columns), name)
@@ -49,6 +50,9 @@ class _Quantities:
         if values.ndim != 1 or not (np.isfinite(values) & (signed | (values > 0))).all():
             wanted = "finite" if signed else "finite and positive"
             raise InputError(f"{self.source}: column '{key}' must be {wanted} in every row.")
+        self._first = first, count = self._first or (key, len(values))
+        if len(values) != count:
+            raise InputError(f"{self.source}: columns '{key}' and '{first}' differ in length.")
         return values
 
 

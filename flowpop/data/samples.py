@@ -145,6 +145,8 @@ class Injections:
                 raise InputError(f"{self.source}: {name} is {getattr(self, name)}, not positive.")
         if not 0 <= self.ifar_threshold_yr < np.inf:
             raise InputError(f"{self.source}: ifar_threshold_yr is {self.ifar_threshold_yr}.")
+        if not all(start < end for start, end in self.gps_spans):
+            raise InputError(f"{self.source}: every gps_start needs a later gps_end.")
         if self.total_generated < len(self.samples):
             raise InputError(
                 f"{self.source}: total_generated ({self.total_generated:g}) is less than the "

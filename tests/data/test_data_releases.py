@@ -256,6 +256,22 @@ def test_nocosmo_is_preferred_and_other_doubles_are_refused(tmp_path, posteriors
     assert section.files()[1].name == "GW190412_053044.hdf5"
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"m2": [20.0]}, "'m2' and 'd_luminosity' differ in length"),
+        ({"m1": [30, np.nan]}, "'m1' must be finite and positive"),
+        ({"m1": [10.0, 10.0]}, "'mass_ratio' must be"),
+        ({"s1x": [0, 0]}, "spins are aligned"),
+    ],
+)
+def test_faults_in_a_codes_samples(change, cause):
+    columns = {"m1": [30, 31], "m2": [20, 21], "d_luminosity": [500, 600]}
+    columns |= {f"s{i}{c}": [0.1 * (c != "y")] * 2 for i in "12" for c in "xyz"}
+    with pytest.raises(InputError, match=f"^file, event: .*{cause}"):
+        convert_samples(columns | change, "nocosmo", COSMOLOGY, "file, event")
+
+
 @pytest.mark.parametrize("cosmology", [COSMOLOGY, Cosmology(75, 0.25)])
 def test_dividing_by_the_ias_prior_leaves_flat_coordinates(cosmology):
     """Draw from the prior as cogwheel does: 1 / prior must then measure volume in θ."""

@@ -131,6 +131,12 @@ def test_a_precut_file_serves_no_other_threshold(folder):
         injections(folder, 1.0)
 
 
+def test_rows_below_a_files_own_cut_do_not_count(folder):
+    with h5py.File(folder / "injections.h5", "a") as file:
+        file.attrs["ifar_threshold_yr"] = 1.5
+    assert list(injections(folder, 1.5).samples.weight) == [3, 4]
+
+
 def test_truncated_files(folder):
     for path in folder.glob("*.h5"):
         path.write_bytes(path.read_bytes()[:-500])
