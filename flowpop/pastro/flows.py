@@ -103,7 +103,7 @@ class StatisticFlows(nn.Module):
         )
 
     def set_scales(self, features: Array, median_excess: Sequence[float]) -> None:
-        """Place the steps halfway between even and equal-count spacing; give each class its unit."""
+        """Space the steps between evenly and by equal counts, and give each class its unit."""
         quantiles = np.quantile(features, np.linspace(0, 1, _STEPS + 1), axis=0)
         even = np.linspace(quantiles[0], quantiles[-1], _STEPS + 1)
         self.step_edges.copy_(torch.tensor((quantiles + even).T / 2))
