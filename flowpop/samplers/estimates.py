@@ -26,18 +26,20 @@ def next_beta(log_likelihood: Tensor, beta: float, kept: float) -> float:
 def correlations(start: Particles, end: Particles) -> Tensor:
     """How much each coordinate, and ln L, remembers of where its chain started."""
 
-    def standardised(particles: Particles) -> Tensor:
-        # Ranks, because ln L has a long tail.
-        values = particles.log_likelihood
-        order = torch.searchsorted(values.flatten().sort().values, values)
-        columns = torch.cat([particles.points, order[..., None]], -1).flatten(0, 1)
-        return (columns - columns.mean(0)) / columns.std(0).clamp(min=1e-300)
+    def normal_scores(particles: Particles) -> Tensor:
+        # By rank, so that a handful of far outliers cannot decide the answer.
+        columns = torch.cat([particles.points, particles.log_likelihood[..., None]], -1)
+        rows = columns.flatten(0, 1).T.contiguous()
+        below = torch.searchsorted(rows.sort().values, rows)
+        scores = torch.special.ndtri((below + 0.5) / rows.shape[1])
+        scores = scores - scores.mean(1, keepdim=True)
+        return scores / scores.std(1, keepdim=True).clamp(min=0.01)
 
-    return (standardised(start) * standardised(end)).mean(0)
+    return (normal_scores(start) * normal_scores(end)).mean(1)
 
 
 def jump(before: Particles, after: Particles) -> Tensor:
-    """The mean squared move over the variance, harmonically averaged: slow coordinates count most."""
+    """The mean squared move in units of the variance. Slow coordinates count most."""
     moved = (after.points - before.points).square().mean((0, 1))
     return 1 / (after.points.var((0, 1)).clamp(min=1e-300) / moved).mean()
 

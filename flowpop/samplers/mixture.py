@@ -73,7 +73,7 @@ def fit_one(points: Tensor, size: float) -> Mixture:
     mean = points.mean(1, keepdim=True)
     covariance = (points - mean).mT @ (points - mean) / points.shape[1]
     variance = covariance.diagonal(dim1=-2, dim2=-1)
-    # Too few points to span the space get the prior's width; otherwise correlations shrink a little.
+    # One or two points say nothing of the width, and a few more little of the correlations.
     floor = 0.1 if size <= 2 else 1e-20
     shrinkage = min(1.0, max(0.0, 4 * dimension / size - 0.2)) * 0.5 + 1e-8
     covariance = (1 - shrinkage) * covariance + (shrinkage * variance + floor).diag_embed()

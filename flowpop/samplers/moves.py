@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flowpop.samplers.mixture import DEGREES, Mixture, chi_square
+from flowpop.samplers.mixture import DEGREES, Mixture, chi_square, fit, fit_one
 from flowpop.samplers.randomness import categorical, normal, uniform
 from flowpop.samplers.target import Target, log_prior
+from flowpop.samplers.warp import Warp
 
 LEAPFROGS = 3
 
@@ -36,26 +37,36 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Moves:
-    """The steps at one temperature. `whole` has one component; `mixture` may have several."""
+    """The steps at one temperature. `mixture` lies beyond the `warp`; `whole` is one Gaussian."""
 
     target: Target
     beta: float
+    warp: Warp
     mixture: Mixture
     whole: Mixture
     generator: torch.Generator
 
+    @classmethod
+    def fitted(
+        cls, target: Target, beta: float, points: Tensor, size: float, generator: torch.Generator
+    ) -> "Moves":
+        """With proposals shaped like `points`, which are worth `size` draws on each island."""
+        warp = Warp.fit(points, size)
+        mixture = fit(warp.forward(points)[0], size, generator)
+        return cls(target, beta, warp, mixture, fit_one(points, size), generator)
+
     def independent(self, particles: Particles) -> Step:
         """Propose a fresh draw from the mixture. The step holds both points' importance weights."""
-        proposal = self.mixture.sample(particles.points.shape[1], self.generator)
-        here, there = (self.mixture.log_density(x) for x in (particles.points, proposal))
-        return self._judge(particles, proposal, here, there)
+        points, log_jacobian = self.warp.forward(particles.points)
+        proposal = self.mixture.sample(points.shape[1], self.generator)
+        return self._unwarp(particles, proposal, self.mixture.log_density(points) + log_jacobian)
 
     def pcn(self, particles: Particles, angle: float) -> Step:
         """t-preconditioned Crank–Nicolson within one component, chosen by its responsibility.
 
         The proposal is reversible under the whole mixture, which so takes its place in the odds.
         """
-        points = particles.points
+        points, log_jacobian = self.warp.forward(particles.points)
         log_density, distance = self.mixture.components(points)
         chosen = categorical(log_density, self.generator)
         mean, noise = self.mixture.mean_and_noise(chosen, self.generator)
@@ -64,8 +75,7 @@ class Moves:
         )
         turn = self._jitter(points, angle)
         proposal = mean + turn.cos() * (points - mean) + turn.sin() * scale.sqrt() * noise
-        there = self.mixture.log_density(proposal)
-        return self._judge(particles, proposal, log_density.logsumexp(-1), there)
+        return self._unwarp(particles, proposal, log_density.logsumexp(-1) + log_jacobian)
 
     def hmc(self, particles: Particles, angle: float) -> Step:
         """Split Hamiltonian dynamics: exact for the fitted Gaussian, with kicks for the rest."""
@@ -89,6 +99,11 @@ class Moves:
     def _jitter(self, points: Tensor, angle: float) -> Tensor:
         """Varied lengths, so that particles in narrow places move too."""
         return angle * (0.3 + uniform(points, self.generator, *points.shape[:2], 1))
+
+    def _unwarp(self, particles: Particles, warped: Tensor, here: Tensor) -> Step:
+        proposal, log_jacobian = self.warp.backward(warped)
+        there = self.mixture.log_density(warped) + log_jacobian
+        return self._judge(particles, proposal, here, there)
 
     def _judge(self, particles: Particles, proposal: Tensor, here: Tensor, there: Tensor) -> Step:
         log_likelihood = self.target(proposal)

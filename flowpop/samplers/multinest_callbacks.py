@@ -26,7 +26,9 @@ class Callbacks:
     `first_points` is this rank's share of the live points, and `max_calls` its share of the calls.
     """
 
-    def __init__(self, problem: Problem, journal: Journal, first_points: int, max_calls: int) -> None:
+    def __init__(
+        self, problem: Problem, journal: Journal, first_points: int, max_calls: int
+    ) -> None:
         self.calls = 0
         self.stopped = False
         self.failure: BaseException | None = None

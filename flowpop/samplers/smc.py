@@ -18,7 +18,6 @@ from flowpop.devices import is_first_rank
 from flowpop.files import fingerprint
 from flowpop.samplers import estimates
 from flowpop.samplers.base import Draws, Problem
-from flowpop.samplers.mixture import fit, fit_one
 from flowpop.samplers.moves import LEAPFROGS, Moves, Particles
 from flowpop.samplers.randomness import generator_for, resample, shuffled
 from flowpop.samplers.ranks import on_all_ranks
@@ -37,6 +36,7 @@ _LAST_BLOCKS = 3  # At least, so that the evidence has enough proposals.
 _SPREADING_BLOCKS = 15
 _MEMORY = 4000
 _GRADIENT_DIMENSIONS = 16
+_BEST_HMC_GAIN = 0.08  # With every path accepted. Above this, pCN wins without a trial.
 _ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6}
 _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1}
 
@@ -76,7 +76,7 @@ class SMC(Section):
 
     def _island_size(self, dimension: int) -> int:
         """While annealing."""
-        return max(self.particles // 6, 250)
+        return max(self.particles // 6, 10 * dimension, 250)
 
     def _begin(self, target: Target, generator: torch.Generator) -> State:
         size = self._island_size(target.dimension)
@@ -132,9 +132,7 @@ class SMC(Section):
     def _move(self, state: State, target: Target, generator: torch.Generator) -> None:
         """A block of steps under fixed proposals. Only after it are values read from the device."""
         others, worth = state.memory.points.flip(0), estimates.distinct(state.memory.points) / 2
-        moves = Moves(
-            target, state.beta, fit(others, worth, generator), fit_one(others, worth), generator
-        )
+        moves = Moves.fitted(target, state.beta, others, worth, generator)
         visited = [state.memory] if state.blocks or state.last_stage else []
         weights, measured = [state.weights], {}
         for kind in self._plan(state, target.dimension):
@@ -163,24 +161,19 @@ class SMC(Section):
         state.weights = torch.cat(weights)
         state.correlation = float(estimates.correlations(state.start, state.particles).max())
         state.blocks, state.calls = state.blocks + 1, target.calls
-        logger.debug(
-            "β %.3g, %d calls, correlation %.2f, gains %s",
-            state.beta,
-            state.calls,
-            state.correlation,
-            {k: round(v, 3) for k, v in state.gains.items()},
-        )
+        logger.debug("β %.3g: correlation %.2f, %s", state.beta, state.correlation, state.gains)
 
     def _plan(self, state: State, dimension: int) -> list[str]:
         """An independent step, which crosses between modes, a local one, and the better of them."""
         local = self.moves
         if local == "auto":
-            if dimension < _GRADIENT_DIMENSIONS or state.blocks % 8 == 0:
+            slow = state.gains.get("pcn", math.inf) < _BEST_HMC_GAIN
+            if not (slow and dimension >= _GRADIENT_DIMENSIONS) or state.blocks % 8 == 0:
                 local = "pcn"
             elif state.blocks % 8 == 1:
                 local = "hmc"
             else:
-                local = max("pcn", "hmc", key=state.gains.__getitem__)
+                local = max("pcn", "hmc", key=lambda kind: state.gains.get(kind, math.inf))
         better = max("independent", local, key=lambda kind: state.gains.get(kind, 0.0))
         return ["independent", local, better]
 

@@ -56,9 +56,7 @@ class State:
         tensors, description = load_state(path, _KIND, key)
         if not tensors:
             return None
-        tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
-        groups = {
-            name: Particles(tensors.pop(name), tensors.pop(f"{name}.log_likelihood"))
-            for name in ("particles", "start", "memory")
-        }
-        return cls(**groups, **tensors, **description["numbers"])
+        values = description["numbers"] | {name: part.to(device) for name, part in tensors.items()}
+        for name in ("particles", "start", "memory"):
+            values[name] = Particles(values[name], values.pop(f"{name}.log_likelihood"))
+        return cls(**values)

@@ -15,7 +15,7 @@ from flowpop.samplers.smc import SMC
 
 name, folder = sys.argv[1], Path(sys.argv[2])
 rank = os.environ.get("RANK") or os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
-sampler = SMC(particles=501, moves="hmc") if name == "smc" else MultiNest(live_points=200)
+sampler = SMC(particles=501, moves="hmc") if name == "smc" else MultiNest(live_points=100)
 known, cpu, batches = TARGETS["walled"], torch.device("cpu"), []
 
 

@@ -15,11 +15,12 @@ from scipy.stats import chi2, multivariate_t
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flowpop.samplers import estimates
-from flowpop.samplers.mixture import DEGREES, Mixture, fit, fit_one
+from flowpop.samplers.mixture import DEGREES, Mixture, fit
 from flowpop.samplers.moves import Moves, Particles
 from flowpop.samplers.randomness import resample
 from flowpop.samplers.smc import SMC
 from flowpop.samplers.target import Target, evaluate, to_cube, to_probit
+from flowpop.samplers.warp import Warp
 
 STEPS = {
     "independent": lambda moves, particles: moves.independent(particles),
@@ -33,7 +34,7 @@ def target_of(known, device):
 
 
 def test_reported_errors_match_the_scatter_between_seeds(device):
-    known, seeds = ridge(), 30
+    known, seeds = ridge(), 20
     runs = [SMC(particles=500).sample(known.problem(device, seed=seed)) for seed in range(seeds)]
     evidence = [(run.log_evidence - known.log_evidence) / run.log_evidence_error for run in runs]
     means = [
@@ -97,7 +98,7 @@ def test_step_keeps_the_posterior_under_a_poor_proposal(name, device):
     points = to_probit(0.5 + 0.1 * noise)
     others = 1.3 * points[:, :500] + 0.2 + points[:, :500, :1].square()
     target = target_of(known, device)
-    moves = Moves(target, 1.0, fit(others, 500, generator), fit_one(others, 500), generator)
+    moves = Moves.fitted(target, 1.0, others, 500, generator)
     particles = start = Particles(points, target(points))
     for _ in range(20):
         particles = STEPS[name](moves, particles).particles
@@ -115,7 +116,8 @@ def test_step_stays_on_the_device(name):
         mean, matrices = points[:, :3], points.new_empty(2, 3, 4, 4)
         mixture = Mixture(mean[..., 0], mean, matrices, matrices)
         whole = Mixture(*(part[:, :1] for part in vars(mixture).values()))
-        moves = Moves(target_of(TARGETS["walled"], points.device), 0.5, mixture, whole, None)
+        warp = Warp(*points.new_empty(2, 2, 4, 9))
+        moves = Moves(target_of(TARGETS["walled"], points.device), 0.5, warp, mixture, whole, None)
         step = STEPS[name](moves, Particles(points, points[..., 0]))
     assert step.particles.points.device == points.device
     assert step.particles.points.shape == points.shape

@@ -1,0 +1,57 @@
+"""A piecewise-linear map of each coordinate that makes its marginal roughly normal.
+
+A posterior that touches a face of the cube has a narrow core and a tail as wide as the prior. No
+fitted mixture covers that tail, and particles would stick in it.
+"""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+_KNOTS = 9
+_POINTS_BEYOND = 4
+
+
+@dataclass(frozen=True)
+class Warp:
+    """Knots (island, dimension, knot) and their images. The outer segments go on for ever."""
+
+    knots: Tensor
+    images: Tensor
+
+    @classmethod
+    def fit(cls, points: Tensor, size: float) -> "Warp":
+        """To the quantiles of `points` (island, point, dimension), which are worth `size` draws."""
+        reach = -NormalDist().inv_cdf(_POINTS_BEYOND / max(size, 50))
+        scores = torch.linspace(-reach, reach, _KNOTS, dtype=points.dtype, device=points.device)
+        ranks = (torch.special.ndtr(scores) * points.shape[1]).long()
+        quantiles = points.mT.sort().values[..., ranks]
+        # Drawn towards a straight line, so that the map rises even where the points are copies.
+        straight = points.mean(1)[..., None] + (points.std(1)[..., None] + 1e-9) * scores
+        knots = torch.lerp(quantiles, straight, min(1.0, 0.02 + 50 / size))
+        # A segment far wider than others on both sides spans a gap between modes, and would
+        # squeeze their flanks. The mixture does better on such a coordinate as it is.
+        width = knots.diff()
+        flanks = width.cummin(-1).values.maximum(width.flip(-1).cummin(-1).values.flip(-1))
+        knots = torch.where((width > 3 * flanks).any(-1, keepdim=True), straight, knots)
+        return cls(knots, scores.expand_as(knots).contiguous())
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The images of the points, and the log Jacobian."""
+        return _interpolate(points, self.knots, self.images)
+
+    def backward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The points with these images, and the log Jacobian of `forward` there."""
+        points, log_jacobian = _interpolate(images, self.images, self.knots)
+        return points, -log_jacobian
+
+
+def _interpolate(points: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    columns = points.mT.contiguous()
+    segment = torch.searchsorted(knots[..., 1:-1].contiguous(), columns)
+    slope = values.diff() / knots.diff()
+    offsets = columns - knots.gather(-1, segment)
+    mapped = torch.addcmul(values.gather(-1, segment), slope.gather(-1, segment), offsets)
+    return mapped.mT.contiguous(), slope.log().gather(-1, segment).sum(1)
