@@ -54,7 +54,7 @@ def pilot_posterior(path: FastPath, seed: int, progress: Progress) -> Tensor:
 def one_at_a_time(path: FastPath) -> LogLikelihood:
     """The likelihood for a single point, fused into one kernel where there is a compiler."""
     target = path.study.on_cube(replace(path, batch=1).likelihood)
-    if path.selection == "exact" or FastPath.direct(path.study).selection != "grid":
+    if path.selection == "exact" or path.selection == "separable" or not path.study.factorises:
         # Per-sample sums are long already, and their loops would take minutes to unroll.
         return target
     logger.info("Compiling the likelihood; the first time, this takes about a minute.")

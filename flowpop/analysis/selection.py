@@ -35,7 +35,7 @@ def choose_path(study: Study, inference: Inference, progress: Progress) -> FastP
         selection = "neural_pdet" if stored_kind(checkpoint) == "pdet" else "neural_vt"
     if checkpoint and not selection.startswith("neural"):
         raise InputError(f"A checkpoint has no use with selection = '{selection}'.")
-    if selection == "grid" and direct.selection != "grid":
+    if selection == "grid" and not study.factorises:
         raise InputError(
             "The grid takes only models of the form A(m1)·B(m2)·C(z), with isotropic spins. "
             "Use selection = 'auto' or 'separable'."
@@ -68,7 +68,7 @@ def choose_path(study: Study, inference: Inference, progress: Progress) -> FastP
         lambda one: one.require_match(study.model, study.prior, study.injections),
     )
     if vt is None:
-        if selection == "auto" and (direct.selection == "grid" or study.prior.sampled == ["rate"]):
+        if selection == "auto" and (study.factorises or study.prior.sampled == ["rate"]):
             return direct
         path = cache_path("vt", study.injections.fingerprint(), study.key)
         vt = _kept(path, lambda state: new_vt(study, inference, state, progress))

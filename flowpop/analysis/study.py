@@ -16,6 +16,7 @@ from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.integrals.base import Evaluator, Integrand, SampleSet, side_by_side
 from flowpop.integrals.exact import Exact
+from flowpop.integrals.grid import factorises
 from flowpop.likelihood import Likelihood
 from flowpop.population.model import PopulationModel, as_hyper
 from flowpop.population.priors import Box, Hyper, JointPrior
@@ -48,9 +49,9 @@ class Study:
     @cached_property
     def event_sets(self) -> list[SampleSet]:
         """Samples where no injection was drawn get no weight, as those beyond z_max do."""
-        sets = map(SampleSet.of_event, self.events)
+        sets = [SampleSet.of_event(event, len(self.events)) for event in self.events]
         if not self.injections.secondary_floors:
-            return list(sets)
+            return sets
         uncovered = self.injections.uncovered
         return [
             replace(
@@ -62,11 +63,15 @@ class Study:
 
     @property
     def injection_set(self) -> SampleSet:
-        return SampleSet.of_injections(self.injections)
+        return SampleSet.of_injections(self.injections, len(self.events))
 
     @cached_property
-    def guide(self) -> Hyper:
-        return self.prior.sample(64)
+    def prior_draws(self) -> Hyper:
+        return self.prior.sample(192)
+
+    @cached_property
+    def factorises(self) -> bool:
+        return factorises(self.model, self.prior_draws)
 
     @cached_property
     def log_reference(self) -> Tensor:
@@ -130,7 +135,7 @@ class Study:
     @cached_property
     def key(self) -> str:
         """Changes whenever the exact likelihood or the prior does."""
-        signature = self.model.signature(self.guide).float().numpy()
+        signature = self.model.signature(self.prior_draws).float().numpy()
         return fingerprint(
             self.data_key, self.names, signature, self.prior.to_spec(), self.max_variance
         )

@@ -8,7 +8,7 @@ import torch
 from flowpop.data.samples import Samples
 from flowpop.emulators.pdet import MEMBERS, PDetEmulator
 from flowpop.emulators.quadrature import Proposal
-from flowpop.integrals.base import Evaluator, Integrals, Integrand, SampleSet
+from flowpop.integrals.base import Evaluator, Integrals, Integrand, SampleSet, selection_tolerance
 from flowpop.integrals.exact import Exact
 from flowpop.population.model import PopulationModel, Values, as_hyper
 from flowpop.population.priors import Hyper
@@ -23,12 +23,14 @@ def quadrature_sets(
     guide: Hyper,
     ifar_threshold_yr: float | None = None,
     refinement: float = 1.0,
+    event_count: int = 60,
 ) -> list[SampleSet]:
     """A weighted set for each member, gathered where the populations of `guide` are detected.
 
     Each has points of its own, so that the members' spread holds the quadrature's error too.
     """
     emulator.require_cover(model)
+    guide = {name: values[:: -(-len(values) // 96)] for name, values in guide.items()}
     proposal = Proposal.of(emulator.card, model.support)
 
     def detected(count: int, member: int) -> Samples:
@@ -48,8 +50,9 @@ def quadrature_sets(
     count = (_POINTS if model.has_isotropic_spins else _POINTS // 2) * 2 ** round(
         np.log2(refinement)
     )
+    tolerance = 2 * selection_tolerance(event_count)
     scale = emulator.card["analysis_time_yr"] / count
-    return [SampleSet(detected(count, n), scale, count, emulator.source) for n in range(MEMBERS)]
+    return [SampleSet(detected(count, n), scale, count, emulator.source, tolerance, wide=True) for n in range(MEMBERS)]
 
 
 def ensemble_mean(members: Evaluator) -> Evaluator:
@@ -73,6 +76,5 @@ def sensitive_volume(
 ) -> torch.Tensor:
     """VT in Gpc³ yr at each point of `values`, with no injections at hand."""
     hyper = as_hyper(values)
-    guide = {name: column[:: max(len(column) // 64, 1)] for name, column in hyper.items()}
-    integrand = Integrand(model, quadrature_sets(emulator, model, guide, ifar_threshold_yr))
+    integrand = Integrand(model, quadrature_sets(emulator, model, hyper, ifar_threshold_yr))
     return ensemble_mean(Exact(integrand, torch.device("cpu")))(hyper).log_value[:, 0].exp()

@@ -15,6 +15,7 @@ from flowpop.files import fingerprint
 from flowpop.integrals.base import Evaluator, Integrand, SampleSet
 from flowpop.integrals.exact import Exact
 from flowpop.integrals.fastest import fastest
+from flowpop.integrals.placement import Guide
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, JointPrior, LogUniform
 from flowpop.progress import Progress, silent
@@ -59,7 +60,7 @@ def train_vt(
     )
     network, names = emulator.network.to(device), emulator.card["inputs"]
     integrand = Integrand(model, [SampleSet.of_injections(injections)])
-    labeller = fastest(integrand, device, prior.sample(64), refinement=2.5)
+    labeller = fastest(integrand, device, Guide.of((prior.sample(512), 1.0)), refinement=2)
     tests, pools = {}, []
     for region, (held_out, points) in _regions(prior, posterior, settings.points, seed).items():
         tests[region] = prior.transform(held_out.to(device))

@@ -24,25 +24,48 @@ class Integrals(NamedTuple):
 
 Evaluator = Callable[[Hyper], Integrals]
 
+_NATS = 0.015
+
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    """The sum `scale` · Σ weight · n(θ|λ) / prior over `samples`, which came from `draws` draws."""
+    """The sum `scale` · Σ weight · n(θ|λ) / prior over `samples`, which came from `draws` draws.
+
+    `tolerance` is the rms relative error that an approximation may make in it, along each axis.
+    A `wide` set covers the whole support, as injections do.
+    """
 
     samples: Samples
     scale: float
     draws: float
     label: str
+    tolerance: float
+    wide: bool = False
 
     @classmethod
-    def of_event(cls, event: Event) -> "SampleSet":
-        samples = event.samples
-        return cls(samples, 1 / samples.weight.sum(), len(samples), f"Event {event.name}")
+    def of_event(cls, event: Event, event_count: int = 1) -> "SampleSet":
+        samples, tolerance = event.samples, _NATS / max(event_count, 30) ** 0.5
+        return cls(
+            samples, 1 / samples.weight.sum(), len(samples), f"Event {event.name}", tolerance
+        )
 
     @classmethod
-    def of_injections(cls, injections: Injections) -> "SampleSet":
+    def of_injections(cls, injections: Injections, event_count: int = 60) -> "SampleSet":
         exposure = injections.analysis_time_yr / injections.total_generated
-        return cls(injections.samples, exposure, injections.total_generated, injections.source)
+        tolerance = selection_tolerance(event_count)
+        return cls(
+            injections.samples,
+            exposure,
+            injections.total_generated,
+            injections.source,
+            tolerance,
+            wide=True,
+        )
+
+
+def selection_tolerance(event_count: int) -> float:
+    """An error in ln VT enters ln L once for every event."""
+    return _NATS / 2 / max(event_count, 30)
 
 
 class Integrand:
@@ -68,6 +91,8 @@ class Integrand:
         with np.errstate(divide="ignore"):
             self.log_scale = np.log(totals * [one.scale for one in sets])
         self.draws = np.array([one.draws for one in sets], dtype=float)
+        self.wide = [one.wide for one in sets]
+        self.tolerances = np.array([one.tolerance for one in sets])
 
     def _weigh(self, one: SampleSet, names: Sequence[str]) -> tuple[np.ndarray, Array]:
         samples = one.samples

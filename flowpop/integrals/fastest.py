@@ -4,17 +4,17 @@ import torch
 
 from flowpop.integrals.base import Evaluator, Integrand
 from flowpop.integrals.grid import Grid, factorises
+from flowpop.integrals.placement import Guide
 from flowpop.integrals.separable import Separable
-from flowpop.population.priors import Hyper
 
 
 def fastest(
     integrand: Integrand,
     device: torch.device,
-    guide: Hyper,
+    guide: Guide,
     refinement: float = 1.0,
     batch: int = 1024,
 ) -> Evaluator:
-    if factorises(integrand.model, guide):
+    if factorises(integrand.model, guide.hyper):
         return Grid(integrand, device, guide, refinement, batch)
-    return Separable(integrand, device, guide, refinement)
+    return Separable(integrand, device, guide.hyper, refinement)

@@ -9,40 +9,42 @@ from torch.nn.functional import embedding_bag
 
 from flowpop.integrals.base import Integrand
 from flowpop.integrals.exact import Exact
-from flowpop.integrals.nodes import Guide, stencil, tabulate, unwarp, warp
+from flowpop.integrals.nodes import Axis, tabulate
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper
 
-_NODES = {"mass_1_source": 512, "mass_2_source": 384}
-_OTHER_NODES = 192
-_RESOLUTION = 0.006
+_NODES = {"mass_1_source": 1024, "mass_2_source": 1024}
+_OTHER_NODES = 256
+_RESOLUTION = 0.004
 
 
 class Separable(Exact):
     """Serves any model. Factors of several coordinates are evaluated at each sample.
 
-    `guide` is a batch of typical hyper-parameters, and `refinement` multiplies the node counts.
+    `hyper` is any batch, to show the model's structure. `refinement` multiplies the nodes.
     """
 
-    _BATCH = 128
+    _BATCH = 64
     _ELEMENTS = 2**18
 
     def __init__(
-        self, integrand: Integrand, device: torch.device, guide: Hyper, refinement: float = 1.0
+        self, integrand: Integrand, device: torch.device, hyper: Hyper, refinement: float = 1.0
     ) -> None:
-        resolution = _RESOLUTION / refinement
+        support = integrand.model.support
         super().__init__(
-            integrand, device, Domain(integrand.model.support, torch.float32, device, resolution)
+            integrand, device, Domain(support, torch.float32, device, _RESOLUTION / refinement)
         )
-        survey = Guide(integrand, guide, resolution)
+        factors = self.model.factors(hyper, Domain(support))
         self.tables: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
-        for axis in sorted({factor.axes[0] for factor in survey.factors if len(factor.axes) == 1}):
-            nodes = survey.place_nodes(axis, int(refinement * _NODES.get(axis, _OTHER_NODES)), 2)
-            first, weights = stencil(nodes, warp(axis, integrand.coordinates[axis]), 2)
-            self.tables[axis] = (
-                self.domain.tensor(unwarp(axis, nodes))[:, None],
+        for name in sorted({factor.axes[0] for factor in factors if len(factor.axes) == 1}):
+            values = integrand.coordinates[name]
+            axis = Axis(name, values, int(refinement * _NODES.get(name, _OTHER_NODES)))
+            position = axis.position(values)
+            first = np.minimum(position.astype(int), axis.count - 2)
+            self.tables[name] = (
+                self.domain.tensor(axis.nodes)[:, None],
                 torch.tensor(first[:, None] + np.arange(2), dtype=torch.int32, device=device),
-                self.domain.tensor(weights.clip(0, 1)).contiguous(),
+                self.domain.tensor(np.stack([first + 1 - position, position - first], axis=1)),
             )
 
     def _density(self, hyper: Hyper) -> Callable[[slice], Tensor]:

@@ -35,13 +35,15 @@ class Domain:
     ) -> None:
         self.support, self.resolution = support, resolution
         self.dtype, self.device = dtype, torch.device(device)
-        nodes, weights = np.polynomial.legendre.leggauss(10 if resolution else 32)
+        nodes, weights = np.polynomial.legendre.leggauss(12 if resolution else 32)
         self.unit_nodes = self.tensor((nodes[:, None] + 1) / 2)
         self.unit_weights = self.tensor(weights[:, None] / 2)
         self._spin_rule = self.tensor(np.stack(np.polynomial.legendre.leggauss(14)))
-        cells = 96 if resolution else 4096
+        cells, parts = (96, 16) if resolution else (4096, 2)
         position = (
-            (torch.arange(16 * cells, dtype=torch.float64).view(cells, 16) + 0.5) / cells / 16
+            (torch.arange(parts * cells, dtype=torch.float64) + 0.5).view(cells, parts)
+            / cells
+            / parts
         )
         height = unit_taper(position) + 1e-300
         self.taper_areas = self.tensor(height.mean(1, keepdim=True) / cells)

@@ -15,7 +15,7 @@ from flowpop.population.domain import Domain, Support
 from flowpop.population.masses import pairing_priors
 from flowpop.population.pairing import PairedMass
 from flowpop.population.priors import Hyper, Prior, parse_prior
-from flowpop.population.shapes import at_most
+from flowpop.population.shapes import Density, at_most
 
 Function = Callable[..., Tensor]
 
@@ -57,8 +57,8 @@ class _PrimaryMass(_FromFunction, PairedMass):
         pairing = pairing_priors()
         return pairing | {name: prior or pairing.get(name) for name, prior in self.defaults.items()}
 
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
-        return self.shape(hyper, mass)
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
+        return lambda mass: self.shape(hyper, mass)
 
 
 class _JointMass(_FromFunction):
@@ -89,7 +89,7 @@ class _JointMass(_FromFunction):
         scale = total.clamp(min=1e-30).reciprocal()
 
         def density(mass_1: Tensor, mass_2: Tensor) -> Tensor:
-            return shape(mass_1, mass_2) * scale * (at_most(mass_1, high) * at_most(-mass_2, -low))
+            return shape(mass_1, mass_2) * scale * at_most(-mass_2, -low)
 
         return [Factor(("mass_1_source", "mass_2_source"), density)]
 

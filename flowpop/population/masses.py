@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from flowpop.errors import InputError
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain, Support
-from flowpop.population.pairing import PairedMass, Pairing
+from flowpop.population.pairing import PIVOT, PairedMass, Pairing, resolved_taper
 from flowpop.population.priors import Fixed, Hyper, LogUniform, Normal, Prior, Uniform
-from flowpop.population.shapes import at_most, power_integral, power_law, truncated_normal
+from flowpop.population.shapes import Density, at_most, power_integral, power_law, truncated_normal
 
 _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
@@ -50,10 +51,10 @@ class PowerLawPeak(PairedMass):
     def allowed(self, hyper: Hyper) -> Tensor:
         return hyper["mmin"] < hyper["mmax"]
 
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
-        law = power_law(mass, -hyper["alpha"], hyper["mmin"], hyper["mmax"])
-        peak = truncated_normal(mass, hyper["mpp"], hyper["sigpp"], hyper["mmin"], support_max)
-        return torch.lerp(law, peak, hyper["lam"])
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
+        law = power_law(-hyper["alpha"], hyper["mmin"], hyper["mmax"])
+        peak = truncated_normal(hyper["mpp"], hyper["sigpp"], hyper["mmin"], support_max)
+        return lambda mass: torch.lerp(law(mass), peak(mass), hyper["lam"])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         return [hyper["mmax"], *_flanks(hyper["mpp"], hyper["sigpp"])]
@@ -74,10 +75,11 @@ class PowerLawPeakIMBH(PowerLawPeak):
             "sig_imbh": Uniform(0.05, 0.5),
         }
 
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
+        stellar = super().primary(hyper, support_max)
         ends = hyper["mmin"].log(), math.log(support_max)
-        heavy = truncated_normal(mass.log(), hyper["m_imbh"].log(), hyper["sig_imbh"], *ends) / mass
-        return torch.lerp(super().primary(mass, hyper, support_max), heavy, hyper["lam_imbh"])
+        heavy = truncated_normal(hyper["m_imbh"].log(), hyper["sig_imbh"], *ends)
+        return lambda mass: torch.lerp(stellar(mass), heavy(mass.log()) / mass, hyper["lam_imbh"])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         flanks = _flanks(hyper["m_imbh"].log(), hyper["sig_imbh"])
@@ -95,21 +97,19 @@ class EvolvingPairing(PowerLawPeak):
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         primary = self.primary_density(hyper, domain)
-        pairing = Pairing(hyper["mmin"], hyper["delta_m"], domain)
+        pairing = Pairing(*resolved_taper(hyper, self.secondary_taper, domain), domain)
         angles = np.pi * (np.arange(self._SLOPES) + 0.5) / self._SLOPES
         nodes = (domain.support.redshift_max * (1 - np.cos(angles)) / 2).tolist()
-        tables = [pairing.tabulate(hyper["beta"] + hyper["beta_z"] * node) for node in nodes]
+        tables = [pairing.within_taper(hyper["beta"] + hyper["beta_z"] * node) for node in nodes]
 
         def mass_ratio_density(mass_1: Tensor, mass_2: Tensor, redshift: Tensor) -> Tensor:
             beta = torch.addcmul(hyper["beta"], hyper["beta_z"], redshift)
-            resolved = pairing.resolved(mass_1)
             # The integral over the taper has no closed form, but its log is nearly linear in z.
             log_tapered = torch.zeros_like(beta)
             for node, table in zip(nodes, tables, strict=True):
                 basis = math.prod((redshift - z) / (node - z) for z in nodes if z != node)
-                part = pairing.within_taper(table, resolved).clamp(min=pairing.tiny)
-                log_tapered = log_tapered + basis * part.log()
-            partners = log_tapered.exp() + pairing.above(beta, resolved)
+                log_tapered = log_tapered + basis * table(mass_1).clamp(min=1e-30).log()
+            partners = log_tapered.exp() + pairing.above(beta, mass_1)
             return pairing.weight(beta, mass_2) / partners * mass_1
 
         return [
@@ -157,19 +157,27 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         ordered = (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
         return ordered & (hyper["lam_0"] + hyper["lam_1"] <= 1)
 
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
         low, high, knee = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
-        below, above = -hyper["alpha_1"], -hyper["alpha_2"]
-        area = power_integral(above, (high / knee).log()) - power_integral(
-            below, (low / knee).log()
+        below, above, log_knee = -hyper["alpha_1"], -hyper["alpha_2"], knee.log()
+        area = power_integral(above, high.log() - log_knee) - power_integral(
+            below, low.log() - log_knee
         )
-        log_mass = mass.log() - knee.log()
-        law = torch.addcmul(below * log_mass, above - below, log_mass.clamp(min=0)).exp()
-        density = law * at_most(mass, high) * (hyper["lam_0"] / (area * knee))
-        shares = {"1": hyper["lam_1"], "2": (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)}
-        for n, share in shares.items():
-            peak = truncated_normal(mass, hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
-            density = torch.addcmul(density, peak, share)
+        height, bend = hyper["lam_0"] / (area * knee), above - below
+        shares = hyper["lam_1"], (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)
+        peaks = [
+            truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
+            for n in (1, 2)
+        ]
+
+        def density(mass: Tensor) -> Tensor:
+            log_mass = mass.log() - log_knee
+            law = torch.addcmul(below * log_mass, bend, log_mass.clamp(min=0)).exp()
+            total = law * at_most(mass, high) * height
+            for peak, share in zip(peaks, shares, strict=True):
+                total = torch.addcmul(total, peak(mass), share)
+            return total
+
         return density
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
@@ -203,18 +211,21 @@ class SplineMass(PairedMass):
     def _spacing(self, support_max: float) -> float:
         return math.log(support_max / self.start) / (len(self.names) - 3)
 
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
-        intervals = len(self.names) - 3
-        position = (torch.log(mass / self.start) / self._spacing(support_max)).clamp(0, intervals)
-        start = position.detach().clamp(max=intervals - 1).floor()
-        offset = position - start
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
+        intervals, spacing = len(self.names) - 3, self._spacing(support_max)
         a, b, c, d = torch.stack([hyper[name] for name in self.names]).unfold(0, 4, 1).unbind(-1)
         powers = ((d - a) / 6 + (b - c) / 2, (a + c) / 2 - b, (c - a) / 2, (a + 4 * b + c) / 6)
-        index = start.long().expand(-1, a.shape[1])
-        spline = powers[0].gather(0, index)
-        for coefficient in powers[1:]:
-            spline = torch.addcmul(coefficient.gather(0, index), spline, offset)
-        return torch.addcmul(spline, -hyper["alpha"], torch.log(mass / 20)).exp()
+
+        def density(mass: Tensor) -> Tensor:
+            position = (torch.log(mass / self.start) / spacing).clamp(0, intervals)
+            start = position.detach().clamp(max=intervals - 1).floor()
+            index, offset = start.long(), position - start
+            # Whole rows are far quicker to read than single elements.
+            rows = [p[index[:, 0]] if index.shape[1] == 1 else p.gather(0, index) for p in powers]
+            spline = reduce(lambda total, row: torch.addcmul(row, total, offset), rows)
+            return torch.addcmul(spline, -hyper["alpha"], torch.log(mass / PIVOT)).exp()
+
+        return density
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         steps = range(0, len(self.names) - 3, 2)

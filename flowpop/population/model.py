@@ -16,7 +16,7 @@ from flowpop.population.component import Component, Factor, product
 from flowpop.population.domain import Domain, Support
 from flowpop.population.priors import Box, Hyper, JointPrior, LogUniform, Prior, parse_prior
 from flowpop.population.registry import DEFAULTS, find_component
-from flowpop.population.spins import Isotropic
+from flowpop.population.spins import MAX_SPIN, Isotropic
 
 Values = Mapping[str, Any]
 """Hyper-parameters as users hold them: numbers, arrays or tensors."""
@@ -129,8 +129,9 @@ class PopulationModel:
             first, ratio = coordinates["mass_1_source"], coordinates["mass_ratio"]
             measure[(first > self.support.mass_max) | (first * ratio < self.support.mass_min)] = 0
         if self.has_isotropic_spins and SPINS[0] in coordinates:
-            factors = self.spin.factors({}, Domain(self.support))
-            measure *= product(factors, as_columns(coordinates))[:, 0].numpy()
+            measure *= (np.maximum(coordinates["a_1"], coordinates["a_2"]) <= MAX_SPIN) / (
+                2 * MAX_SPIN
+            ) ** 2
         return measure
 
     def signature(self, values: Values) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,12 +9,22 @@ from torch import Tensor
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper
-from flowpop.population.shapes import at_most, power_integral, taper
+from flowpop.population.shapes import Density, level_above, power_integral, taper
 
 # Powers of m / pivot stay well inside single precision.
 PIVOT = 20.0
 
-Density = Callable[[Tensor], Tensor]
+
+_STEPS_PER_TAPER = 15
+
+
+def resolved_taper(hyper: Hyper, names: tuple[str, str], domain: Domain) -> tuple[Tensor, Tensor]:
+    """A taper's foot and width; one too sharp for the domain is widened about its middle."""
+    low, width = (hyper[name] for name in names)
+    if not domain.resolution:
+        return low, width
+    wider = width.maximum(_STEPS_PER_TAPER * domain.resolution * low)
+    return low - (wider - width) / 2, wider
 
 
 class PairedMass(Component):
@@ -27,7 +36,7 @@ class PairedMass(Component):
     limits = {"delta_m": (0, math.inf)}  # noqa: RUF012
 
     @abstractmethod
-    def primary(self, mass: Tensor, hyper: Hyper, support_max: float) -> Tensor:
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
         """The shape of p(m1) before tapering, up to a constant."""
 
     @abstractmethod
@@ -36,14 +45,14 @@ class PairedMass(Component):
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         primary = self.primary_density(hyper, domain)
-        beta, (low, width) = hyper["beta"], (hyper[name] for name in self.secondary_taper)
+        beta, (low, width) = hyper["beta"], resolved_taper(hyper, self.secondary_taper, domain)
         pairing = Pairing(low, width, domain)
-        cumulative = pairing.tabulate(beta)
+        within_taper = pairing.within_taper(beta)
+        floor = pairing.floor(beta, within_taper)
 
         def first(mass: Tensor) -> Tensor:
-            resolved = pairing.resolved(mass)
-            partners = pairing.within_taper(cumulative, resolved) + pairing.above(beta, resolved)
-            return primary(mass) / partners.clamp(min=pairing.tiny) * mass
+            partners = within_taper(mass) + pairing.above(beta, mass)
+            return primary(mass) / partners.maximum(floor) * mass
 
         return [
             Factor(("mass_1_source",), first),
@@ -51,15 +60,13 @@ class PairedMass(Component):
         ]
 
     def primary_density(self, hyper: Hyper, domain: Domain) -> Density:
-        low, width = (hyper[name] for name in self.primary_taper)
+        low, width = resolved_taper(hyper, self.primary_taper, domain)
         high = domain.support.mass_max
-
-        def shape(mass: Tensor) -> Tensor:
-            return self.primary(mass, hyper, high) * taper(mass, low, width)
-
+        primary, rise = self.primary(hyper, high), taper(low, width)
         breaks = [low + width / 2, low + width, *self.breaks(hyper, high)]
-        scale = domain.integrate(shape, low, breaks).clamp(min=1e-30).reciprocal()
-        return lambda mass: shape(mass) * (scale * at_most(mass, high))
+        area = domain.integrate(lambda mass: primary(mass) * rise(mass), low, breaks)
+        scale = area.clamp(min=1e-30).reciprocal()
+        return lambda mass: primary(mass) * rise(mass) * scale
 
 
 class Pairing:
@@ -67,31 +74,37 @@ class Pairing:
 
     def __init__(self, low: Tensor, width: Tensor, domain: Domain) -> None:
         self.low, self.width, self.domain = low, width.clamp(min=1e-9), domain
+        self.rise = taper(low, width)
         self.log_top = torch.log((low + self.width) / PIVOT)
-        self.tiny = 1e-150 if domain.dtype == torch.float64 else 1e-15
 
     def weight(self, beta: Tensor, mass: Tensor) -> Tensor:
-        return torch.exp(beta * torch.log(mass / PIVOT)) * taper(mass, self.low, self.width)
+        return torch.exp(beta * torch.log(mass / PIVOT)) * self.rise(mass)
 
-    def resolved(self, mass: Tensor) -> Tensor:
-        """`mass`, held above the foot of the taper, where 1/∫weight diverges between nodes."""
+    def within_taper(self, beta: Tensor) -> Density:
+        """The part below the taper's top, read from a table."""
+        domain, low, width = self.domain, self.low, self.width
+        centroids = torch.addcmul(low / PIVOT, width / PIVOT, domain.taper_centroids)
+        cells = torch.exp(beta * centroids.log()) * domain.taper_areas * width
+        before = torch.nn.functional.pad(cells[:-1].cumsum(0), (0, 0, 1, 0))
+        cells_per_mass = len(cells) / width
+
+        def integral(mass: Tensor) -> Tensor:
+            position = ((mass - low) * cells_per_mass).clamp(0, len(cells))
+            start = position.detach().clamp(max=len(cells) - 1).floor()
+            index = start.long()
+            return torch.addcmul(before.gather(0, index), position - start, cells.gather(0, index))
+
+        return level_above(low + width, integral)
+
+    def floor(self, beta: Tensor, within_taper: Density) -> Tensor:
+        """A least value for the integral, whose reciprocal diverges at the foot of the taper."""
+        tiny = torch.full_like(beta, 1e-150 if beta.dtype == torch.float64 else 1e-15)
         if not self.domain.resolution:
-            return mass
+            return tiny
+        # Below this mass the taper changes faster than a grid can follow.
         step = self.domain.resolution * self.low
-        return torch.maximum(mass, self.low + step + (step * self.width).sqrt())
-
-    def tabulate(self, beta: Tensor) -> tuple[Tensor, Tensor]:
-        """The integral up to the start of each cell of the taper, and over that cell."""
-        mass = torch.addcmul(self.low, self.width, self.domain.taper_centroids)
-        cells = torch.exp(beta * torch.log(mass / PIVOT)) * self.domain.taper_areas * self.width
-        return torch.nn.functional.pad(cells[:-1].cumsum(0), (0, 0, 1, 0)), cells
-
-    def within_taper(self, table: tuple[Tensor, Tensor], mass: Tensor) -> Tensor:
-        before, cells = table
-        position = ((mass - self.low) * (len(cells) / self.width)).clamp(0, len(cells))
-        start = position.detach().clamp(max=len(cells) - 1).floor()
-        index = start.long()
-        return torch.addcmul(before.gather(0, index), position - start, cells.gather(0, index))
+        foot = (self.low + step + (step * self.width).sqrt())[None]
+        return (within_taper(foot) + self.above(beta, foot)).maximum(tiny)
 
     def above(self, beta: Tensor, mass: Tensor) -> Tensor:
         log_range = (torch.log(mass / PIVOT) - self.log_top).clamp(min=0)

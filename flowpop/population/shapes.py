@@ -1,9 +1,15 @@
-"""Densities that models are built from. All broadcast, and have finite gradients everywhere."""
+"""Densities that models are built from. All broadcast, and have finite gradients everywhere.
+
+Each takes its parameters first and returns a function, so that it is normalised once per batch.
+"""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+Density = Callable[[Tensor], Tensor]
 
 
 def floored_exp(exponent: Tensor) -> Tensor:
@@ -20,11 +26,11 @@ def power_integral(slope: Tensor, log_range: Tensor) -> Tensor:
     return torch.expm1(exponent * log_range) / exponent
 
 
-def power_law(x: Tensor, slope: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def power_law(slope: Tensor, low: Tensor, high: Tensor) -> Density:
     """x^slope, normalised on [low, high] and zero above it. Callers cut or taper it below."""
     log_low = low.log()
     offset = -(slope + 1) * log_low - power_integral(slope, high.log() - log_low).log()
-    return torch.addcmul(offset, slope, x.log()).exp() * at_most(x, high)
+    return lambda x: torch.addcmul(offset, slope, x.log()).exp() * at_most(x, high)
 
 
 def at_most(x: Tensor, edge: Tensor | float) -> Tensor:
@@ -34,23 +40,43 @@ def at_most(x: Tensor, edge: Tensor | float) -> Tensor:
 
 
 def truncated_normal(
-    x: Tensor, mean: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float
-) -> Tensor:
+    mean: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float
+) -> Density:
     """A normal density normalised on [low, high], however far out that is. Callers cut it."""
-    width = width.clamp(min=1e-6)
-    lower, upper = (low - mean) / width, (high - mean) / width
+    precision = width.clamp(min=1e-6).reciprocal()
+    lower, upper = (low - mean) * precision, (high - mean) * precision
     # Reflect into the left tail, where ln Φ keeps its precision.
-    near = torch.special.log_ndtr(torch.minimum(upper, -lower))
-    far = torch.special.log_ndtr(torch.minimum(lower, -upper))
-    log_mass = near + torch.log1p(-(far - near).exp())
-    offset = -log_mass - width.log() - 0.5 * math.log(2 * math.pi)
-    score = (x - mean) / width
-    return floored_exp(torch.addcmul(offset, score, score, value=-0.5))
+    near, far = torch.special.log_ndtr(torch.stack([upper.minimum(-lower), lower.minimum(-upper)]))
+    offset = precision.log() - near - torch.log1p(-(far - near).exp()) - 0.5 * math.log(2 * math.pi)
+    shift = -mean * precision
+
+    def density(x: Tensor) -> Tensor:
+        score = torch.addcmul(shift, x, precision)
+        return floored_exp(torch.addcmul(offset, score, score, value=-0.5))
+
+    return density
 
 
-def taper(mass: Tensor, low: Tensor, width: Tensor) -> Tensor:
+def taper(low: Tensor, width: Tensor) -> Density:
     """S(m): zero up to `low`, rising smoothly to one at `low + width`."""
-    return unit_taper((mass - low) * width.clamp(min=1e-9).reciprocal())
+    steepness = width.clamp(min=1e-9).reciprocal()
+    return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness))
+
+
+def level_above(top: Tensor, function: Density) -> Density:
+    """`function`, which is constant above `top`. Long columns skip the rows that lie there."""
+
+    def shortened(x: Tensor) -> Tensor:
+        # Elsewhere, a shape that depends on values costs more than it saves.
+        if x.device.type != "cpu" or x.ndim != 2 or x.shape[1] != 1 or len(x) < 1024:
+            return function(x)
+        highest = 1.001 * top.detach().max()
+        rows = (x[:, 0] < highest).nonzero()[:, 0]
+        values = function(torch.cat([x[rows], highest.view(1, 1)]))
+        index = torch.full((len(x),), len(rows)).index_copy_(0, rows, torch.arange(len(rows)))
+        return values.index_select(0, index)
+
+    return shortened
 
 
 def unit_taper(position: Tensor) -> Tensor:

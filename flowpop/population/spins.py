@@ -1,7 +1,7 @@
 """The built-in spin models."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain, Support
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import at_most, floored_exp, truncated_normal
+from flowpop.population.shapes import Density, at_most, floored_exp, truncated_normal
 
 MAX_SPIN = 0.998
 
@@ -29,17 +29,12 @@ class Isotropic(Component):
         return [Factor(("a_1",), density), Factor(("a_2",), density)]
 
 
-def _default_factors(
-    magnitude: Callable[[Tensor], Tensor], mean: Tensor, hyper: Hyper
-) -> list[Factor]:
+def _default_factors(magnitude: Density, mean: Tensor, hyper: Hyper) -> list[Factor]:
     """Independent magnitudes; both tilts isotropic, or with chance xi_spin both normal."""
     share, width = hyper["xi_spin"], hyper["sigma_spin"]
 
-    def aligned(cos_tilt: Tensor) -> Tensor:
-        return truncated_normal(cos_tilt, mean, width, -1.0, 1.0)
-
     # The product of two normals is one exponential, quadratic in the cosines.
-    summit = share * aligned(mean).square()
+    summit = share * truncated_normal(mean, width, -1.0, 1.0)(mean).square()
     curvature = -0.5 / width.square()
     coefficients = torch.stack([curvature, -2 * mean * curvature, 2 * mean.square() * curvature])
 
@@ -111,7 +106,5 @@ class DefaultGWTC4(Component):
         }
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        def magnitude(spin: Tensor) -> Tensor:
-            return truncated_normal(spin, hyper["mu_chi"], hyper["sigma_chi"], 0.0, 1.0)
-
+        magnitude = truncated_normal(hyper["mu_chi"], hyper["sigma_chi"], 0.0, 1.0)
         return _default_factors(magnitude, hyper["mu_spin"], hyper)
