@@ -82,7 +82,8 @@ def cost(size, seed):
 
 
 def scaling(seed):
-    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    # A spawned process would inherit the peak memory of this one.
+    fresh = {"mp_context": multiprocessing.get_context("forkserver"), "max_tasks_per_child": 1}
     with ProcessPoolExecutor(1, **fresh) as pool:
         small, large = pool.map(cost, (1, 10), (seed, seed))
     return pd.DataFrame({"90,000": small, "900,000": large, "ratio": large / small})
