@@ -25,6 +25,11 @@ def atomic_write(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
 def require_writable(*paths: Path, overwrite: bool) -> None:
     """Refuse, before long work starts, outputs that exist already or could not be written."""
     for path in paths:

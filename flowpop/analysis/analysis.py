@@ -8,18 +8,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from flowpop.analysis import loading
+from flowpop.analysis.accuracy import Accuracy, measure_accuracy
 from flowpop.analysis.checks import check_events, check_p_astro
-from flowpop.analysis.config import Configuration, Inference
+from flowpop.analysis.config import Inference
 from flowpop.analysis.inference import infer
 from flowpop.analysis.paths import FastPath
 from flowpop.analysis.recording import record
 from flowpop.analysis.sampling import problem
-from flowpop.analysis.selection import choose_path
+from flowpop.analysis.selection import choose_path, new_vt
 from flowpop.analysis.study import Study
 from flowpop.cosmology import Cosmology
 from flowpop.data.samples import Event, Injections
 from flowpop.devices import Device, resolve_device
+from flowpop.emulators.vt import VTEmulator
 from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood
 from flowpop.population.domain import Support
@@ -27,6 +31,7 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.reference import Reference
 from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, silent
+from flowpop.results.influence import leave_one_out
 from flowpop.results.result import Result
 from flowpop.samplers.base import Problem
 
@@ -166,3 +171,42 @@ class Analysis:
         return record(
             judged, path, self.settings, self.origin, self.trigger_fit, time.perf_counter() - start
         )
+
+    def validate(self) -> Accuracy:
+        """The fast path's errors against exact Monte Carlo, over the prior and the posterior."""
+        return measure_accuracy(self.path, self.settings.seed, self.progress)
+
+    def train_vt(self, state_file: Path | None = None) -> VTEmulator:
+        """A new VT emulator for this model, prior box and campaign."""
+        return new_vt(self.study, self.settings, state_file, self.progress)
+
+    def sweep(
+        self, thresholds_yr: Sequence[float], state_dir: str | Path | None = None
+    ) -> list[Result]:
+        """A result at each threshold. They share one reading of the data and one set of p_astro."""
+        if any(event.ifar_yr is None for event in self.events):
+            raise InputError(
+                "A sweep needs every event's ifar_yr, to cut events and injections alike."
+            )
+        if min(thresholds_yr) < self.study.injections.ifar_threshold_yr:
+            raise InputError("A sweep cannot go below the analysis's own threshold.")
+        variations = [self.replace(ifar_threshold_yr=threshold) for threshold in thresholds_yr]
+        return [
+            one.run(state_dir and Path(state_dir) / f"{one.ifar_threshold_yr:g}")
+            for one in variations
+        ]
+
+    def influence(self, result: Result, rerun: bool = True) -> pd.DataFrame:
+        """How far each event moves each parameter's mean, in standard deviations, largest first.
+
+        It comes from reweighting `result` or, where the weights are too uneven, from a `rerun`.
+        """
+
+        def without(name: str) -> Result:
+            return self.replace(events=[e for e in self.study.events if e.name != name]).run()
+
+        if result.provenance["analysis_key"] != self.study.key:
+            raise InputError(
+                "The result is not from this analysis: its data, model or priors differ."
+            )
+        return leave_one_out(result, without if rerun else None, self.progress)

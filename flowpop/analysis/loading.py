@@ -12,6 +12,9 @@ from flowpop.analysis.config import Configuration
 from flowpop.cosmology import Cosmology
 from flowpop.data.samples import Event
 from flowpop.data.sources import Catalog
+from flowpop.devices import Device, resolve_device
+from flowpop.emulators.pdet import PDetEmulator
+from flowpop.emulators.pdet_training import train_pdet
 from flowpop.errors import InputError
 from flowpop.population.reference import Reference
 from flowpop.population.registry import DEFAULTS
@@ -109,6 +112,24 @@ def assess_triggers(
     values = found.table["p_astro"].tolist()
     events = [replace(event, p_astro=p) for event, p in zip(catalog.events, values, strict=True)]
     return events, found.reference, {"table": found.table, "densities": found.densities}
+
+
+def train_configured_pdet(
+    path: Path, seed: int | None, device: Device, state_file: Path, progress: Progress
+) -> PDetEmulator:
+    """p_det for a configuration's whole campaign. The file needs no [events]."""
+    tables = read_toml(path)
+    tables.setdefault("events", {"table": ".", "posteriors": "."})
+    config = Configuration.parse(tables, str(path), path.parent)
+    injections = config.injections.load(Cosmology(**config.cosmology.model_dump()))
+    return train_pdet(
+        injections,
+        config.inference.pdet,
+        device=resolve_device(device),
+        seed=config.inference.seed if seed is None else seed,
+        state_file=state_file,
+        progress=progress,
+    )
 
 
 def _hashes(files: Sequence[Path]) -> dict[str, str]:

@@ -16,10 +16,10 @@ from flowpop.integrals.placement import Guide
 from flowpop.integrals.separable import Separable
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper
-from flowpop.samplers.scout import scout
+from flowpop.samplers.scout import POINTS, scout
 
 _GUIDE_DRAWS = 768
-_PRIOR_STRICTNESS = 0.025
+_PRIOR_STRICTNESS = 0.04
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +52,8 @@ class FastPath:
             and self.selection != "separable"
             and study.prior.sampled
         ):
-            coarse = study.on_cube(self._likelihood(Guide.of(wide), 0.7))
-            start = study.prior.sample_cube(1024).to(study.device)
+            coarse = study.on_cube(self._likelihood(Guide.of(wide), 1.0))
+            start = study.prior.sample_cube(POINTS).to(study.device)
             posterior = coarse.hyper(scout(coarse, start).to(study.device))
         return Guide.of(wide) if posterior is None else Guide.of(wide, (posterior, 1.0))
 
@@ -105,7 +105,7 @@ class FastPath:
 
     def refined(self, posterior: Hyper) -> "FastPath":
         """Twice as fine, and tuned to `posterior`."""
-        thinned = {name: values[: _GUIDE_DRAWS].cpu() for name, values in posterior.items()}
+        thinned = {name: values[:_GUIDE_DRAWS].cpu() for name, values in posterior.items()}
         return replace(self, posterior=thinned, refinement=2 * self.refinement)
 
     @cached_property

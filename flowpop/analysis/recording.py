@@ -17,7 +17,7 @@ from flowpop.cosmology import Array
 from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
 from flowpop.results.predictive import compare_with_population
 from flowpop.results.result import Result
-from flowpop.results.statistics import resample
+from flowpop.results.statistics import equally_weighted
 from flowpop.validation.reweighting import Judged
 
 _CURVE_DRAWS = 300
@@ -43,7 +43,9 @@ def record(
     draws["rate_z0p2"] = (
         hyper["rate"] * study.model.evolution(np.array([REFERENCE_REDSHIFT]), hyper)[0].numpy()
     )
-    shown, checked = (resample(weights, count) for count in (_CURVE_DRAWS, _PREDICTIVE_DRAWS))
+    shown, checked = (
+        equally_weighted(weights, count) for count in (_CURVE_DRAWS, _PREDICTIVE_DRAWS)
+    )
     reweighted, predictive = compare_with_population(
         study.model,
         {name: values[checked] for name, values in hyper.items()},

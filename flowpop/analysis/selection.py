@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -12,8 +11,7 @@ from flowpop.analysis.config import Inference
 from flowpop.analysis.paths import FastPath
 from flowpop.analysis.sampling import pilot_posterior
 from flowpop.analysis.study import Study
-from flowpop.devices import is_first_rank
-from flowpop.emulators.library import cache_path, first_match, locate
+from flowpop.emulators.library import Emulator, cache_path, find, locate, train_into
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.pdet_training import train_pdet
 from flowpop.emulators.vt import VTEmulator
@@ -24,8 +22,6 @@ from flowpop.learning.storage import stored_kind
 from flowpop.progress import Progress
 
 logger = logging.getLogger(__name__)
-
-Emulator = TypeVar("Emulator", VTEmulator, PDetEmulator)
 
 
 def choose_path(study: Study, inference: Inference, progress: Progress) -> FastPath:
@@ -44,35 +40,41 @@ def choose_path(study: Study, inference: Inference, progress: Progress) -> FastP
         return replace(direct, selection=selection)
 
     if selection == "neural_pdet":
-        threshold = study.injections.ifar_threshold_yr
-        pdet = _find(
-            PDetEmulator,
-            "pdet",
-            study.campaign.fingerprint(),
-            checkpoint or None,
-            lambda one: one.require_match(study.campaign, threshold),
-        )
-        if pdet is None:
-            path = cache_path(
-                "pdet", study.campaign.fingerprint(), fingerprint(inference.pdet.model_dump())
-            )
-            pdet = _kept(path, lambda state: new_pdet(study, inference, state, progress))
-            pdet.require_match(study.campaign, threshold)
-        return replace(direct, selection=selection, emulator=pdet)
+        return replace(direct, selection=selection, emulator=_pdet(study, inference, progress))
 
-    vt = _find(
-        VTEmulator,
-        "vt",
-        study.injections.fingerprint(),
-        checkpoint or None,
-        lambda one: one.require_match(study.model, study.prior, study.injections),
-    )
+    def check(emulator: VTEmulator) -> None:
+        emulator.require_match(study.model, study.prior, study.injections)
+
+    campaign = study.injections.fingerprint()
+    vt = find(VTEmulator, "vt", campaign, check, inference.checkpoint, study.folder)
     if vt is None:
         if selection == "auto" and (study.factorises or study.prior.sampled == ["rate"]):
             return direct
-        path = cache_path("vt", study.injections.fingerprint(), study.key)
+        path = cache_path("vt", campaign, study.key)
         vt = _kept(path, lambda state: new_vt(study, inference, state, progress))
     return replace(direct, selection="neural_vt", emulator=vt)
+
+
+def _pdet(study: Study, inference: Inference, progress: Progress) -> PDetEmulator:
+    def check(emulator: PDetEmulator) -> None:
+        emulator.require_match(study.campaign, study.injections.ifar_threshold_yr)
+
+    def train(state: Path) -> PDetEmulator:
+        return train_pdet(
+            study.campaign,
+            inference.pdet,
+            device=study.device,
+            seed=inference.seed,
+            state_file=state,
+            progress=progress,
+        )
+
+    campaign = study.campaign.fingerprint()
+    pdet = find(PDetEmulator, "pdet", campaign, check, inference.checkpoint, study.folder)
+    if pdet is None:
+        pdet = _kept(cache_path("pdet", campaign, fingerprint(inference.pdet.model_dump())), train)
+        check(pdet)
+    return pdet
 
 
 def new_vt(
@@ -100,44 +102,7 @@ def new_vt(
     )
 
 
-def new_pdet(
-    study: Study, inference: Inference, state_file: Path | None, progress: Progress
-) -> PDetEmulator:
-    return train_pdet(
-        study.campaign,
-        inference.pdet,
-        device=study.device,
-        seed=inference.seed,
-        state_file=state_file,
-        progress=progress,
-    )
-
-
-def train_into(path: Path, train: Callable[[Path], Emulator]) -> Emulator:
-    """Save what `train` gives. Its resumable state lies beside `path` until then."""
-    state = path.with_name(f".{path.name}.state")
-    emulator = train(state)
-    if is_first_rank():
-        emulator.save(path)
-        state.unlink(missing_ok=True)
-    return emulator
-
-
 def _kept(path: Path, train: Callable[[Path], Emulator]) -> Emulator:
     emulator = train_into(path, train)
     logger.info("The emulator is kept for reuse in %s", path)
-    return replace(emulator, source="trained for this run")
-
-
-def _find(
-    kind: type[Emulator],
-    suffix: str,
-    campaign: str,
-    checkpoint: Path | None,
-    check: Callable[[Emulator], None],
-) -> Emulator | None:
-    if checkpoint is None:
-        return first_match(suffix, campaign, kind.load, check)
-    emulator = kind.load(checkpoint)
-    check(emulator)
     return emulator

@@ -2,19 +2,26 @@
 
 import typer
 
-from flowpop.cli.fetch import fetch
-from flowpop.cli.pastro import pastro
+from flowpop.cli import fetch, infer, pastro, review, simulate, train
 
 app = typer.Typer(
     help="Fast, certified population inference for merging black holes.",
+    epilog="Exit status: 0 done, 2 bad input, 3 not certified.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(pastro)
-app.command()(fetch)
-
-
-@app.callback()
-def main() -> None:
-    pass
+for command in (
+    simulate.demo,
+    infer.run,
+    infer.validate,
+    infer.sweep,
+    pastro.pastro,
+    simulate.simulate,
+    fetch.fetch,
+    review.compare,
+    review.influence,
+    review.export,
+):
+    app.command()(command)
+app.add_typer(train.app, name="train")

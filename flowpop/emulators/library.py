@@ -1,13 +1,23 @@
 """Where checkpoints are found: in the package, by name, and in the user's cache."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, Self, TypeVar
 
+from flowpop.devices import is_first_rank
 from flowpop.errors import InputError, suggestion
 from flowpop.files import cache_folder
 
-Emulator = TypeVar("Emulator")
+
+class Stored(Protocol):
+    def save(self, path: str | Path) -> None: ...
+
+    @classmethod
+    def load(cls, name_or_path: str | Path) -> Self: ...
+
+
+Emulator = TypeVar("Emulator", bound=Stored)
 
 _SHIPPED = Path(__file__).parent.parent / "checkpoints"
 
@@ -30,24 +40,32 @@ def cache_path(kind: str, campaign: str, key: str) -> Path:
     return cache_folder() / "emulators" / f"{campaign[:16]}_{key[:16]}_{kind}.safetensors"
 
 
-def candidates(kind: str, campaign: str) -> Iterable[str | Path]:
-    """Shipped names, then cached files, that might serve this campaign."""
-    yield from (name for name in shipped() if name.endswith(f"_{kind}"))
-    pattern = cache_path(kind, campaign, "*")
-    yield from sorted(pattern.parent.glob(pattern.name))
-
-
-def first_match(
+def find(
+    cls: type[Emulator],
     kind: str,
     campaign: str,
-    load: Callable[[str | Path], Emulator],
     check: Callable[[Emulator], None],
+    checkpoint: str | None,
+    folder: Path,
 ) -> Emulator | None:
-    for candidate in candidates(kind, campaign):
-        try:
-            emulator = load(candidate)
-            check(emulator)
-        except InputError:
-            continue
+    """The named `checkpoint`, which must pass `check`; else a shipped or cached one that does."""
+    if checkpoint:
+        emulator = cls.load(checkpoint if checkpoint in shipped() else folder / checkpoint)
+        check(emulator)
         return emulator
+    pattern = cache_path(kind, campaign, "*")
+    names = [name for name in shipped() if name.endswith(f"_{kind}")]
+    for candidate in (*names, *sorted(map(str, pattern.parent.glob(pattern.name)))):
+        with suppress(InputError):
+            return find(cls, kind, campaign, check, candidate, Path())
     return None
+
+
+def train_into(path: Path, train: Callable[[Path], Emulator]) -> Emulator:
+    """Save what `train` gives. Its resumable state lies beside `path` until then."""
+    state = path.with_name(f".{path.name}.state")
+    emulator = train(state)
+    if is_first_rank():
+        emulator.save(path)
+        state.unlink(missing_ok=True)
+    return emulator

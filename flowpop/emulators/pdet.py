@@ -72,7 +72,7 @@ class PDetEmulator:
 
     network: PDetNetwork
     card: dict[str, Any]
-    source: str = "the p_det emulator"
+    source: str = "the newly trained p_det emulator"
 
     @property
     def support(self) -> Support:

@@ -52,7 +52,10 @@ def quadrature_sets(
     )
     tolerance = 2 * selection_tolerance(event_count)
     scale = emulator.card["analysis_time_yr"] / count
-    return [SampleSet(detected(count, n), scale, count, emulator.source, tolerance, wide=True) for n in range(MEMBERS)]
+    return [
+        SampleSet(detected(count, n), scale, count, emulator.source, tolerance, wide=True)
+        for n in range(MEMBERS)
+    ]
 
 
 def ensemble_mean(members: Evaluator) -> Evaluator:

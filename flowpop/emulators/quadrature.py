@@ -60,7 +60,11 @@ class Proposal:
     def draw(self, count: int, seed: int) -> Samples:
         """Scrambled Sobol points, whose `prior` is this density."""
         engine = torch.quasirandom.SobolEngine(7, scramble=True, seed=seed)
-        unit = engine.draw(count, dtype=torch.float64).numpy().T.clip(1e-12, 1 - 1e-12)
+        return self.place(engine.draw(count, dtype=torch.float64).numpy().T)
+
+    def place(self, unit: Array) -> Samples:
+        """The sources at these (7, count) points of the unit cube."""
+        unit = unit.clip(1e-12, 1 - 1e-12)
         even = np.linspace(0, 1, _BINS + 1)
         first, second = (np.interp(u, even, e) for u, e in zip(unit, self.edges, strict=False))
         widths = np.take_along_axis(np.diff(self.edges), (unit[:2] * _BINS).astype(int), 1) * _BINS
@@ -80,4 +84,4 @@ class Proposal:
             spins = *(self.max_spin * unit[5:]), *(2 * unit[3:5] - 1)
             coordinates.update(zip(SPINS, spins, strict=True))
             volume *= (2 * self.max_spin) ** 2
-        return Samples(coordinates, 1 / volume, np.ones(count))
+        return Samples(coordinates, 1 / volume, np.ones_like(volume))

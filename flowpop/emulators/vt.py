@@ -56,7 +56,7 @@ class VTEmulator:
     network: VTNetwork
     card: dict[str, Any]
     signature: Tensor
-    source: str = "the VT emulator"
+    source: str = "the newly trained VT emulator"
 
     @property
     def box(self) -> dict[str, tuple[float, float]]:

@@ -24,7 +24,7 @@ class Integrals(NamedTuple):
 
 Evaluator = Callable[[Hyper], Integrals]
 
-_NATS = 0.015
+_NATS = 0.008
 
 
 @dataclass(frozen=True, eq=False)

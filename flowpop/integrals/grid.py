@@ -23,7 +23,7 @@ from flowpop.population.priors import Hyper
 
 _AXES = ("mass_1_source", "mass_2_source", "redshift")
 _CANDIDATES = (2049, 2049, 257)
-_MOST_NODES = (128, 96, 20)
+_MOST_NODES = (192, 96, 20)
 _PIECES = 8
 _RESOLUTION = 0.003
 _SAMPLES_PER_PASS = 2**17

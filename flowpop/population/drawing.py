@@ -50,15 +50,25 @@ def draw_sources(
         if not weights.sum() > 0:
             raise InputError("The population has no sources to draw at these parameters.")
         edges = np.array([adapt_edges(*axis, weights) for axis in zip(edges, bins, strict=True)])
-    ceiling = np.quantile(propose(_PILOT)[1], 1 - 2 / _PILOT)
-    blocks: list[Array] = []
-    while sum(block.shape[1] for block in blocks) < count:
-        sources, weights, _ = propose(min(_BLOCK, 20 * count + 1000))
-        # Rejection sampling; the rare point above the ceiling repeats, so there is no bias.
+    return accept(lambda size: propose(size)[:2], count, random)
+
+
+def accept(
+    propose: Callable[[int], tuple[Coordinates, Array]], count: int, random: np.random.Generator
+) -> Coordinates:
+    """`count` independent draws, by rejection from proposals and their importance weights."""
+    sources, weights = propose(_PILOT)
+    ceiling = np.quantile(weights, 1 - 2 / _PILOT) or weights.max()
+    per_draw = ceiling / weights.mean()
+    blocks, missing = [np.empty((len(sources), 0))], count
+    while missing > 0:
+        sources, weights = propose(min(_BLOCK, int(1.1 * per_draw * missing) + 100))
+        # The rare point above the ceiling repeats, so that there is no bias.
         copies = (weights / ceiling + random.random(len(weights))).astype(int)
         blocks.append(np.repeat(np.stack(list(sources.values())), copies, axis=1))
-    drawn = random.permutation(np.concatenate([np.empty((7, 0)), *blocks], axis=1), axis=1)
-    return dict(zip((*MASS_REDSHIFT, *SPINS), drawn[:, :count], strict=True))
+        missing -= copies.sum()
+    drawn = np.concatenate(blocks, axis=1)
+    return dict(zip(sources, drawn[:, random.permutation(drawn.shape[1])[:count]], strict=True))
 
 
 def adapt_edges(edges: Array, bins: np.ndarray, weights: Array) -> Array:

@@ -66,10 +66,11 @@ class Reference:
         return cls.from_spec(spec, source)
 
     def to_spec(self) -> dict[str, Any]:
-        return {"components": [dict(part) for part in self.components]}
+        return json.loads(self.to_json())
 
     def to_json(self) -> str:
-        return json.dumps(self.to_spec(), sort_keys=True)
+        # A model given as a Python object can only be named.
+        return json.dumps({"components": self.components}, sort_keys=True, default=_name_of)
 
     def __add__(self, other: "Reference") -> "Reference":
         return replace(self, components=self.components + other.components)
@@ -97,6 +98,10 @@ class Reference:
             return [_build(part, support, cosmology, folder) for part in self.components]
         except InputError as error:
             raise InputError(f"{self.source}: {error}") from None
+
+
+def _name_of(model: Any) -> str:
+    return getattr(model, "__name__", type(model).__name__)
 
 
 def _expand(part: Any, source: str, models: Mapping[str, Any]) -> dict[str, Any]:

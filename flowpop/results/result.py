@@ -11,8 +11,8 @@ import pandas as pd
 
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
-from flowpop.files import atomic_write, require_writable
-from flowpop.results.statistics import kish_size, quantiles, resample
+from flowpop.files import atomic_write, require_writable, write_text
+from flowpop.results.statistics import equally_weighted, quantiles
 from flowpop.validation.certificate import Certificate
 
 FORMAT_VERSION = 1
@@ -23,21 +23,32 @@ _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Posterior:
+    """Weighted draws of the hyper-parameters, and rate curves for some of them."""
+
+    draws: dict[str, Array]
+    weights: Array
+    curves: dict[str, Array]
+
+    @property
+    def quantiles(self) -> dict[str, list[float]]:
+        """The 5, 50 and 95% levels."""
+        return {name: quantiles(v, self.weights).tolist() for name, v in self.draws.items()}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Posterior):
     """`draws` come from the fast likelihood, and `weights` make them the exact one's.
 
     `events` has a row for each event, whose `p_astro` is under the inferred population (Eq. 6).
     """
 
-    draws: dict[str, Array]
-    weights: Array
     log_evidence: float
     log_evidence_error: float
     effective_size: float
     certificate: Certificate
     events: pd.DataFrame
     diagnostics: dict[str, Array]
-    curves: dict[str, Array]
     predictive: dict[str, Array]
     trigger_densities: dict[str, Array]
     provenance: dict[str, Any]
@@ -53,14 +64,7 @@ class Result:
     def posterior(self) -> pd.DataFrame:
         """Equally weighted draws, with their exact `log_likelihood`, indexed by place in `draws`."""
         columns = {**self.draws, "log_likelihood": self.diagnostics["log_likelihood"]}
-        return pd.DataFrame(columns).iloc[resample(self.weights, round(kish_size(self.weights)))]
-
-    @property
-    def quantiles(self) -> dict[str, list[float]]:
-        """The 5, 50 and 95% levels."""
-        return {
-            name: quantiles(values, self.weights).tolist() for name, values in self.draws.items()
-        }
+        return pd.DataFrame(columns).iloc[equally_weighted(self.weights)]
 
     def summary(self) -> dict[str, Any]:
         """What `summary.json` holds. A number that is not finite becomes None."""
@@ -85,17 +89,21 @@ class Result:
         require_writable(*paths, overwrite=overwrite)
         with atomic_write(paths[0]) as scratch:
             self._write(scratch)
-        with atomic_write(paths[1]) as scratch:
-            scratch.write_text(json.dumps(self.summary(), indent=2) + "\n", encoding="utf-8")
-        with atomic_write(paths[2]) as scratch:
-            scratch.write_text(render_report(self), encoding="utf-8")
+        write_text(paths[1], json.dumps(self.summary(), indent=2) + "\n")
+        write_text(paths[2], render_report(self))
+
+    def export(self, path: str | Path, kind: str = "csv", *, overwrite: bool = False) -> None:
+        """Write 'csv', 'events' (a CSV of the events), 'popsummary', 'bilby' or 'arviz'."""
+        from flowpop.results.exports import export
+
+        export(self, path, kind, overwrite=overwrite)
 
     def _write(self, path: Path) -> None:
         with h5py.File(path, "w") as file:
             file.attrs.update({name: getattr(self, name) for name in _NUMBERS})
             file.attrs.update(format="flowpop result", format_version=FORMAT_VERSION)
             file["certificate"] = json.dumps(asdict(self.certificate))
-            file["provenance"] = json.dumps(self.provenance, default=_name_of)
+            file["provenance"] = json.dumps(self.provenance)
             file["weights"] = self.weights
             events = {name: column.to_numpy() for name, column in self.events.items()}
             events["name"] = np.array(events["name"], dtype=h5py.string_dtype())
@@ -132,8 +140,3 @@ class Result:
         except (OSError, KeyError) as error:
             reason = "there is no such file" if not path.exists() else f"it is damaged ({error})"
             raise InputError(f"{path} cannot be read as a result: {reason}.") from None
-
-
-def _name_of(model: Any) -> str:
-    """A reference population built in Python may hold a model itself, not its name."""
-    return getattr(model, "__name__", type(model).__name__)

@@ -12,10 +12,16 @@ def quantiles(values: Array, weights: Array, levels: ArrayLike = LEVELS) -> Arra
     return np.quantile(values, levels, weights=weights, method="inverted_cdf")
 
 
-def resample(weights: Array, count: int) -> np.ndarray:
+def _resample(weights: Array, count: int) -> np.ndarray:
     """Indices of `count` equally weighted draws, by systematic resampling."""
     return np.searchsorted(np.cumsum(weights / weights.sum()), (np.arange(count) + 0.5) / count)
 
 
 def kish_size(weights: Array) -> float:
     return float(weights.sum() ** 2 / np.square(weights).sum())
+
+
+def equally_weighted(weights: Array, count: int | None = None) -> np.ndarray:
+    """As many indices as the weights are worth, or `count` spread evenly among those."""
+    rows = _resample(weights, round(kish_size(weights)))
+    return rows if count is None else rows[np.arange(count) * len(rows) // count]

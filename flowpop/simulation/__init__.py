@@ -1,0 +1,1 @@
+"""Mock observing runs, for which the inference is exactly calibrated."""

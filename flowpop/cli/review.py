@@ -1,0 +1,84 @@
+"""`flowpop compare`, `influence` and `export`: work on finished results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flowpop.cli.common import Configuration, Device, OutFile, Overwrite, console, reporting
+from flowpop.cli.display import show_table
+from flowpop.errors import InputError
+
+Finished = Annotated[Path, typer.Argument(help="A result's folder, or its result.h5.")]
+
+
+def compare(
+    paths: Annotated[list[Path], typer.Argument(help="Results, or LVK hyper-posteriors.")],
+    out: Annotated[Path | None, typer.Option("--out", help="The HTML page to write.")] = None,
+    label: Annotated[list[str] | None, typer.Option(help="A name for each, in order.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Overlay posteriors, with Bayes factors where the evidences are comparable."""
+    from flowpop.files import require_writable, write_text
+    from flowpop.results import comparison, tables
+
+    with reporting():
+        short = [
+            path.resolve().parent.name if path.name == "result.h5" else path.resolve().name
+            for path in paths
+        ]
+        labels = label or (short if len(set(short)) == len(paths) else list(map(str, paths)))
+        if not 2 <= len(paths) == len(set(labels)) == len(labels) <= 12:
+            raise InputError("Give 2 to 12 different posteriors, and one --label for each or none.")
+        require_writable(*([out] if out else []), overwrite=overwrite)
+        posteriors = dict(zip(labels, map(comparison.load_posterior, paths), strict=True))
+        if out:
+            write_text(out, comparison.render_comparison(posteriors))
+    show_table(tables.side_by_side(posteriors))
+    show_table(comparison.evidence_table(posteriors))
+    console().print(f"Plots: {out}" if out else "For plots, add --out comparison.html")
+
+
+def influence(
+    configuration: Configuration,
+    result: Finished,
+    out: OutFile,
+    rerun: Annotated[bool, typer.Option(help="Run again where the weights are too uneven.")] = True,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """How far each event moves each parameter, in posterior standard deviations."""
+    from flowpop.analysis.analysis import Analysis
+    from flowpop.data.tables import write_table
+    from flowpop.files import require_writable
+    from flowpop.results.result import Result
+
+    with reporting() as progress:
+        require_writable(out, overwrite=overwrite)
+        finished = Result.load(result)
+        seed, cut = (
+            finished.provenance["inference"]["seed"],
+            finished.provenance["ifar_threshold_yr"],
+        )
+        analysis = Analysis.from_toml(
+            configuration, device, seed=seed, ifar_threshold_yr=cut, progress=progress
+        )
+        table = analysis.influence(finished, rerun=rerun)
+        write_table(table, out)
+    show_table(table.iloc[:10, :5])
+
+
+def export(
+    result: Finished,
+    out: OutFile,
+    kind: Annotated[
+        str, typer.Option("--format", help="csv, events, popsummary, bilby or arviz.")
+    ] = "csv",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a result in another tool's format."""
+    from flowpop.results.result import Result
+
+    with reporting():
+        Result.load(result).export(out, kind, overwrite=overwrite)
+    console().print(f"Saved {out}", soft_wrap=True)

@@ -1,0 +1,79 @@
+"""`flowpop simulate` and `flowpop demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, reporting
+from flowpop.cli.infer import run_and_show
+
+# Every step at a small size, with the mass model's edges fixed at their true values.
+_QUICK = {
+    "triggers": {"flow": {"members": 4, "steps": 200, "batch": 256, "width": 16}},
+    "priors": {"mmin": 5.0, "delta_m": 4.5, "mmax": 87.0, "mpp": 34.0, "sigpp": 4.0},
+    "inference": {
+        "selection": "neural_vt",
+        "smc": {"particles": 500},
+        "vt": {"points": 4000, "steps": 600, "width": 32, "depth": 3},
+    },
+}
+
+
+def simulate(
+    out: OutFolder,
+    population: Annotated[
+        Path | None, typer.Option(help="A TOML file of true values. Default: like O3's.")
+    ] = None,
+    years: Annotated[float, typer.Option(help="Observing time.")] = 0.91,
+    injections: Annotated[int, typer.Option(help="About how many are found.")] = 100_000,
+    samples: Annotated[int, typer.Option(help="Posterior samples per candidate.")] = 2000,
+    mass_max: Annotated[float, typer.Option(help="The heaviest injection.")] = 100.0,
+    seed: Seed = 1,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a mock observing run, with its analysis.toml and true values."""
+    from flowpop.simulation.folder import read_population, write_run
+    from flowpop.simulation.run import O3_LIKE, RunSettings
+
+    with reporting() as progress:
+        sizes = {"years": years, "injections": injections, "samples": samples, "mass_max": mass_max}
+        values = read_population(population) if population else O3_LIKE
+        write_run(
+            out,
+            RunSettings.parse(sizes, "simulate"),
+            values,
+            seed=seed or 0,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    console().print(
+        f"Ready. Next: flowpop run {out / 'analysis.toml'} --out {out / 'result'}", soft_wrap=True
+    )
+
+
+def demo(
+    out: OutFolder,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Fewer parameters, smaller networks.")
+    ] = False,
+    seed: Seed = 1,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """The whole chain on a simulated run: flow p_astro, neural VT, sampling, certificate."""
+    from flowpop.devices import resolve_device
+    from flowpop.files import require_writable
+    from flowpop.results.result import FILES
+    from flowpop.simulation.folder import write_run
+    from flowpop.simulation.run import RunSettings
+
+    with reporting() as progress:
+        resolve_device(device)
+        require_writable(*(out / name for name in FILES), overwrite=overwrite)
+        settings = RunSettings(injections=40_000, samples=1000) if quick else RunSettings()
+        extra = _QUICK if quick else {"inference": {"selection": "neural_vt"}}
+        truth = write_run(
+            out, settings, seed=seed or 0, extra=extra, overwrite=overwrite, progress=progress
+        )
+    run_and_show(out / "analysis.toml", out, seed, device, overwrite, truth)

@@ -1,0 +1,126 @@
+"""Results in other tools' formats. Each holds equally weighted draws, and the certificate."""
+
+import logging
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flowpop.data.tables import write_table
+from flowpop.errors import InputError, suggestion
+from flowpop.files import atomic_write, require_writable
+from flowpop.results.curves import AXES
+from flowpop.results.result import Result
+
+logger = logging.getLogger(__name__)
+
+
+def export(result: Result, path: str | Path, kind: str, *, overwrite: bool = False) -> None:
+    if kind.lower() not in _WRITERS:
+        raise InputError(f"There is no export format '{kind}'. {suggestion(kind, _WRITERS)}")
+    require_writable(Path(path), overwrite=overwrite)
+    if not result.certificate.passed:
+        logger.warning("This result is not certified. %s", result.certificate.verdict)
+    with atomic_write(Path(path)) as scratch:
+        _WRITERS[kind.lower()](result, scratch)
+
+
+def _library(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(f"This export needs {name}: pip install {name}") from None
+
+
+def _facts(result: Result) -> dict[str, Any]:
+    return {
+        "certificate": result.certificate.status,
+        "log_evidence": result.log_evidence,
+        "log_evidence_error": result.log_evidence_error,
+    }
+
+
+def _popsummary(result: Result, path: Path) -> None:
+    _library("popsummary")
+    posterior, model, shown = result.posterior, result.provenance["model"], result.curves["draw"]
+    file = import_module("popsummary.popresult").PopulationResult(
+        fname=str(path),
+        hyperparameters=list(posterior),
+        events=list(result.events["name"]),
+        model_names=[model["mass"], model["spin"], model["redshift"]],
+    )
+    # The draws that have rate curves are a subset of the posterior; row k of a grid is `rows[k]`.
+    rows = np.searchsorted(posterior.index, shown)
+    file.set_hyperparameter_samples(posterior.to_numpy())
+    for name, value in _facts(result).items():
+        file.set_metadata(name, value)
+    for axis in AXES:
+        positions, rates = result.curves[axis][None], result.curves[f"{axis}_rate"]
+        file.set_rates_on_grids(axis, axis, positions, rates, hyperparameter_sample_idx_map=rows)
+
+
+def _bilby(result: Result, path: Path) -> None:
+    if path.suffix not in (".json", ".hdf5"):
+        raise InputError("A bilby result's file name must end in .json or .hdf5.")
+    core = _library("bilby").core
+    priors, posterior = core.prior.PriorDict(), result.posterior.reset_index(drop=True)
+    log_prior = np.zeros(len(posterior))
+    for name, spec in result.provenance["priors"].items():
+        if not isinstance(spec, dict):
+            priors[name], posterior[name] = core.prior.DeltaFunction(spec, name), spec
+    for name in result.sampled:
+        ((kind, ends),) = result.provenance["priors"][name].items()
+        if kind == "uniform":
+            # bilby stores no prior whose bound is another parameter, so it gets the range drawn.
+            low, high = (posterior.get(end, pd.Series([end])) for end in ends)
+            priors[name] = core.prior.Uniform(low.min(), high.max(), name)
+            log_prior -= np.log(high.to_numpy() - low.to_numpy())
+        else:
+            priors[name] = {"log_uniform": core.prior.LogUniform, "normal": core.prior.Gaussian}[
+                kind
+            ](*ends, name)
+            log_prior += priors[name].ln_prob(posterior[name].to_numpy())
+    core.result.Result(
+        label="flowpop",
+        outdir=str(path.parent),
+        sampler=result.provenance["inference"]["sampler"],
+        search_parameter_keys=result.sampled,
+        priors=priors,
+        posterior=posterior.assign(log_prior=log_prior),
+        log_evidence=result.log_evidence,
+        log_evidence_err=result.log_evidence_error,
+        meta_data=_facts(result),
+    ).save_to_file(filename=str(path), extension=path.suffix[1:])
+
+
+def _arviz(result: Result, path: Path) -> None:
+    # An ArviZ file is NetCDF with a group of (chain, draw) variables for each kind of quantity.
+    xarray, posterior = _library("xarray"), result.posterior
+    coordinates = {"chain": [0], "draw": np.arange(len(posterior))}
+    draws = {name: (tuple(coordinates), posterior[name].to_numpy()[None]) for name in result.draws}
+    events = {
+        "events": (
+            (*coordinates, "event"),
+            result.diagnostics["event_log_likelihood"][None, posterior.index],
+        )
+    }
+    groups = {
+        "posterior": xarray.Dataset(draws, coordinates, _facts(result)),
+        "log_likelihood": xarray.Dataset(
+            events, coordinates | {"event": list(result.events["name"])}
+        ),
+    }
+    xarray.DataTree.from_dict(groups).to_netcdf(path)
+
+
+_WRITERS: dict[str, Callable[[Result, Path], None]] = {
+    "csv": lambda result, path: write_table(result.posterior, path),
+    "events": lambda result, path: write_table(result.events, path),
+    "popsummary": _popsummary,
+    "bilby": _bilby,
+    "arviz": _arviz,
+}

@@ -1,0 +1,58 @@
+"""How far each event moves the posterior: leave-one-out by reweighting, or by running again."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from flowpop.cosmology import Array
+from flowpop.errors import InputError
+from flowpop.progress import Progress, silent
+from flowpop.results.result import Result
+from flowpop.results.statistics import kish_size
+
+_MIN_ESS_FRACTION = 0.3
+# Above this shape the weights' variance is infinite (arXiv:1507.02646).
+_MAX_TAIL_SHAPE = 0.5
+
+
+def leave_one_out(
+    result: Result, rerun: Callable[[str], Result] | None = None, progress: Progress = silent
+) -> pd.DataFrame:
+    """`rerun` gives the result without the named event."""
+    names = result.events["name"]
+    if len(names) < 2:
+        raise InputError("Leaving an event out needs at least two events.")
+    mean, spread = _moments(result, result.weights)
+    rows = []
+    for index, name in enumerate(names):
+        progress("Leaving events out", index / len(names))
+        kept = result.weights > 0
+        log_ratio = np.where(kept, -result.diagnostics["event_log_likelihood"][:, index], -np.inf)
+        weights = result.weights * np.exp(log_ratio - log_ratio.max())
+        fraction = kish_size(weights) / kish_size(result.weights)
+        # An event that sets an edge hides the region past it; only a heavy tail gives that away.
+        even = fraction >= _MIN_ESS_FRACTION and _tail_shape(log_ratio[kept]) <= _MAX_TAIL_SHAPE
+        method, without = "reweighted" if even else "unreliable", _moments(result, weights)[0]
+        if rerun and not even:
+            other = rerun(name)
+            method = "rerun" if other.certificate.passed else f"rerun, {other.certificate.status}"
+            without = _moments(other, other.weights)[0]
+        shifts = pd.Series((mean - without) / spread, index=list(result.draws))
+        most = shifts.abs().idxmax()
+        head = {"name": name, "influence": abs(shifts[most]), "parameter": most, "method": method}
+        rows.append(head | {"ess_fraction": fraction} | shifts.add_prefix("shift_").to_dict())
+    progress("Leaving events out", 1.0)
+    return pd.DataFrame(rows).sort_values("influence", ascending=False, ignore_index=True)
+
+
+def _moments(result: Result, weights: Array) -> tuple[Array, Array]:
+    draws = np.stack(list(result.draws.values()), axis=1)
+    mean = np.average(draws, axis=0, weights=weights)
+    return mean, np.sqrt(np.average((draws - mean) ** 2, axis=0, weights=weights)) + 1e-300
+
+
+def _tail_shape(log_weights: Array) -> float:
+    """Hill's estimate of the Pareto shape of the largest weights."""
+    tail = np.sort(log_weights)[-int(np.sqrt(len(log_weights))) - 1 :]
+    return float(np.mean(tail[1:] - tail[0]))

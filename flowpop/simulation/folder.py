@@ -1,0 +1,86 @@
+"""A mock run as the files that a real analysis starts from."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from flowpop.data.native import write_injections, write_posteriors
+from flowpop.data.tables import write_table
+from flowpop.data.triggers import write_triggers
+from flowpop.files import require_writable, write_text
+from flowpop.population.model import PopulationModel
+from flowpop.population.reference import Reference
+from flowpop.population.registry import DEFAULTS
+from flowpop.progress import Progress, silent
+from flowpop.sections import read_toml
+from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
+
+_TABLES = ("events.csv", "truth.csv")
+_OTHERS = (
+    "posteriors.h5",
+    "injections.h5",
+    "foreground.h5",
+    "background.h5",
+    "truth.json",
+    "analysis.toml",
+)
+
+
+def read_population(path: Path) -> dict[str, Any]:
+    """A TOML file of parameter values. Those that it leaves out are O3-like, where they can be."""
+    spec = read_toml(path)
+    if "components" in spec or "draw" in spec:
+        return spec
+    for role in DEFAULTS:
+        if ".py:" in str(spec.get(role)) and isinstance(spec[role], str):
+            spec[role] = str(path.parent.resolve() / spec[role])
+    model = PopulationModel(*(spec.get(role, name) for role, name in DEFAULTS.items()))
+    return {name: value for name, value in O3_LIKE.items() if name in model.default_priors} | spec
+
+
+def write_run(
+    folder: Path,
+    settings: RunSettings,
+    population: Mapping[str, Any] = O3_LIKE,
+    *,
+    seed: int = 1,
+    extra: Mapping[str, Mapping[str, Any]] | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> dict[str, float]:
+    """Returns the true values. `extra` holds further keys for the tables of `analysis.toml`."""
+    require_writable(*(folder / name for name in (*_TABLES, *_OTHERS)), overwrite=overwrite)
+    catalog = simulate_catalog(population, settings, seed, progress=progress)
+    progress("Injecting signals", 0.0)
+    search = simulate_search(settings, seed)
+    progress("Injecting signals", 1.0)
+    for name, table in zip(_TABLES, (catalog.table, catalog.truth), strict=True):
+        write_table(table, folder / name)
+    write_posteriors(folder / "posteriors.h5", catalog.events)
+    write_injections(folder / "injections.h5", search.injections)
+    write_triggers(folder / "foreground.h5", search.foreground)
+    write_triggers(folder / "background.h5", search.background)
+
+    reference = Reference.from_spec(population)
+    parts = settings.populations(reference)
+    truth = dict(parts[0][1]) if len(parts) == 1 else {"rate": sum(v["rate"] for _, v in parts)}
+    truth["rate_z0p2"] = sum(v["rate"] * m.evolution(np.array([0.2]), v).item() for m, v in parts)
+    tables = {
+        "events": {
+            "table": "events.csv",
+            "posteriors": "posteriors.h5",
+            "ifar_threshold_yr": max(0.2, settings.least_ifar_yr),
+        },
+        "injections": {"file": "injections.h5"},
+        "triggers": {"foreground": "foreground.h5", "background": "background.h5"},
+        "model": {role: reference.components[0][role] for role in DEFAULTS},
+    }
+    for name, keys in (extra or {}).items():
+        tables[name] = {**tables.get(name, {}), **keys}
+    write_text(folder / "truth.json", json.dumps(truth, indent=2))
+    write_text(folder / "analysis.toml", tomli_w.dumps(tables))
+    return truth

@@ -1,0 +1,55 @@
+"""The sources of a population that a mock search finds, and how many there are."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from flowpop.cosmology import Array
+from flowpop.data.samples import Samples
+from flowpop.emulators.quadrature import Proposal
+from flowpop.errors import InputError
+from flowpop.population.drawing import Coordinates, accept
+from flowpop.population.model import PopulationModel
+from flowpop.population.spins import MAX_SPIN
+from flowpop.simulation import detector
+
+# Typical ln z of a found source, as a polynomial in ln(chirp mass). It affects only the speed.
+_HORIZON = [-0.11, 1.25, -3.9]
+
+
+class FoundSignals:
+    """Drawn directly, since drawing every merger would waste a thousand for each one found."""
+
+    def __init__(
+        self, model: PopulationModel, values: Mapping[str, float], least_statistic: float
+    ) -> None:
+        self.model, self.values, self.least_snr = model, values, least_statistic**0.5
+        max_spin = MAX_SPIN if model.has_isotropic_spins else 1.0
+        self.proposal = Proposal.of({"horizon": _HORIZON, "max_spin": max_spin}, model.support)
+        for seed in range(5):
+            points = self.proposal.draw(2**14, seed)
+            weights = self._weights(points)
+            if not weights.sum() > 0:
+                raise InputError("The population has no source that the search could find.")
+            self.proposal = self.proposal.adapted(points, weights)
+
+    def _weights(self, points: Samples) -> Array:
+        best = detector.best_snr(points.coordinates, self.model.cosmology)
+        density = self.model.density(points.coordinates, self.values)[:, 0].numpy()
+        return density * detector.chance_above(self.least_snr, best) / points.prior
+
+    @cached_property
+    def volume(self) -> float:
+        """The true sensitive volume in Gpc³: finds a year at unit rate."""
+        return float(self._weights(self.proposal.draw(2**17, 0)).mean())
+
+    def draw(self, count: int, random: np.random.Generator) -> tuple[Coordinates, dict[str, Array]]:
+        """Sources, and their triggers."""
+
+        def propose(size: int) -> tuple[Coordinates, Array]:
+            points = self.proposal.place(random.random((7, size)))
+            return dict(points.coordinates), self._weights(points)
+
+        sources = accept(propose, count, random)
+        return sources, detector.observe(sources, self.least_snr, self.model.cosmology, random)
