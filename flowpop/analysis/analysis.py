@@ -97,14 +97,15 @@ class Analysis:
                     f"{path}: give p_astro in {catalog.source} or [triggers], not both."
                 )
             # Every other fault should show before the flows are trained.
-            cls(**arguments | {"all_candidates_real": True}, reference=stated)
+            trial: dict[str, Any] = {**arguments, "all_candidates_real": True}
+            cls(**trial, reference=stated)
             seed = config.inference.seed
             events, stored, fit = loading.assess_triggers(config, catalog, seed, device, progress)
             arguments |= {"events": events, "trigger_fit": fit}
         return cls(**arguments, reference=loading.agreed_reference(stated, stored, path))
 
     def replace(self, **changes: Any) -> "Analysis":
-        """A variation on this analysis. `inference` settings that are not given stay as they are."""
+        """A variation on this analysis. `inference` settings that are not given are kept."""
         if isinstance(changes.get("inference"), Mapping):
             changes["inference"] = {**dict(self.settings), **changes["inference"]}
         # The reference population stays what it was, whatever the model becomes.
@@ -132,7 +133,8 @@ class Analysis:
         redshift_max = self.redshift_max or injections.redshift_max
         if redshift_max > injections.redshift_max:
             raise InputError(
-                f"redshift_max is {redshift_max:g}, past the injections' {injections.redshift_max:g}."
+                f"redshift_max is {redshift_max:g}, past that of the injections, "
+                f"{injections.redshift_max:g}."
             )
         roles = {role: getattr(self, role) for role in DEFAULTS}
         support = Support(injections.mass_min, injections.mass_max, redshift_max)

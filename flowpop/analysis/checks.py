@@ -41,8 +41,9 @@ def check_p_astro(
     if len(lacking) == len(events):
         if threshold_yr < 1 and not all_real:
             raise InputError(
-                f"At IFAR > {threshold_yr:g} yr some candidates are noise, and there is no p_astro. "
-                "Give p_astro or [triggers], or state all_candidates_real = true under [events]."
+                f"At IFAR > {threshold_yr:g} yr some candidates are noise, yet there is no "
+                "p_astro. Give p_astro or [triggers], or state all_candidates_real = true under "
+                "[events]."
             )
     elif all_real:
         raise InputError("all_candidates_real = true contradicts the events' p_astro.")

@@ -23,8 +23,8 @@ class ModelSection(Section):
 
 
 class CosmologySection(Section):
-    hubble_constant: float = Field(Cosmology.hubble_constant, ge=10, le=500)
-    matter_density: float = Field(Cosmology.matter_density, gt=0, le=1)
+    hubble_constant: float = Field(default=Cosmology.hubble_constant, ge=10, le=500)
+    matter_density: float = Field(default=Cosmology.matter_density, gt=0, le=1)
 
 
 class Inference(Section):
@@ -33,9 +33,9 @@ class Inference(Section):
     selection: Literal["auto", "exact", "grid", "separable", "neural_vt", "neural_pdet"] = "auto"
     checkpoint: str | None = None
     sampler: Literal["smc", "multinest"] = "smc"
-    max_variance: float = Field(1.0, gt=0, allow_inf_nan=True)
-    seed: int = Field(1, ge=0, lt=2**31)
-    refinements: int = Field(2, ge=0, le=2)
+    max_variance: float = Field(default=1.0, gt=0, allow_inf_nan=True)
+    seed: int = Field(default=1, ge=0, lt=2**31)
+    refinements: int = Field(default=2, ge=0, le=2)
     smc: SMC = SMC()
     multinest: MultiNest = MultiNest()
     vt: VTSettings = VTSettings()

@@ -25,7 +25,7 @@ from flowpop.population.reference import Reference
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """`events` and `injections` are cut at one threshold; `campaign` is the injections before it."""
+    """`events` and `injections` are cut at one threshold; `campaign` is the uncut injections."""
 
     events: Sequence[Event]
     injections: Injections

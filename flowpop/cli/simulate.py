@@ -1,7 +1,7 @@
 """`flowpop simulate` and `flowpop demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,7 +9,7 @@ from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, repo
 from flowpop.cli.infer import run_and_show
 
 # Every step at a small size, with the mass model's edges fixed at their true values.
-_QUICK = {
+_QUICK: dict[str, dict[str, Any]] = {
     "triggers": {"flow": {"members": 4, "steps": 200, "batch": 256, "width": 16}},
     "priors": {"mmin": 5.0, "delta_m": 4.5, "mmax": 87.0, "mpp": 34.0, "sigpp": 4.0},
     "inference": {

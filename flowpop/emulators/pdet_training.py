@@ -7,6 +7,7 @@ g, the true p_det minimises  ∫ g p dθ − Σ_found g ln p / (total_generated 
 from collections.abc import Callable
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,9 +32,9 @@ _FEWEST_FOUND = 500
 
 
 class PDetSettings(Section):
-    steps: int = Field(1500, ge=1)
-    width: int = Field(32, ge=4, le=1024)
-    depth: int = Field(2, ge=1, le=16)
+    steps: int = Field(default=1500, ge=1)
+    width: int = Field(default=32, ge=4, le=1024)
+    depth: int = Field(default=2, ge=1, le=16)
 
 
 def train_pdet(
@@ -63,7 +64,7 @@ def train_pdet(
     ifar = np.full(len(found), np.inf) if injections.ifar_yr is None else injections.ifar_yr
     above = ifar[:, None] > np.array([0, *card["thresholds_yr"][1:]])
 
-    def on_device(values: Array) -> Tensor:
+    def on_device(values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
     found_features, features = (_features(one).to(device) for one in (found, points))
@@ -121,7 +122,7 @@ def _untrained(injections: Injections, settings: PDetSettings, seed: int) -> PDe
         ladder = lowest * 2.0 ** np.arange(1, 12)
         thresholds += [float(step) for step in ladder if (injections.ifar_yr > step).mean() > 0.25]
     support = Support(injections.mass_min, injections.mass_max, injections.redshift_max)
-    card = {
+    card: dict[str, Any] = {
         "support": vars(support),
         "with_spins": found.has_spins,
         "max_spin": float(max(found["a_1"].max(), found["a_2"].max())) if found.has_spins else None,

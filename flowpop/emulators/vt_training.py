@@ -30,10 +30,10 @@ _VARIANCE_WEIGHT = 0.02
 class VTSettings(Section):
     """`points` prior draws are labelled, and a quarter as many around the posterior."""
 
-    points: int = Field(100_000, ge=256, le=10_000_000)
-    steps: int = Field(4000, ge=1)
-    width: int = Field(96, ge=4, le=1024)
-    depth: int = Field(4, ge=1, le=16)
+    points: int = Field(default=100_000, ge=256, le=10_000_000)
+    steps: int = Field(default=4000, ge=1)
+    width: int = Field(default=96, ge=4, le=1024)
+    depth: int = Field(default=4, ge=1, le=16)
 
 
 @torch.no_grad()

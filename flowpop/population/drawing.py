@@ -37,7 +37,7 @@ def draw_sources(
     edges = np.array([np.linspace(low, high, _BINS + 1) for low, high in ends])
     edges[0] = np.geomspace(*ends[0], _BINS + 1)
 
-    def propose(size: int) -> tuple[Coordinates, Array, Array]:
+    def propose(size: int) -> tuple[Coordinates, Array, np.ndarray]:
         bins = random.integers(_BINS, size=(len(edges), size))
         widths = np.take_along_axis(np.diff(edges), bins, 1)
         points = np.take_along_axis(edges, bins, 1) + widths * random.random(bins.shape)

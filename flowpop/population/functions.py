@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ class _JointMass(_FromFunction):
         # m2 is integrated over the same pieces as m1, one at a time, and stops at m1.
         edges = torch.stack([floor, *breaks]).clamp(low, high).sort(0).values
         edges = torch.cat([edges, torch.full_like(edges[:1], high)])
-        for start, end in zip(edges[:-1], edges[1:], strict=True):
+        for start, end in pairwise(edges):
             span = (torch.minimum(firsts, end) - start).clamp(min=0)
             seconds = torch.minimum(start + span * domain.unit_nodes[:, None], firsts)
             inner = (shape(firsts, seconds) * domain.unit_weights[:, None]).sum(0)

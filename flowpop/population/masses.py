@@ -34,7 +34,7 @@ class PowerLawPeak(PairedMass):
     """
 
     name = "power_law_peak"
-    mass_edges = ("mmin", "mmax")
+    mass_edges: tuple[str, ...] = ("mmin", "mmax")
     limits = {**PairedMass.limits, "lam": _FRACTION, "sigpp": _POSITIVE}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:

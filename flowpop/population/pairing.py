@@ -33,7 +33,7 @@ class PairedMass(Component):
     primary_taper = ("mmin", "delta_m")
     secondary_taper = ("mmin", "delta_m")
     mass_edges: tuple[str, ...] = ("mmin",)
-    limits = {"delta_m": (0, math.inf)}  # noqa: RUF012
+    limits = {"delta_m": (0.0, math.inf)}  # noqa: RUF012
 
     @abstractmethod
     def primary(self, hyper: Hyper, support_max: float) -> Density:

@@ -54,7 +54,8 @@ class Result(Posterior):
     provenance: dict[str, Any]
 
     def __repr__(self) -> str:
-        return f"<Result of {len(self.events)} events: {self.certificate.status}, ln Z = {self.log_evidence:.2f}>"
+        status, count = self.certificate.status, len(self.events)
+        return f"<Result of {count} events: {status}, ln Z = {self.log_evidence:.2f}>"
 
     @property
     def sampled(self) -> list[str]:
@@ -62,7 +63,7 @@ class Result(Posterior):
 
     @property
     def posterior(self) -> pd.DataFrame:
-        """Equally weighted draws, with their exact `log_likelihood`, indexed by place in `draws`."""
+        """Equally weighted draws, with the exact `log_likelihood`, indexed as in `draws`."""
         columns = {**self.draws, "log_likelihood": self.diagnostics["log_likelihood"]}
         return pd.DataFrame(columns).iloc[equally_weighted(self.weights)]
 
@@ -123,19 +124,20 @@ class Result(Posterior):
                     raise InputError(f"{path} is not a flowpop result.")
                 if file.attrs["format_version"] > FORMAT_VERSION:
                     raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
-                groups = {
+                groups: dict[str, Any] = {
                     name: {key: v[()] for key, v in file[name].items()}
                     for name in (*_GROUPS, "events")
                 }
                 groups["events"]["name"] = file["events/name"].asstr()[()]
                 certificate = json.loads(file["certificate"][()])
+                numbers: dict[str, Any] = {name: float(file.attrs[name]) for name in _NUMBERS}
                 return cls(
                     weights=file["weights"][()],
                     certificate=Certificate(**certificate | {"notes": tuple(certificate["notes"])}),
                     events=pd.DataFrame(groups.pop("events")),
                     provenance=json.loads(file["provenance"][()]),
                     **groups,
-                    **{name: float(file.attrs[name]) for name in _NUMBERS},  # type: ignore[arg-type]
+                    **numbers,
                 )
         except (OSError, KeyError) as error:
             reason = "there is no such file" if not path.exists() else f"it is damaged ({error})"

@@ -1,15 +1,18 @@
 """Summaries of weighted draws."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from numpy.typing import ArrayLike
 
 from flowpop.cosmology import Array
 
 LEVELS = (0.05, 0.5, 0.95)
 
 
-def quantiles(values: Array, weights: Array, levels: ArrayLike = LEVELS) -> Array:
-    return np.quantile(values, levels, weights=weights, method="inverted_cdf")
+def quantiles(values: Array, weights: Array, levels: float | Sequence[float] = LEVELS) -> Array:
+    return np.quantile(values, np.array(levels), weights=weights, method="inverted_cdf").astype(
+        float
+    )
 
 
 def _resample(weights: Array, count: int) -> np.ndarray:

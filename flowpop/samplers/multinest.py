@@ -36,10 +36,10 @@ _SEEDS = 30_000  # The range of MultiNest's generator.
 class MultiNest(Section):
     """`tolerance` is on ln Z. A lower `efficiency` gives wider, safer ellipsoids."""
 
-    live_points: int = Field(2048, ge=50, le=100_000)
-    tolerance: float = Field(0.25, gt=0, le=10)
-    efficiency: float = Field(0.3, gt=0, le=1)
-    max_calls: int = Field(20_000_000, ge=1)
+    live_points: int = Field(default=2048, ge=50, le=100_000)
+    tolerance: float = Field(default=0.25, gt=0, le=10)
+    efficiency: float = Field(default=0.3, gt=0, le=1)
+    max_calls: int = Field(default=20_000_000, ge=1)
 
     def require(self) -> None:
         """Raise an `InputError` that says what to install, if MultiNest cannot run."""

@@ -16,7 +16,7 @@ _POWER = 0.6
 
 @torch.no_grad()
 def scout(log_likelihood: LogLikelihood, prior_points: Tensor) -> Tensor:
-    """Likely points of a Gaussian that is refitted to clipped importance weights, round by round."""
+    """Likely points of a Gaussian, refitted round by round to clipped importance weights."""
     generator = torch.Generator().manual_seed(0)
     points = torch.special.ndtri(prior_points.cpu().clamp(1e-9, 1 - 1e-9))
     log_ratio, found = torch.zeros(len(points), dtype=points.dtype), []

@@ -44,9 +44,9 @@ _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1}
 class SMC(Section):
     """`particles` points are returned. A stage that needs over `max_steps` ends the run early."""
 
-    particles: int = Field(3000, ge=100, le=1_000_000)
+    particles: int = Field(default=3000, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
-    max_steps: int = Field(600, ge=1)
+    max_steps: int = Field(default=600, ge=1)
 
     def sample(self, problem: Problem) -> Draws:
         return on_all_ranks(problem, partial(self._sample, problem))

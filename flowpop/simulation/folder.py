@@ -69,7 +69,7 @@ def write_run(
     parts = settings.populations(reference)
     truth = dict(parts[0][1]) if len(parts) == 1 else {"rate": sum(v["rate"] for _, v in parts)}
     truth["rate_z0p2"] = sum(v["rate"] * m.evolution(np.array([0.2]), v).item() for m, v in parts)
-    tables = {
+    tables: dict[str, dict[str, Any]] = {
         "events": {
             "table": "events.csv",
             "posteriors": "posteriors.h5",

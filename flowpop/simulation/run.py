@@ -36,12 +36,12 @@ _MAX_SAMPLES = 200_000_000
 class RunSettings(Section):
     """`injections` is about how many are found. Candidates are kept down to `least_ifar_yr`."""
 
-    years: float = Field(0.91, gt=0, le=100)
-    injections: int = Field(100_000, ge=1000, le=20_000_000)
-    background_triggers: int = Field(60_000, ge=1000, le=20_000_000)
-    samples: int = Field(2000, ge=10, le=100_000)
-    least_ifar_yr: float = Field(0.02, ge=0.01, le=1000)
-    mass_max: float = Field(100.0, ge=100, le=1000)
+    years: float = Field(default=0.91, gt=0, le=100)
+    injections: int = Field(default=100_000, ge=1000, le=20_000_000)
+    background_triggers: int = Field(default=60_000, ge=1000, le=20_000_000)
+    samples: int = Field(default=2000, ge=10, le=100_000)
+    least_ifar_yr: float = Field(default=0.02, ge=0.01, le=1000)
+    mass_max: float = Field(default=100.0, ge=100, le=1000)
 
     @property
     def support(self) -> Support:

@@ -24,11 +24,13 @@ def noise_advice(
         worst = ", ".join(names[index] for index in by_event.argsort(descending=True)[:3])
         remedy = f"More posterior samples would help, above all for {worst}."
     finding = (
-        f"{noisy_fraction:.0%} of the posterior is close to the variance limit, so the limit shapes the answer."
+        f"{noisy_fraction:.0%} of the posterior is close to the variance limit, so the limit "
+        "shapes the answer."
         if anything_kept
         else "No draw is within the variance limit, so the draws shown are not a posterior."
     )
-    return f"{finding} The events add {events:.2g} to the variance and the selection {selection:.2g}. {remedy}"
+    shares = f"The events add {events:.2g} to the variance and the selection {selection:.2g}."
+    return f"{finding} {shares} {remedy}"
 
 
 def under_sampled(
@@ -41,6 +43,6 @@ def under_sampled(
         return ()
     listed = ", ".join(name for name, flag in zip(names, flagged, strict=True) if flag)
     return (
-        f"These marginal events have under {_FEWEST_EFFECTIVE_SAMPLES} effective samples inside the "
-        f"inferred population, so their p_astro under it is rough: {listed}.",
+        f"These marginal events have under {_FEWEST_EFFECTIVE_SAMPLES} effective samples inside "
+        f"the inferred population, so their p_astro under it is rough: {listed}.",
     )

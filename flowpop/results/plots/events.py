@@ -22,15 +22,20 @@ def reweighted_events(result: Result) -> Figure:
         *np.stack([before, after, gaps], axis=2).reshape(2, -1), color="#bbbbbb", lw=0.6, zorder=0
     )
     panel.scatter(
-        *before, s=18, facecolors="white", edgecolors=GREY, label="parameter-estimation prior"
+        before[0],
+        before[1],
+        s=18,
+        facecolors="white",
+        edgecolors=GREY,
+        label="parameter-estimation prior",
     )
     ifar = np.log10(events["ifar_yr"].clip(1e-3, 1e3))
     label = "reweighted to the population"
     if ifar.notna().all():
-        points = panel.scatter(*after, s=36, marker="^", c=ifar, label=label)
+        points = panel.scatter(after[0], after[1], s=36, marker="^", c=ifar, label=label)
         figure.colorbar(points, label="log₁₀ IFAR [yr]", extend="max")
     else:
-        panel.scatter(*after, s=36, marker="^", color=COLOURS[0], label=label)
+        panel.scatter(after[0], after[1], s=36, marker="^", color=COLOURS[0], label=label)
     panel.set(xlabel="q", ylabel="z")
     panel.legend(frameon=False, loc="upper left")
     return figure

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -135,7 +136,7 @@ def _label_cells(canvas: Axes, names: Sequence[str], low: Array, width: Array) -
                 if index:
                     up[count - 1 - index + _CELL * place] = f"{tick:.4g}"
         label, middle = plain(symbol(name)), _CELL / 2
-        style = {
+        style: dict[str, Any] = {
             "textcoords": "offset points",
             "ha": "center",
             "va": "center",
