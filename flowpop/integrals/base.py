@@ -103,6 +103,8 @@ class Integrand:
             )
         weights = self.model.measure(samples.coordinates) * samples.weight / samples.prior
         rows = np.flatnonzero(weights)
+        # In order of the lighter mass, whole runs of samples lie above a model's taper.
+        rows = rows[np.argsort(samples["mass_2_source"][rows], kind="stable")]
         return rows, weights[rows]
 
     def __len__(self) -> int:

@@ -1,20 +1,20 @@
 """Sums for models A(m1) · B(m2) · C(z), at a cost that does not grow with the samples.
 
-Each set is projected once onto its own few nodes along each axis. An evaluation is then the model
-at the nodes and a small matrix product per set, done together for sets of similar size.
+Each set is projected once onto its own few nodes along each axis, and compressed. An evaluation is
+then the model at the nodes and a small matrix product per set.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.sparse import csc_array
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from flowpop.cosmology import Array
 from flowpop.integrals.base import Finish, Integrals, Integrand, cast, in_batches, working_elements
+from flowpop.integrals.compression import Compressed, compress, projected_sums
+from flowpop.integrals.contraction import Contraction
 from flowpop.integrals.nodes import Axis, cubic_stencil, tabulate
 from flowpop.integrals.placement import Guide, place_nodes, rough_sums
 from flowpop.population.domain import Domain
@@ -27,33 +27,13 @@ _MOST_NODES = (192, 96, 20)
 _PIECES = 8
 _RESOLUTION = 0.003
 _SAMPLES_PER_PASS = 2**17
-
-# Costs in multiply-adds, from profiles on a CPU: one element of a temporary, and one kernel launch.
-_ELEMENT = 20
-_LAUNCH = 4e6
-_LARGEST_GROUP = 32
+_VARIANCE_TOLERANCE = 0.01
 
 
 def factorises(model: PopulationModel, hyper: Hyper) -> bool:
     """Whether the grid can take this model."""
     factors = model.factors(hyper, Domain(model.support))
     return all(factor.axes in [(axis,) for axis in _AXES] for factor in factors)
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Each set's nodes along each axis, and its weights (sets, m1 nodes, m2 nodes × z nodes)."""
-
-    nodes: list[Tensor]
-    weights: Tensor
-    squared_weights: Tensor
-
-    def contract(self, tables: Sequence[Tensor]) -> Tensor:
-        """Σw and Σw², (2, sets, batch)."""
-        first, second, redshift = map(embedding, self.nodes, tables)
-        pairs = (second[:, :, None] * redshift[:, None]).flatten(1, 2)
-        sums = (self.weights @ pairs * first).sum(1)
-        return torch.stack([sums, (self.squared_weights @ pairs.square() * first.square()).sum(1)])
 
 
 class Grid:
@@ -79,51 +59,31 @@ class Grid:
         on_host = Domain(self.model.support, torch.float32, resolution=self.domain.resolution)
         candidates = [on_host.tensor(axis.nodes)[:, None] for axis in axes]
         whole = self._tables(guide.hyper, on_host, candidates)
-        tables = {n: [table[:, ::n].contiguous().numpy() for table in whole] for n in (1, 3)}
-        most = [int(refinement * count) for count in _MOST_NODES]
-        nodes, projections, owners = [], [], []
-        for index, tolerance in enumerate(integrand.tolerances / refinement**2):
+        # An event is narrow, and a third of the guide shows enough of what it will meet.
+        guides = {
+            wide: ([t[:, ::n].contiguous().numpy() for t in whole], n * guide.importance[::n])
+            for wide, n in ((True, 1), (False, 3))
+        }
+        values, squares, owners = [], [], []
+        for index, wide in enumerate(integrand.wide):
             rows = integrand.rows(index)
             positions = [axis.position(integrand.coordinates[axis.name][rows]) for axis in axes]
-            pieces = _pieces(positions, integrand.weights[rows], integrand.wide[index])
-            # An event is narrow, and a third of the guide shows enough of what it will meet.
-            stride = 1 if integrand.wide[index] else 3
-            own, importance = tables[stride], stride * guide.importance[::stride]
-            totals = np.sum([rough_sums(*piece, own) for piece in pieces], axis=0)
-            for piece in pieces:
-                nodes.append(place_nodes(*piece, own, totals, importance, tolerance, most))
-                projections.append(_project(*piece, nodes[-1]))
-                owners.append(index)
-        used = [np.unique(np.concatenate(chosen)) for chosen in zip(*nodes, strict=True)]
+            pieces = _pieces(positions, integrand.weights[rows], wide)
+            own = _reduce(pieces, *guides[wide], integrand.tolerances[index], refinement)
+            values += own[0]
+            squares += own[1]
+            owners += [index] * len(pieces)
+        used = [np.unique(np.concatenate([piece.nodes[n] for piece in values])) for n in range(3)]
         self.nodes = [
             column[rows].to(device) for column, rows in zip(candidates, used, strict=True)
         ]
-        nodes = [list(map(np.searchsorted, used, chosen)) for chosen in nodes]
-        shapes = np.array([projection.shape[1:] for projection in projections])
-        members = _group_by_shape(shapes, 1 if device.type == "cuda" else batch)
-        self.groups = [
-            self._stack([nodes[n] for n in group], [projections[n] for n in group])
-            for group in members
-        ]
-        self.owners = torch.tensor(np.array(owners)[np.concatenate(members)], device=device)
-        self.set_count = len(integrand)
-        self.finish = Finish(integrand, device)
-        largest = max(len(group.weights) * max(group.weights.shape[1:]) for group in self.groups)
-        self.batch = max(128, working_elements(device, 2**19) // largest // 16 * 16)
-
-    def _stack(
-        self, nodes: Sequence[list[np.ndarray]], projections: Sequence[np.ndarray]
-    ) -> _Group:
-        shape = np.max([projection.shape for projection in projections], axis=0)
-        padded = np.stack(
-            [np.pad(p, [(0, n) for n in shape - p.shape]) for p in projections], axis=1
+        self.sums, self.squares = (
+            Contraction(part, owners, used, self.domain, 1 if device.type == "cuda" else batch)
+            for part in (values, squares)
         )
-        indices = [
-            np.stack([np.pad(one, (0, size - len(one)), "edge") for one in along])
-            for along, size in zip(zip(*nodes, strict=True), shape[1:], strict=True)
-        ]
-        on_device = [torch.tensor(index, device=self.domain.device) for index in indices]
-        return _Group(on_device, *self.domain.tensor(padded).flatten(3))
+        self.finish = Finish(integrand, device)
+        widest = max(self.sums.widest, self.squares.widest)
+        self.batch = max(128, working_elements(device, 2**20) // widest // 16 * 16)
 
     def _tables(self, hyper: Hyper, domain: Domain, nodes: Sequence[Tensor]) -> list[Tensor]:
         factors = self.model.factors(cast(hyper, torch.float32), domain)
@@ -135,9 +95,39 @@ class Grid:
 
     def _evaluate(self, hyper: Hyper) -> Integrals:
         tables = self._tables(hyper, self.domain, self.nodes)
-        sums = torch.cat([group.contract(tables) for group in self.groups], dim=1)
-        totals = sums.new_zeros(2, self.set_count, sums.shape[2])
-        return self.finish(*totals.index_add_(1, self.owners, sums))
+        return self.finish(self.sums(tables), self.squares([table.square() for table in tables]))
+
+
+def _reduce(
+    pieces: Sequence[tuple[list[Array], Array]],
+    tables: Sequence[np.ndarray],
+    importance: Array,
+    tolerance: float,
+    refinement: float,
+) -> list[list[Compressed]]:
+    """The pieces of one set, ready to give Σw and to give Σw²."""
+    most = [int(refinement * count) for count in _MOST_NODES]
+    totals = np.sum([rough_sums(*piece, tables) for piece in pieces], axis=0)
+    tolerance /= refinement**2
+    nodes = [place_nodes(*piece, tables, totals, importance, tolerance, most) for piece in pieces]
+    projections = [_project(*piece, own) for piece, own in zip(pieces, nodes, strict=True)]
+    reduced = []
+    for power, allowed in ((1, tolerance / 3), (2, _VARIANCE_TOLERANCE / refinement**2)):
+        parts = [
+            (
+                weights[power - 1],
+                [t[rows].astype(float) ** power for t, rows in zip(tables, own, strict=True)],
+            )
+            for weights, own in zip(projections, nodes, strict=True)
+        ]
+        totals = np.sum([projected_sums(*part) for part in parts], axis=0)
+        reduced.append(
+            [
+                compress(own, *part, totals, importance, allowed)
+                for own, part in zip(nodes, parts, strict=True)
+            ]
+        )
+    return reduced
 
 
 def _pieces(positions: list[Array], weights: Array, wide: bool) -> list[tuple[list[Array], Array]]:
@@ -171,24 +161,4 @@ def _project(positions: Sequence[Array], weights: Array, nodes: Sequence[np.ndar
                 layers, layer + (power - 1) * depth, deep * weights[part, None] ** power, 1
             )
         projected += spread @ layers
-    return projected.reshape(height, width, 2, depth).transpose(2, 0, 1, 3).astype(np.float32)
-
-
-def _group_by_shape(shapes: np.ndarray, batch: int) -> list[np.ndarray]:
-    """The cheapest split into groups, each padded to its largest shape and launched once."""
-    order = np.lexsort([shapes[:, 0], np.log2(shapes[:, 1] * shapes[:, 2]) * 2 // 1])
-    # One point is limited by memory traffic, which costs as much as a few dozen multiply-adds.
-    launch = _LAUNCH / max(batch, 32)
-    best, previous = np.zeros(len(order) + 1), np.zeros(len(order) + 1, dtype=int)
-    for stop in range(1, len(order) + 1):
-        tail = shapes[order[max(stop - _LARGEST_GROUP, 0) : stop][::-1]]
-        height, width, depth = np.maximum.accumulate(tail).T
-        sizes, pairs = np.arange(1, len(tail) + 1), width * depth
-        cost = sizes * (2 * height * pairs + _ELEMENT * (6 * height + 2 * pairs)) + launch
-        total = best[stop - sizes] + cost
-        best[stop], previous[stop] = total.min(), stop - sizes[total.argmin()]
-    groups, stop = [], len(order)
-    while stop:
-        groups.append(order[previous[stop] : stop])
-        stop = previous[stop]
-    return groups
+    return projected.reshape(height, width, 2, depth).transpose(2, 0, 1, 3)

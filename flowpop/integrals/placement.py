@@ -16,7 +16,7 @@ from flowpop.integrals.nodes import cubic_stencil
 from flowpop.population.priors import Hyper
 
 # An error past this is in a sum that the draw has all but emptied, which no sampler will visit.
-_LARGEST_ERROR = 0.25
+LARGEST_ERROR = 0.25
 _MAX_SAMPLES = 4000
 
 
@@ -108,7 +108,7 @@ def _worst_intervals(
     membership = (interval == np.arange(len(nodes) - 1)[:, None]).astype(np.float32)
     errors = np.nan_to_num(membership @ errors)
     # Scaled down together, an emptied sum's errors still point at the right intervals.
-    errors /= np.maximum(np.abs(errors).sum(0) / _LARGEST_ERROR, 1)
+    errors /= np.maximum(np.abs(errors).sum(0) / LARGEST_ERROR, 1)
     harm = np.square(errors) @ importance * (np.diff(nodes) > 1)
     if not harm.any() or max(harm.sum(), np.square(errors.sum(0)) @ importance) < tolerance**2:
         return nodes[:0]

@@ -13,7 +13,14 @@ from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain, Support
 from flowpop.population.pairing import PIVOT, PairedMass, Pairing, resolved_taper
 from flowpop.population.priors import Fixed, Hyper, LogUniform, Normal, Prior, Uniform
-from flowpop.population.shapes import Density, at_most, power_integral, power_law, truncated_normal
+from flowpop.population.shapes import (
+    LOG2_E,
+    Density,
+    at_most,
+    power_integral,
+    power_law,
+    truncated_normal,
+)
 
 _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
@@ -171,8 +178,8 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         ]
 
         def density(mass: Tensor) -> Tensor:
-            log_mass = mass.log() - log_knee
-            law = torch.addcmul(below * log_mass, bend, log_mass.clamp(min=0)).exp()
+            log_mass = mass.log2() - log_knee * LOG2_E
+            law = torch.addcmul(below * log_mass, bend, log_mass.clamp(min=0)).exp2()
             total = law * at_most(mass, high) * height
             for peak, share in zip(peaks, shares, strict=True):
                 total = torch.addcmul(total, peak(mass), share)

@@ -78,13 +78,13 @@ class Pairing:
         self.log_top = torch.log((low + self.width) / PIVOT)
 
     def weight(self, beta: Tensor, mass: Tensor) -> Tensor:
-        return torch.exp(beta * torch.log(mass / PIVOT)) * self.rise(mass)
+        return torch.exp2(beta * torch.log2(mass / PIVOT)) * self.rise(mass)
 
     def within_taper(self, beta: Tensor) -> Density:
         """The part below the taper's top, read from a table."""
         domain, low, width = self.domain, self.low, self.width
         centroids = torch.addcmul(low / PIVOT, width / PIVOT, domain.taper_centroids)
-        cells = torch.exp(beta * centroids.log()) * domain.taper_areas * width
+        cells = torch.exp2(beta * centroids.log2()) * domain.taper_areas * width
         before = torch.nn.functional.pad(cells[:-1].cumsum(0), (0, 0, 1, 0))
         cells_per_mass = len(cells) / width
 

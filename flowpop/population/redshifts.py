@@ -21,7 +21,7 @@ class PowerLawRedshift(Component):
         return {"lamb": Uniform(-10, 10)}
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        return [Factor(("redshift",), lambda z: torch.exp(hyper["lamb"] * z.log1p()))]
+        return [Factor(("redshift",), lambda z: torch.exp2(hyper["lamb"] * (1 + z).log2()))]
 
 
 class MadauDickinson(Component):

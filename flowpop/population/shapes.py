@@ -12,9 +12,13 @@ from torch import Tensor
 Density = Callable[[Tensor], Tensor]
 
 
-def floored_exp(exponent: Tensor) -> Tensor:
-    """exp, held above underflow, where vector libraries leave their fast path."""
-    return exponent.clamp(min=-600 if exponent.dtype == torch.float64 else -60).exp()
+LOG2_E = 1 / math.log(2)
+"""Inner loops raise 2 to a power, which torch does up to three times as fast as e."""
+
+
+def floored_exp2(exponent: Tensor) -> Tensor:
+    """2^exponent, held above underflow, where vector libraries leave their fast path."""
+    return exponent.clamp(min=-860 if exponent.dtype == torch.float64 else -86).exp2()
 
 
 def power_integral(slope: Tensor, log_range: Tensor) -> Tensor:
@@ -30,7 +34,8 @@ def power_law(slope: Tensor, low: Tensor, high: Tensor) -> Density:
     """x^slope, normalised on [low, high] and zero above it. Callers cut or taper it below."""
     log_low = low.log()
     offset = -(slope + 1) * log_low - power_integral(slope, high.log() - log_low).log()
-    return lambda x: torch.addcmul(offset, slope, x.log()).exp() * at_most(x, high)
+    offset = offset * LOG2_E
+    return lambda x: torch.addcmul(offset, slope, x.log2()).exp2() * at_most(x, high)
 
 
 def at_most(x: Tensor, edge: Tensor | float) -> Tensor:
@@ -48,11 +53,11 @@ def truncated_normal(
     # Reflect into the left tail, where ln Φ keeps its precision.
     near, far = torch.special.log_ndtr(torch.stack([upper.minimum(-lower), lower.minimum(-upper)]))
     offset = precision.log() - near - torch.log1p(-(far - near).exp()) - 0.5 * math.log(2 * math.pi)
-    shift = -mean * precision
+    shift, offset = -mean * precision, offset * LOG2_E
 
     def density(x: Tensor) -> Tensor:
         score = torch.addcmul(shift, x, precision)
-        return floored_exp(torch.addcmul(offset, score, score, value=-0.5))
+        return floored_exp2(torch.addcmul(offset, score, score, value=-0.5 * LOG2_E))
 
     return density
 
@@ -68,11 +73,15 @@ def level_above(top: Tensor, function: Density) -> Density:
 
     def shortened(x: Tensor) -> Tensor:
         # Elsewhere, a shape that depends on values costs more than it saves.
-        if x.device.type != "cpu" or x.ndim != 2 or x.shape[1] != 1 or len(x) < 1024:
+        if x.device.type != "cpu" or x.ndim != 2 or x.shape[1] != 1 or len(x) * len(top) < 2**14:
             return function(x)
         highest = 1.001 * top.detach().max()
         rows = (x[:, 0] < highest).nonzero()[:, 0]
+        if len(rows) > 0.8 * len(x):
+            return function(x)
         values = function(torch.cat([x[rows], highest.view(1, 1)]))
+        if not len(rows):
+            return values.expand(len(x), -1)
         index = torch.full((len(x),), len(rows)).index_copy_(0, rows, torch.arange(len(rows)))
         return values.index_select(0, index)
 

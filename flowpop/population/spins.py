@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain, Support
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import Density, at_most, floored_exp, truncated_normal
+from flowpop.population.shapes import LOG2_E, Density, at_most, floored_exp2, truncated_normal
 
 MAX_SPIN = 0.998
 
@@ -35,12 +35,12 @@ def _default_factors(magnitude: Density, mean: Tensor, hyper: Hyper) -> list[Fac
 
     # The product of two normals is one exponential, quadratic in the cosines.
     summit = share * truncated_normal(mean, width, -1.0, 1.0)(mean).square()
-    curvature = -0.5 / width.square()
+    curvature = -0.5 * LOG2_E / width.square()
     coefficients = torch.stack([curvature, -2 * mean * curvature, 2 * mean.square() * curvature])
 
     def tilts(first: Tensor, second: Tensor) -> Tensor:
         powers = torch.cat([first.square() + second.square(), first + second, first**0], dim=1)
-        return torch.addcmul((1 - share) / 4, summit, floored_exp(powers @ coefficients))
+        return torch.addcmul((1 - share) / 4, summit, floored_exp2(powers @ coefficients))
 
     return [
         Factor(("a_1",), magnitude),
@@ -77,11 +77,11 @@ class DefaultGWTC3(Component):
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         alpha, beta = _beta_shapes(hyper)
         offset = (alpha + beta).lgamma() - alpha.lgamma() - beta.lgamma()
-        coefficients = torch.stack([alpha - 1, beta - 1, offset])
+        coefficients = LOG2_E * torch.stack([alpha - 1, beta - 1, offset])
 
         def magnitude(spin: Tensor) -> Tensor:
             logs = torch.cat([spin, 1 - spin], dim=1).clamp(min=1e-10).log()
-            return floored_exp(torch.cat([logs, spin**0], dim=1) @ coefficients)
+            return floored_exp2(torch.cat([logs, spin**0], dim=1) @ coefficients)
 
         return _default_factors(magnitude, torch.ones_like(alpha), hyper)
 
