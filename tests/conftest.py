@@ -1,8 +1,13 @@
 import os
 from pathlib import Path
 
+import mocks
 import pytest
 import torch
+
+import flowpop
+from flowpop.devices import resolve_device
+from flowpop.simulation.run import O3_LIKE, simulate_catalog, simulate_search
 
 
 def pytest_addoption(parser):
@@ -18,8 +23,6 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def device(request):
-    from flowpop.devices import resolve_device
-
     return resolve_device(request.config.getoption("--device"))
 
 
@@ -37,3 +40,39 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOWPOP_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def search():
+    return simulate_search(mocks.SMALL, seed=3)
+
+
+@pytest.fixture(scope="session")
+def catalog():
+    return simulate_catalog(O3_LIKE, mocks.SMALL, seed=3)
+
+
+@pytest.fixture(scope="session")
+def analysis(search, catalog, device):
+    """A small simulated run with marginal events and four free parameters."""
+    return flowpop.Analysis(
+        mocks.with_true_p_astro(catalog),
+        search.injections,
+        priors=mocks.PRIORS,
+        reference=mocks.SMALL.reference,
+        inference={"smc": {"particles": 600}, "vt": mocks.SMALL_VT, "pdet": {"steps": 500}},
+        device=device,
+    )
+
+
+@pytest.fixture(scope="session")
+def result(analysis):
+    return analysis.run()
+
+
+@pytest.fixture(scope="session")
+def simulated_folder(tmp_path_factory, catalog):
+    """That run as files. `quick.toml` takes p_astro from a table, `analysis.toml` from triggers."""
+    folder = tmp_path_factory.mktemp("run")
+    mocks.write_small_run(folder, catalog)
+    return folder

@@ -12,17 +12,18 @@ import pandas as pd
 
 from flowpop.analysis import loading
 from flowpop.analysis.accuracy import Accuracy, measure_accuracy
-from flowpop.analysis.checks import check_events, check_p_astro
+from flowpop.analysis.checks import check_events, check_p_astro, require_ifars
 from flowpop.analysis.config import Inference
 from flowpop.analysis.inference import infer
 from flowpop.analysis.paths import FastPath
 from flowpop.analysis.recording import record
 from flowpop.analysis.sampling import problem
-from flowpop.analysis.selection import choose_path, new_vt
+from flowpop.analysis.selection import choose_path, new_pdet, new_vt
 from flowpop.analysis.study import Study
 from flowpop.cosmology import Cosmology
 from flowpop.data.samples import Event, Injections
 from flowpop.devices import Device, resolve_device
+from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.vt import VTEmulator
 from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood
@@ -87,6 +88,8 @@ class Analysis:
         path, device = Path(path), resolve_device(device)
         config = loading.read_configuration(path, seed, ifar_threshold_yr)
         arguments, catalog = loading.read_inputs(config, path)
+        if ifar_threshold_yr is not None:
+            require_ifars(catalog.events)
         arguments |= {"device": device, "progress": progress}
         stated = loading.stated_reference(config, path)
         if config.triggers is None:
@@ -108,6 +111,8 @@ class Analysis:
         """A variation on this analysis. `inference` settings that are not given are kept."""
         if isinstance(changes.get("inference"), Mapping):
             changes["inference"] = {**dict(self.settings), **changes["inference"]}
+        if "ifar_threshold_yr" in changes and "events" not in changes:
+            self._require_recut(changes["ifar_threshold_yr"])
         # The reference population stays what it was, whatever the model becomes.
         changes.setdefault("reference", self.study.reference)
         origin = {
@@ -115,6 +120,18 @@ class Analysis:
             "changed": sorted({*self.origin.get("changed", ()), *changes} - {"reference"}),
         }
         return dataclasses.replace(self, **{"origin": origin, **changes})
+
+    def _require_recut(self, threshold_yr: float | None) -> None:
+        """Refuse a threshold that would move the injections' cut but not the events'."""
+        own = self.study.injections.ifar_threshold_yr
+        threshold_yr = threshold_yr or self.injections.ifar_threshold_yr
+        if threshold_yr != own:
+            require_ifars(self.events)
+        if threshold_yr < own and "file" in self.origin:
+            raise InputError(
+                f"The events were read at IFAR > {own:g} yr. For {threshold_yr:g} yr, read them "
+                "again: Analysis.from_toml(path, ifar_threshold_yr=...)."
+            )
 
     @cached_property
     def settings(self) -> Inference:
@@ -142,6 +159,7 @@ class Analysis:
             **roles, support=support, cosmology=self.cosmology, folder=self.folder
         )
         prior = model.prior(self.priors)
+        model.require_defined(prior.sample(192))
         reference = self.reference
         if isinstance(reference, Mapping):
             reference = Reference.from_spec(reference, "reference", roles)
@@ -182,16 +200,14 @@ class Analysis:
         """A new VT emulator for this model, prior box and campaign."""
         return new_vt(self.study, self.settings, state_file, self.progress)
 
+    def train_pdet(self, state_file: Path | None = None) -> PDetEmulator:
+        """A new p_det emulator for this campaign."""
+        return new_pdet(self.study, self.settings, state_file, self.progress)
+
     def sweep(
         self, thresholds_yr: Sequence[float], state_dir: str | Path | None = None
     ) -> list[Result]:
         """A result at each threshold. They share one reading of the data and one set of p_astro."""
-        if any(event.ifar_yr is None for event in self.events):
-            raise InputError(
-                "A sweep needs every event's ifar_yr, to cut events and injections alike."
-            )
-        if min(thresholds_yr) < self.study.injections.ifar_threshold_yr:
-            raise InputError("A sweep cannot go below the analysis's own threshold.")
         variations = [self.replace(ifar_threshold_yr=threshold) for threshold in thresholds_yr]
         return [
             one.run(state_dir and Path(state_dir) / f"{one.ifar_threshold_yr:g}")

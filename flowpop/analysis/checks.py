@@ -34,6 +34,14 @@ def check_events(events: Sequence[Event], injections: Injections) -> None:
         )
 
 
+def require_ifars(events: Sequence[Event]) -> None:
+    if lacking := [event.name for event in events if event.ifar_yr is None]:
+        raise InputError(
+            "Another threshold must cut events and injections alike, but there is no ifar_yr for "
+            f"{listing(lacking)}."
+        )
+
+
 def check_p_astro(
     events: Sequence[Event], threshold_yr: float, *, has_reference: bool, all_real: bool
 ) -> None:

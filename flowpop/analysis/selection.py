@@ -59,22 +59,26 @@ def _pdet(study: Study, inference: Inference, progress: Progress) -> PDetEmulato
     def check(emulator: PDetEmulator) -> None:
         emulator.require_match(study.campaign, study.injections.ifar_threshold_yr)
 
-    def train(state: Path) -> PDetEmulator:
-        return train_pdet(
-            study.campaign,
-            inference.pdet,
-            device=study.device,
-            seed=inference.seed,
-            state_file=state,
-            progress=progress,
-        )
-
     campaign = study.campaign.fingerprint()
     pdet = find(PDetEmulator, "pdet", campaign, check, inference.checkpoint, study.folder)
     if pdet is None:
-        pdet = _kept(cache_path("pdet", campaign, fingerprint(inference.pdet.model_dump())), train)
+        path = cache_path("pdet", campaign, fingerprint(inference.pdet.model_dump()))
+        pdet = _kept(path, lambda state: new_pdet(study, inference, state, progress))
         check(pdet)
     return pdet
+
+
+def new_pdet(
+    study: Study, inference: Inference, state_file: Path | None, progress: Progress
+) -> PDetEmulator:
+    return train_pdet(
+        study.campaign,
+        inference.pdet,
+        device=study.device,
+        seed=inference.seed,
+        state_file=state_file,
+        progress=progress,
+    )
 
 
 def new_vt(

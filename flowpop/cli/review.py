@@ -56,12 +56,15 @@ def influence(
     with reporting() as progress:
         require_writable(out, overwrite=overwrite)
         finished = Result.load(result)
-        seed, cut = (
-            finished.provenance["inference"]["seed"],
-            finished.provenance["ifar_threshold_yr"],
-        )
+        seed = finished.provenance["inference"]["seed"]
+        # A sweep's results are at other thresholds than the file's.
+        cut = finished.provenance["ifar_threshold_yr"]
         analysis = Analysis.from_toml(
-            configuration, device, seed=seed, ifar_threshold_yr=cut, progress=progress
+            configuration,
+            device,
+            seed=seed,
+            ifar_threshold_yr=cut if finished.events["ifar_yr"].notna().all() else None,
+            progress=progress,
         )
         table = analysis.influence(finished, rerun=rerun)
         write_table(table, out)

@@ -23,6 +23,8 @@ _TEXT = ("name", "commonname", "reference", "posterior", "pe_prior")
 _NUMBER = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity|nan)"
 _COMMA_NUMBER = r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--")
+# A spreadsheet's error values start with # too, but their rows are data.
+_COMMENT = r"\s*#(?!N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)"
 # What starts a formula, a comment or this escape itself.
 _ESCAPED = r"([=+\-@#'\t\r])"
 
@@ -118,7 +120,7 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
+    return bool(re.match(_COMMENT, line))
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -14,12 +14,15 @@ from torch.nn.functional import softplus
 from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections
 from flowpop.emulators.library import locate
+from flowpop.emulators.pdet_selection import ensemble_mean, quadrature_sets
 from flowpop.errors import InputError
+from flowpop.integrals.base import Integrand
+from flowpop.integrals.exact import Exact
 from flowpop.learning.mlp import MLP
 from flowpop.learning.storage import load_tensors, save_tensors
 from flowpop.population.domain import Support
 from flowpop.population.drawing import Coordinates, draw_sources
-from flowpop.population.model import PopulationModel, Values
+from flowpop.population.model import PopulationModel, Values, as_hyper
 
 MEMBERS = 4
 
@@ -129,6 +132,14 @@ class PDetEmulator:
                     f"{name} is outside [{low:g}, {high:g}], where {self.source} holds."
                 )
         return columns
+
+    def vt(
+        self, model: PopulationModel, values: Values, ifar_threshold_yr: float | None = None
+    ) -> Tensor:
+        """VT in Gpc³ yr at each point of `values`, with no injections at hand."""
+        hyper = as_hyper(values)
+        integrand = Integrand(model, quadrature_sets(self, model, hyper, ifar_threshold_yr))
+        return ensemble_mean(Exact(integrand, torch.device("cpu")))(hyper).log_value[:, 0].exp()
 
     def draw_detected(
         self,

@@ -1,24 +1,26 @@
 """VT for any model from the p_det emulator, by quadrature through the ordinary evaluators."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from flowpop.data.samples import Samples
-from flowpop.emulators.pdet import MEMBERS, PDetEmulator
 from flowpop.emulators.quadrature import Proposal
-from flowpop.integrals.base import Evaluator, Integrals, Integrand, SampleSet, selection_tolerance
-from flowpop.integrals.exact import Exact
-from flowpop.population.model import PopulationModel, Values, as_hyper
+from flowpop.integrals.base import Evaluator, Integrals, SampleSet, selection_tolerance
+from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper
+
+if TYPE_CHECKING:
+    from flowpop.emulators.pdet import PDetEmulator
 
 _POINTS = 2**16
 _PILOT = 2**14
 
 
 def quadrature_sets(
-    emulator: PDetEmulator,
+    emulator: "PDetEmulator",
     model: PopulationModel,
     guide: Hyper,
     ifar_threshold_yr: float | None = None,
@@ -54,7 +56,7 @@ def quadrature_sets(
     scale = emulator.card["analysis_time_yr"] / count
     return [
         SampleSet(detected(count, n), scale, count, emulator.source, tolerance, wide=True)
-        for n in range(MEMBERS)
+        for n in range(len(emulator.network.mlp))
     ]
 
 
@@ -64,20 +66,8 @@ def ensemble_mean(members: Evaluator) -> Evaluator:
     def evaluate(hyper: Hyper) -> Integrals:
         log_values = members(hyper).log_value
         floored = log_values.clamp(min=-1e4)
-        mean = floored.logsumexp(1, keepdim=True) - np.log(MEMBERS)
+        mean = floored.logsumexp(1, keepdim=True) - np.log(floored.shape[1])
         spread = (floored - mean).exp().var(1, keepdim=True)
         return Integrals(torch.where(mean > -9e3, mean, -torch.inf), spread)
 
     return evaluate
-
-
-def sensitive_volume(
-    emulator: PDetEmulator,
-    model: PopulationModel,
-    values: Values,
-    ifar_threshold_yr: float | None = None,
-) -> torch.Tensor:
-    """VT in Gpc³ yr at each point of `values`, with no injections at hand."""
-    hyper = as_hyper(values)
-    integrand = Integrand(model, quadrature_sets(emulator, model, hyper, ifar_threshold_yr))
-    return ensemble_mean(Exact(integrand, torch.device("cpu")))(hyper).log_value[:, 0].exp()

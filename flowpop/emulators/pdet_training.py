@@ -101,6 +101,9 @@ def train_pdet(
         stage="Training the p_det emulator",
         progress=progress,
     )
+    # The best weights may date from a high learning rate, whose jitter would shift VT by 1%.
+    settling = Schedule(max(settings.steps // 6, 1), 1e-3)
+    fit(network, loss, settling, seed=seed + 1, stage="Settling p_det", progress=progress)
     with torch.no_grad():
         blocks = zip(features.split(2**14), weights.split(2**14), strict=True)
         totals = sum((network(block)[..., :1].sigmoid() * w).sum(1) for block, w in blocks)

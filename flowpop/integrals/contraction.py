@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, embedding_bag
 
 from flowpop.integrals.compression import Compressed
 from flowpop.population.domain import Domain
@@ -33,7 +33,7 @@ class _Group:
 
 
 class Contraction:
-    """Three tables (nodes, batch) to sums (sets, batch). Each of `pieces` adds to its owner's.
+    """Three tables (nodes, batch) to sums (sets, batch). Each set's `pieces` begin at `starts`.
 
     `used` holds the nodes that the tables' rows stand for. `batch` is the number of points that
     calls will bring: the fewer, the larger the groups.
@@ -42,15 +42,15 @@ class Contraction:
     def __init__(
         self,
         pieces: Sequence[Compressed],
-        owners: Sequence[int],
+        starts: Sequence[int],
         used: Sequence[np.ndarray],
         domain: Domain,
         batch: int,
     ) -> None:
         members = _group_by_shape(np.array([piece.core.shape for piece in pieces]), batch)
         self.groups = [_stack([pieces[n] for n in group], used, domain) for group in members]
-        self.owners = torch.tensor(np.array(owners)[np.concatenate(members)], device=domain.device)
-        self.set_count = max(owners) + 1
+        self.places = torch.tensor(np.argsort(np.concatenate(members)), device=domain.device)
+        self.starts = torch.tensor(starts, device=domain.device)
         self.widest = max(len(group.core) * max(group.core.shape[1:]) for group in self.groups)
 
     @property
@@ -60,7 +60,8 @@ class Contraction:
 
     def __call__(self, tables: Sequence[Tensor]) -> Tensor:
         sums = torch.cat([group(*tables) for group in self.groups])
-        return sums.new_zeros(self.set_count, sums.shape[1]).index_add_(0, self.owners, sums)
+        # Unlike index_add, this adds in a fixed order on a GPU.
+        return embedding_bag(self.places, sums, self.starts, mode="sum")
 
 
 def _stack(pieces: Sequence[Compressed], used: Sequence[np.ndarray], domain: Domain) -> _Group:

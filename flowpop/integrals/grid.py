@@ -64,21 +64,22 @@ class Grid:
             wide: ([t[:, ::n].contiguous().numpy() for t in whole], n * guide.importance[::n])
             for wide, n in ((True, 1), (False, 3))
         }
-        values, squares, owners = [], [], []
+        values: list[Compressed] = []
+        squares, starts = [], []
         for index, wide in enumerate(integrand.wide):
             rows = integrand.rows(index)
             positions = [axis.position(integrand.coordinates[axis.name][rows]) for axis in axes]
             pieces = _pieces(positions, integrand.weights[rows], wide)
             own = _reduce(pieces, *guides[wide], integrand.tolerances[index], refinement)
+            starts.append(len(values))
             values += own[0]
             squares += own[1]
-            owners += [index] * len(pieces)
         used = [np.unique(np.concatenate([piece.nodes[n] for piece in values])) for n in range(3)]
         self.nodes = [
             column[rows].to(device) for column, rows in zip(candidates, used, strict=True)
         ]
         self.sums, self.squares = (
-            Contraction(part, owners, used, self.domain, 1 if device.type == "cuda" else batch)
+            Contraction(part, starts, used, self.domain, 1 if device.type == "cuda" else batch)
             for part in (values, squares)
         )
         self.finish = Finish(integrand, device)

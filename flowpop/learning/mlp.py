@@ -19,8 +19,11 @@ class MLP(nn.Module):
             for inputs, outputs in pairwise(widths)
         )
 
+    def __len__(self) -> int:
+        return len(self.layers[0])
+
     def forward(self, inputs: Tensor) -> Tensor:
-        values = inputs.expand(len(self.layers[0]), -1, -1)
+        values = inputs.expand(len(self), -1, -1)
         for index, layer in enumerate(self.layers):
             if index:
                 values = nn.functional.silu(values)

@@ -39,7 +39,7 @@ class Domain:
         self.unit_nodes = self.tensor((nodes[:, None] + 1) / 2)
         self.unit_weights = self.tensor(weights[:, None] / 2)
         self._spin_rule = self.tensor(np.stack(np.polynomial.legendre.leggauss(14)))
-        cells, parts = (96, 16) if resolution else (1024, 4)
+        cells, parts = (96, 16) if resolution else (4096, 2)
         position = (
             (torch.arange(parts * cells, dtype=torch.float64) + 0.5).view(cells, parts)
             / cells

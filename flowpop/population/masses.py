@@ -190,7 +190,7 @@ class BrokenPowerLawTwoPeaks(PairedMass):
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         low, mean, width = hyper["mlow_1"], hyper["mpp_1"], hyper["sigpp_1"]
         # A peak centred below the lowest mass leaves only its tail, which falls from there.
-        tail_end = mean + torch.hypot((low - mean).clamp(min=0), 5 * width)
+        tail_end = mean + torch.hypot((low - mean).clamp(min=0), 5 * width + 1e-6)
         first = [mean - 5 * width, mean, tail_end]
         second = _flanks(hyper["mpp_2"], hyper["sigpp_2"])
         return [hyper["break_mass"], hyper["mmax"], *first, *second]

@@ -134,14 +134,31 @@ class PopulationModel:
             ) ** 2
         return measure
 
+    def require_defined(self, hyper: Hyper) -> None:
+        """Refuse a density that fails, or is NaN or negative: sums would take that for zero."""
+        columns = as_columns(self._places())
+        for role, component in self.components.items():
+            label = f"The {role} model {component.name}"
+            try:
+                density = product(component.factors(hyper, Domain(self.support)), columns)
+            except Exception as error:
+                raise InputError(f"{label} cannot be evaluated: {error!r}") from error
+            if len(bad := (~(density.isfinite() & (density >= 0))).any(0).nonzero()):
+                own = component.priors(self.support)
+                place = ", ".join(f"{name} = {hyper[name][bad[0]].item():.4g}" for name in own)
+                raise InputError(f"{label} is negative, infinite or NaN at {place}.")
+
     def signature(self, values: Values) -> Tensor:
         """The density at fixed places: it tells models apart by what they do, not by name."""
+        return self.density(self._places(), values)
+
+    def _places(self) -> dict[str, Array]:
         unit = torch.quasirandom.SobolEngine(7).draw(129, dtype=torch.float64)[1:].numpy().T
         low, high = self.support.mass_min, self.support.mass_max
         masses = low * (high / low) ** (np.sort(unit[:2], axis=0) ** 0.5)
         places = [masses[1], masses[0] / masses[1], self.support.redshift_max * unit[2]]
         places += [*unit[3:5], *(2 * unit[5:] - 1)]
-        return self.density(dict(zip((*MASS_REDSHIFT, *SPINS), places, strict=True)), values)
+        return dict(zip((*MASS_REDSHIFT, *SPINS), places, strict=True))
 
     def density(self, coordinates: Mapping[str, Array], values: Values) -> Tensor:
         """n(θ|λ) at unit rate, (points, batch). With isotropic spins, theirs may be left out."""

@@ -48,10 +48,12 @@ def truncated_normal(
     mean: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float
 ) -> Density:
     """A normal density normalised on [low, high], however far out that is. Callers cut it."""
-    precision = width.clamp(min=1e-6).reciprocal()
+    # From 100 widths outside, it is a spike at the edge either way; farther, the arithmetic fails.
+    precision = width.maximum(torch.maximum(low - mean, mean - high) / 100).clamp(min=1e-6) ** -1
     lower, upper = (low - mean) * precision, (high - mean) * precision
     # Reflect into the left tail, where ln Φ keeps its precision.
-    near, far = torch.special.log_ndtr(torch.stack([upper.minimum(-lower), lower.minimum(-upper)]))
+    ends = torch.stack([upper.minimum(-lower), lower.minimum(-upper)])
+    near, far = torch.special.log_ndtr(ends.clamp(-200, 200))
     offset = precision.log() - near - torch.log1p(-(far - near).exp()) - 0.5 * math.log(2 * math.pi)
     shift, offset = -mean * precision, offset * LOG2_E
 

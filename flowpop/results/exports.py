@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -47,12 +48,14 @@ def _facts(result: Result) -> dict[str, Any]:
 def _popsummary(result: Result, path: Path) -> None:
     _library("popsummary")
     posterior, model, shown = result.posterior, result.provenance["model"], result.curves["draw"]
-    file = import_module("popsummary.popresult").PopulationResult(
-        fname=str(path),
-        hyperparameters=list(posterior),
-        events=list(result.events["name"]),
-        model_names=[model["mass"], model["spin"], model["redshift"]],
-    )
+    # It announces the scratch file's name.
+    with redirect_stdout(None):
+        file = import_module("popsummary.popresult").PopulationResult(
+            fname=str(path),
+            hyperparameters=list(posterior),
+            events=list(result.events["name"]),
+            model_names=[model["mass"], model["spin"], model["redshift"]],
+        )
     # The draws that have rate curves are a subset of the posterior; row k of a grid is `rows[k]`.
     rows = np.searchsorted(posterior.index, shown)
     file.set_hyperparameter_samples(posterior.to_numpy())

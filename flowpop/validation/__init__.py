@@ -1,1 +1,1 @@
-"""The certificate, and the calibration of intervals on simulated runs."""
+"""The certificate: a fast posterior judged by the exact likelihood."""

@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flowpop import InputError, VTEmulator
+from flowpop.emulators.library import shipped
+from flowpop.population.model import as_hyper
+from flowpop.simulation.run import O3_LIKE
+
+
+@pytest.fixture(scope="module")
+def checkpoint(analysis, tmp_path_factory):
+    path = tmp_path_factory.mktemp("vt") / "vt.safetensors"
+    analysis.train_vt().save(path)
+    return path
+
+
+def using(analysis, checkpoint, **inference):
+    return analysis.replace(inference={"checkpoint": str(checkpoint), **inference})
+
+
+def spoiled(checkpoint, folder, spoil):
+    emulator = VTEmulator.load(checkpoint)
+    with torch.no_grad():
+        spoil(emulator.network)
+    emulator.save(folder / "spoiled.safetensors")
+    return folder / "spoiled.safetensors"
+
+
+def test_it_predicts_vt_and_its_variance_at_unseen_points(analysis, checkpoint, result):
+    fast, exact = using(analysis, checkpoint).likelihood(), analysis.likelihood(exact=True)
+    near = {name: result.draws[name][:100] for name in result.sampled}
+    wide = analysis.study.prior.sample(100, seed=99)
+    stated = VTEmulator.load(checkpoint).card["rms_error"]
+    for region, hyper, limit in (("posterior", near, 0.01), ("prior", wide, 0.05)):
+        error = (fast.vt(hyper) / exact.vt(hyper)).log().square().mean().sqrt().item()
+        assert error < limit
+        assert stated[region] == pytest.approx(error, rel=0.7)
+    ratio = fast.terms(near).selection_variance / exact.terms(near).selection_variance
+    assert ratio.log().abs().median() < 0.1
+
+
+def test_the_certificate_catches_a_spoiled_emulator(analysis, checkpoint, result, tmp_path):
+    path = spoiled(checkpoint, tmp_path, lambda network: network.mlp.layers[0][0, 1].mul_(-3))
+    caught = using(analysis, path, refinements=0).run().certificate
+    assert caught.status == "failed"
+    assert caught.ess_fraction < 0.9
+    mended = using(analysis, path).run()
+    assert mended.certificate.passed
+    assert mended.log_evidence == pytest.approx(result.log_evidence, abs=0.1)
+
+
+def test_the_certificate_catches_a_variance_that_cuts_too_much(analysis, checkpoint, tmp_path):
+    path = spoiled(checkpoint, tmp_path, lambda network: network.centre[1].add_(4))
+    assert using(analysis, path, refinements=0).run().certificate.status == "failed"
+
+
+def test_a_checkpoint_is_refused_for_anything_but_its_own_use(analysis, checkpoint):
+    def power_law_peak(mass_1_source, alpha=1.0, mmax=1.0, lam=0.1, mpp=1.0, sigpp=1.0):
+        return mass_1_source**-alpha
+
+    for changes, message in (
+        ({"injections": replace(analysis.injections, total_generated=1e9)}, "other injections"),
+        ({"ifar_threshold_yr": 1.0}, "trained at a threshold of 0.05 yr"),
+        ({"mass": "power_law_peak_evolving_beta"}, "model with mass = power_law_peak"),
+        ({"mass": power_law_peak}, "same name that gives other densities"),
+        ({"redshift_max": 1.5}, "redshift_max = 1.9"),
+        ({"priors": analysis.priors | {"beta": {"uniform": [-6, 7]}}}, "leaves that box"),
+        ({"priors": analysis.priors | {"mpp": 40}}, "mpp in .34, 34."),
+    ):
+        with pytest.raises(InputError, match=message):
+            using(analysis, checkpoint).replace(**changes).likelihood()
+    with pytest.raises(InputError, match="alpha is outside"):
+        using(analysis, checkpoint).likelihood().log_prob(O3_LIKE | {"alpha": 12.5})
+
+
+def test_a_trained_emulator_is_found_again(analysis, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWPOP_CACHE", str(tmp_path))
+    assert analysis.replace().path.selection == "grid"
+    trained = analysis.replace(inference={"selection": "neural_vt"})
+    expected = trained.likelihood().vt(O3_LIKE)
+    narrower = analysis.replace(priors=analysis.priors | {"beta": {"uniform": [0, 3]}})
+    assert narrower.path.emulator.source.startswith(str(tmp_path))
+    assert narrower.likelihood().vt(O3_LIKE) == expected
+    assert analysis.replace(ifar_threshold_yr=1.0).path.selection == "grid"
+
+
+def test_a_damaged_or_unknown_checkpoint_is_named(checkpoint, tmp_path):
+    (tmp_path / "cut.safetensors").write_bytes(checkpoint.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"cut\.safetensors cannot be read"):
+        VTEmulator.load(tmp_path / "cut.safetensors")
+    with pytest.raises(InputError, match="Did you mean 'o3_power_law_peak_vt'"):
+        VTEmulator.load("o3_powerlaw_peak_vt")
+    with pytest.raises(InputError, match="'pdet' checkpoint, but 'vt' is needed"):
+        VTEmulator.load("o3_pdet")
+
+
+def test_shipped_checkpoints_are_small_and_have_cards():
+    assert set(shipped()) == {"o3_pdet", "o3_power_law_peak_vt", "gwtc3_power_law_peak_vt"}
+    assert sum(path.stat().st_size for path in shipped().values()) < 5e6
+    assert all("Error in ln VT" in p.with_suffix(".md").read_text() for p in shipped().values())
+
+
+def test_it_stays_on_the_device():
+    evaluate = VTEmulator.load("o3_power_law_peak_vt").evaluator(torch.device("meta"))
+    assert evaluate(as_hyper(O3_LIKE, "meta")).log_value.device.type == "meta"

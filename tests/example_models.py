@@ -1,0 +1,40 @@
+"""Every built-in model, and one of each kind that a user can write."""
+
+import torch
+
+from flowpop.population.registry import BUILT_IN, DEFAULTS
+
+
+def log_normal(mass_1_source, median={"uniform": [8, 40]}, width={"uniform": [0.3, 1]}):  # noqa: B006
+    return torch.exp(-0.5 * (torch.log(mass_1_source / median) / width) ** 2) / mass_1_source
+
+
+def falling_pair(mass_1_source, mass_ratio, scale={"uniform": [10, 40]}):  # noqa: B006
+    return torch.exp(-mass_1_source / scale) * mass_ratio**2
+
+
+def near_equal(mass_1_source, mass_2_source, gap={"uniform": [5, 20]}):  # noqa: B006
+    return torch.exp((mass_2_source - mass_1_source) / gap) / mass_1_source**2
+
+
+def aligned(cos_tilt_1, a_1, pull={"uniform": [0, 3]}):  # noqa: B006
+    return torch.exp(pull * a_1 * cos_tilt_1)
+
+
+def exponential(redshift, growth={"uniform": [-2, 2]}):  # noqa: B006
+    return 7 * torch.exp(growth * redshift)
+
+
+MODELS = {
+    **{
+        name: {role: name}
+        for role, names in BUILT_IN.items()
+        for name in names
+        if role == "mass" or name != DEFAULTS[role]
+    },
+    **{
+        function.__name__: {"mass": function} for function in (log_normal, falling_pair, near_equal)
+    },
+    "aligned": {"spin": aligned},
+    "exponential": {"redshift": exponential},
+}

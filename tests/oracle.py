@@ -1,0 +1,57 @@
+"""Eq. 5 for Power Law + Peak in plain NumPy, sharing no code with the package."""
+
+import numpy as np
+from astropy.cosmology import FlatLambdaCDM
+from scipy import stats
+from scipy.integrate import cumulative_trapezoid, trapezoid
+from scipy.special import expit
+
+COSMOLOGY = FlatLambdaCDM(H0=67.9, Om0=0.3065)
+
+
+def smoothing(mass, low, width):
+    if not width:
+        return 1.0 * (mass >= low)
+    x = np.clip(mass - low, 1e-9, width - 1e-9)
+    return expit(-width / x - width / (x - width))
+
+
+def primary(mass, v):
+    slope = 1 - v["alpha"]
+    law = mass ** -v["alpha"] * slope / (v["mmax"] ** slope - v["mmin"] ** slope)
+    ends = (np.array([v["mmin"], 100]) - v["mpp"]) / v["sigpp"]
+    peak = stats.truncnorm.pdf(mass, *ends, v["mpp"], v["sigpp"])
+    mixed = (1 - v["lam"]) * law * (mass <= v["mmax"]) + v["lam"] * peak
+    return mixed * smoothing(mass, v["mmin"], v["delta_m"])
+
+
+def summands(samples, v):
+    """n(θ|λ) / prior for each sample."""
+    mass, ratio, redshift = (samples[n] for n in ("mass_1_source", "mass_ratio", "redshift"))
+    grid = np.geomspace(v["mmin"], 100, 200_001)
+    secondary = grid ** v["beta"] * smoothing(grid, v["mmin"], v["delta_m"])
+    partners = np.interp(mass, grid, cumulative_trapezoid(secondary, grid, initial=0))
+    density = primary(mass, v) / trapezoid(primary(grid, v), grid) * mass / (partners + 1e-200)
+    density *= (mass * ratio) ** v["beta"] * smoothing(mass * ratio, v["mmin"], v["delta_m"])
+    volume = 4e-9 * np.pi * COSMOLOGY.differential_comoving_volume(redshift).value
+    density *= volume * (1 + redshift) ** (v["lamb"] - 1) * (redshift <= 1.9) * (mass <= 100)
+    return v["rate"] * density / (2 * 0.998) ** 2 / samples.prior
+
+
+def likelihood(events, injections, threshold, values, reference):
+    """ln L, VT, var(ln L) and each event's p_astro under `values`."""
+    found = summands(injections.samples, values)[injections.ifar_yr > threshold]
+    found *= injections.analysis_time_yr / injections.total_generated
+    log_likelihood = -found.sum()
+    variance = np.sum(found**2) - found.sum() ** 2 / injections.total_generated
+    chances = []
+    for event in (event for event in events if event.ifar_yr > threshold):
+        w = summands(event.samples, values)
+        signal = w.mean()
+        if event.p_astro < 1:
+            signal *= event.p_astro / summands(event.samples, reference).mean()
+        log_likelihood += np.log(signal + 1 - event.p_astro)
+        chances.append(signal / (signal + 1 - event.p_astro))
+        if w.any():
+            variance += chances[-1] ** 2 * (np.sum(w**2) / w.sum() ** 2 - 1 / len(w))
+    return log_likelihood, found.sum() / values["rate"], variance, chances

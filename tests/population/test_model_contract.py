@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+from example_models import MODELS
+from scipy import stats
+
+from flowpop import InputError, PopulationModel
+from flowpop.population.component import product
+from flowpop.population.domain import Domain, Support
+from flowpop.population.drawing import draw_sources
+from flowpop.population.model import as_columns
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return PopulationModel(**MODELS[request.param])
+
+
+def sobol(dimension, count):
+    engine = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=1)
+    return engine.draw(count, dtype=torch.float64).numpy().T
+
+
+def cover(count):
+    """Even points over the whole support, and the volume that each stands for."""
+    unit = sobol(7, count)
+    mass = 2 * 50 ** unit[0]
+    ratio = (2 / mass) ** (unit[1] ** 2)
+    places = {"mass_1_source": mass, "mass_ratio": ratio, "redshift": 1.9 * unit[2]}
+    places |= {"a_1": unit[3], "a_2": unit[4]}
+    places |= {"cos_tilt_1": 2 * unit[5] - 1, "cos_tilt_2": 2 * unit[6] - 1}
+    return places, mass * np.log(50) * ratio * np.log(mass / 2) * 2 * unit[1] / count
+
+
+def test_masses_and_spins_are_normalised_and_the_rate_starts_at_one(model):
+    hyper, (places, volumes) = model.prior().sample(6), cover(2**17)
+    for component, weights in ((model.mass, volumes), (model.spin, np.full(2**17, 4 / 2**17))):
+        density = product(component.factors(hyper, Domain(model.support)), as_columns(places))
+        np.testing.assert_allclose(weights @ density.numpy(), 1, atol=5e-3)
+    np.testing.assert_allclose(model.evolution(np.zeros(1), hyper), 1)
+
+
+def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
+    prior = model.prior()
+    inner = prior.sample_cube(200)
+    cube = torch.cat([inner[:24], torch.where(inner > 0.7, 1.0, inner * (inner > 0.3))])
+    cube = cube[prior.allowed(prior.transform(cube))][:48].requires_grad_()
+    density = model.density(cover(512)[0], prior.transform(cube))
+    assert density.isfinite().all()
+    assert (density >= 0).all()
+    assert torch.autograd.grad(density.sum(), cube)[0].isfinite().all()
+
+
+def test_drawn_sources_follow_the_density(model):
+    values = {name: column[1].item() for name, column in model.prior().sample(2).items()}
+    drawn, (places, volumes) = draw_sources(model, values, 4000, seed=1), cover(2**17)
+    weights = model.density(places, values)[:, 0].numpy() * volumes
+    for name, column in places.items():
+        order = column.argsort()
+        shares = np.interp(drawn[name], column[order], weights[order].cumsum() / weights.sum())
+        assert stats.kstest(shares, "uniform").statistic < 0.035, name
+
+
+def test_broken_power_law_has_dirichlet_shares_and_ordered_edges():
+    prior = PopulationModel("broken_power_law_two_peaks").prior()
+    draws = {name: column.numpy() for name, column in prior.sample(4000).items()}
+    for share in (draws["lam_0"], draws["lam_1"], 1 - draws["lam_0"] - draws["lam_1"]):
+        assert stats.kstest(share, stats.beta(1, 2).cdf).statistic < 0.02
+    for unit in ((draws["mlow_1"] - 3) / 7, (draws["mlow_2"] - 3) / (draws["mlow_1"] - 3)):
+        assert stats.kstest(unit, "uniform").statistic < 0.02
+
+
+def test_default_spin_prior_keeps_a_seventh_of_its_box():
+    fraction = PopulationModel(spin="gwtc3_default").prior().allowed_fraction
+    assert fraction == pytest.approx(0.14, abs=0.005)
+
+
+def test_mass_ranges_follow_the_support():
+    wide = Support(mass_max=600)
+    assert PopulationModel("broken_power_law_two_peaks", support=wide).prior().fixed["mmax"] == 300
+    assert PopulationModel("power_law_peak_imbh", support=wide).prior().box["m_imbh"][1] == 600
+    with pytest.raises(InputError, match=r"mmax.*past the injections' support"):
+        PopulationModel().prior({"mmax": {"uniform": [50, 500]}})
+
+
+@pytest.mark.parametrize(
+    ("priors", "message"),
+    [
+        ({"alhpa": 3}, "Did you mean 'alpha'"),
+        ({"alpha": {"unifrom": [0, 1]}}, "Did you mean 'uniform'"),
+        ({"alpha": {"uniform": [2, 1]}}, "is empty"),
+        ({"alpha": [1, 2]}, "must be a number or like"),
+        ({"rate": {"log_uniform": [0, 1]}}, "positive bounds"),
+        ({"lam": {"uniform": [0, 2]}}, "where it has a meaning"),
+        ({"mmin": {"uniform": [1, 5]}}, "injections' support"),
+    ],
+)
+def test_bad_priors(priors, message):
+    with pytest.raises(InputError, match=message):
+        PopulationModel().prior(priors)
+
+
+def test_bad_functions():
+    with pytest.raises(InputError, match="must take mass_1_source"):
+        PopulationModel(lambda mass, slope: mass**slope)
+    with pytest.raises(InputError, match="No prior is given for slope"):
+        PopulationModel(lambda mass_1_source, slope: mass_1_source**slope).prior()

@@ -1,0 +1,72 @@
+import calibration
+import numpy as np
+import pandas as pd
+import pytest
+from mocks import SMALL
+from scipy.stats import kstest
+
+from flowpop import PopulationModel
+from flowpop.pastro import QUICK, Campaign, FlowModel
+from flowpop.population.drawing import draw_sources
+from flowpop.simulation import detector, noise
+from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
+from flowpop.simulation.signals import FoundSignals
+
+MODEL = PopulationModel()
+
+
+@pytest.fixture(scope="module")
+def long_run():
+    return simulate_catalog(O3_LIKE, RunSettings(years=6, samples=200, least_ifar_yr=0.01), seed=1)
+
+
+def test_found_signals_are_those_that_brute_force_finds():
+    values, random = O3_LIKE | {"alpha": 0.0, "lamb": -3.0}, np.random.default_rng(0)
+    sources = draw_sources(MODEL, values, 300_000, seed=1)
+    best = detector.best_snr(sources, MODEL.cosmology)
+    found = best * random.beta(2, 4, len(best)) + random.normal(size=len(best)) > 8
+    volume = found.mean() * MODEL.volume(values).item()
+    assert FoundSignals(MODEL, values, 64).volume == pytest.approx(volume, 3 / found.sum() ** 0.5)
+
+
+@pytest.mark.parametrize("threshold", [0.05, 1.0])
+def test_the_injections_measure_the_true_volume(analysis, threshold):
+    exact = analysis.replace(ifar_threshold_yr=threshold).likelihood(exact=True)
+    true = FoundSignals(MODEL, O3_LIKE, noise.statistic_at(threshold)).volume * SMALL.years
+    terms = exact.terms(O3_LIKE)
+    error = terms.selection_variance.sqrt() / terms.expected
+    assert exact.vt(O3_LIKE).item() == pytest.approx(true, rel=3 * error.item())
+
+
+def test_false_alarms_come_at_their_stated_rate(long_run):
+    ifar = long_run.table["ifar_yr"][~long_run.truth["is_signal"]]
+    for threshold in (0.01, 0.05, 0.2):
+        assert abs((ifar > threshold).sum() - 6 / threshold) < 3.5 * (6 / threshold) ** 0.5
+
+
+def test_true_p_astro_is_the_share_of_signals():
+    settings = RunSettings(years=3, samples=300, least_ifar_yr=0.01)
+    truth = simulate_catalog({"draw": "o3_bbh", "rate": 220.0}, settings, seed=2).truth
+    for _, rows in truth.groupby(pd.cut(truth["p_astro"], [0, 0.2, 0.5, 0.8, 1]), observed=True):
+        spread = np.sqrt((rows["p_astro"] * (1 - rows["p_astro"])).sum())
+        assert abs(rows["is_signal"].sum() - rows["p_astro"].sum()) < 3.5 * spread
+
+
+def test_reweighted_posteriors_hold_the_true_parameters(long_run):
+    levels = []
+    for event, row in zip(long_run.events, long_run.truth.to_dict("records"), strict=True):
+        if row["is_signal"]:
+            rows = event.samples
+            weights = MODEL.density(rows.coordinates, O3_LIKE)[:, 0].numpy() / rows.prior
+            below = [rows[name] < row[f"true_{name}"] for name in rows.coordinates]
+            levels.append(np.array(below) @ weights / weights.sum())
+    assert len(levels) > 400
+    assert kstest(levels, "uniform").pvalue.min() > 1e-3
+
+
+def test_the_chain_from_triggers_to_posterior_is_calibrated(search, device):
+    flows = FlowModel.train(Campaign.of(search.foreground, search.background), QUICK, device=device)
+    analyses = {"marginal": (SMALL.least_ifar_yr, True)}
+    runs = [calibration.analyse(search, flows, seed, SMALL, analyses)[0] for seed in range(12)]
+    assert sum(run["noise"] for run in runs) > 40
+    assert calibration.p_values(pd.DataFrame(runs))["combined"] > 0.01
