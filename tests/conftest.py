@@ -7,6 +7,8 @@ import torch
 
 import flowpop
 from flowpop.devices import resolve_device
+from flowpop.errors import InputError
+from flowpop.samplers.multinest import MultiNest
 from flowpop.simulation.run import O3_LIKE, simulate_catalog, simulate_search
 
 
@@ -76,3 +78,13 @@ def simulated_folder(tmp_path_factory, catalog):
     folder = tmp_path_factory.mktemp("run")
     mocks.write_small_run(folder, catalog)
     return folder
+
+
+@pytest.fixture(scope="session")
+def multinest_library():
+    try:
+        MultiNest().require()
+    except InputError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))

@@ -115,7 +115,7 @@ class FastPath:
         return quadrature_sets(
             self.emulator,
             study.model,
-            self.posterior or study.prior_draws,
+            self.guide.hyper if self.posterior else study.prior_draws,
             study.injections.ifar_threshold_yr,
             self.refinement,
             len(study.events),

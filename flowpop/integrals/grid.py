@@ -22,7 +22,7 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper
 
 _AXES = ("mass_1_source", "mass_2_source", "redshift")
-_CANDIDATES = (2049, 2049, 257)
+_INTERVALS = (2048, 2048, 256)
 _MOST_NODES = (192, 96, 20)
 _PIECES = 8
 _RESOLUTION = 0.003
@@ -53,8 +53,8 @@ class Grid:
         self.model = integrand.model
         self.domain = Domain(self.model.support, torch.float32, device, _RESOLUTION / refinement)
         axes = [
-            Axis(name, integrand.coordinates[name], n)
-            for name, n in zip(_AXES, _CANDIDATES, strict=True)
+            Axis(name, integrand.coordinates[name], n * round(refinement) + 1)
+            for name, n in zip(_AXES, _INTERVALS, strict=True)
         ]
         on_host = Domain(self.model.support, torch.float32, resolution=self.domain.resolution)
         candidates = [on_host.tensor(axis.nodes)[:, None] for axis in axes]
@@ -69,7 +69,8 @@ class Grid:
         for index, wide in enumerate(integrand.wide):
             rows = integrand.rows(index)
             positions = [axis.position(integrand.coordinates[axis.name][rows]) for axis in axes]
-            pieces = _pieces(positions, integrand.weights[rows], wide)
+            bands = positions[0] * (_PIECES if wide else 1) // axes[0].count
+            pieces = _pieces(positions, integrand.weights[rows], bands)
             own = _reduce(pieces, *guides[wide], integrand.tolerances[index], refinement)
             starts.append(len(values))
             values += own[0]
@@ -131,13 +132,10 @@ def _reduce(
     return reduced
 
 
-def _pieces(positions: list[Array], weights: Array, wide: bool) -> list[tuple[list[Array], Array]]:
+def _pieces(positions: list[Array], weights: Array, band: Array) -> list[tuple[list[Array], Array]]:
     """A set that spans all masses is cut in m1: no one piece then needs every node in m2 and z."""
     if not len(weights):
         return [([np.zeros(1)] * len(positions), np.full(1, 1e-300))]
-    if not wide:
-        return [(positions, weights)]
-    band = positions[0] * _PIECES // _CANDIDATES[0]
     return [([p[band == n] for p in positions], weights[band == n]) for n in np.unique(band)]
 
 

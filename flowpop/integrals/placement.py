@@ -77,9 +77,12 @@ def _thinned(
     positions: Sequence[Array], weights: Array, tables: Sequence[np.ndarray]
 ) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
     """Enough samples to judge errors by: their nearest rows, weights and factors."""
-    sample = slice(None, None, -(-len(weights) // _MAX_SAMPLES))
-    rows = [position[sample].round().astype(int) for position in positions]
-    scaled = weights[sample] * (weights.sum() / weights[sample].sum())
+    rows = [position.round().astype(int) for position in positions]
+    # Tails keep all their samples: a narrow population may rest on nothing else.
+    rarity = np.max([1 / np.bincount(row)[row] for row in rows], axis=0)
+    chance = np.maximum(_MAX_SAMPLES / len(weights), 2 * rarity).clip(max=1)
+    kept = np.random.default_rng(0).random(len(weights)) < chance
+    rows, scaled = [row[kept] for row in rows], (weights / chance)[kept]
     return rows, scaled.astype(np.float32), [t[row] for t, row in zip(tables, rows, strict=True)]
 
 

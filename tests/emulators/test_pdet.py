@@ -79,7 +79,7 @@ def test_a_run_is_certified_where_the_injections_can_judge(emulator, analysis, r
 
 
 def test_a_population_too_narrow_for_the_injections(emulator, analysis):
-    narrow = O3_LIKE | {"lam": 1.0, "sigpp": 0.1, "beta": 7.0, "mpp": 30.0, "rate": 8.0}
+    narrow = O3_LIKE | {"lam": 1.0, "sigpp": 0.1, "beta": 7.0, "mpp": 30.0, "rate": 5.0}
     catalog = simulate_catalog(narrow, RunSettings(years=0.3, least_ifar_yr=10, samples=8000), 1)
     study = analysis.replace(
         events=catalog.events,

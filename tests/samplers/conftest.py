@@ -1,19 +1,6 @@
-import os
-
 import pytest
 
-from flowpop.errors import InputError
 from flowpop.samplers.multinest import MultiNest
-
-
-@pytest.fixture(scope="session")
-def multinest_library():
-    try:
-        MultiNest().require()
-    except InputError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture
