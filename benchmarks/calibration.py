@@ -116,7 +116,7 @@ def summarise(table):
 
 
 def plot(table):
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    figure = Figure(figsize=(12, 4.8), layout="constrained")
     groups = list(table.groupby("analysis", sort=False))[1:]
     levels = np.linspace(0, 1, 201)
     for panel, (name, runs) in zip(figure.subplots(1, 3), groups, strict=True):
@@ -129,7 +129,7 @@ def plot(table):
             panel.plot(levels, below, lw=1.2, label=f"{symbol(key)} ({found[key]:.2g})")
         panel.set(xlabel="credible level", ylabel="share of runs", xlim=(0, 1), ylim=(0, 1))
         panel.set_title(f"{name}\n{count} runs, p = {found['combined']:.2g}", fontsize=11)
-        panel.legend(frameon=False, fontsize=9)
+        panel.legend(frameon=False, fontsize=9, ncols=3, loc=(0, -0.3))
     return figure
 
 

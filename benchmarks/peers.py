@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 
-def gwpopulation_likelihood(analysis, backend="jax", mass=None, normalization_shape=(1000, 500)):
+def gwpopulation_likelihood(analysis, backend="jax"):
     """A function from one dict of hyper-parameters to Σ ln E − n ln VT, up to a constant.
 
     That is gwpopulation's usual likelihood, with the rate marginalised.
@@ -25,9 +25,7 @@ def gwpopulation_likelihood(analysis, backend="jax", mass=None, normalization_sh
             "madau_dickinson": models.redshift.MadauDickinsonRedshift,
         }[study.model.redshift.name]
         parts = [
-            (mass or models.mass.SinglePeakSmoothedMassDistribution)(
-                normalization_shape=normalization_shape
-            ),
+            models.mass.SinglePeakSmoothedMassDistribution(),
             evolution(z_max=study.model.support.redshift_max, cosmo_model="Planck15_LAL"),
         ]
         if spins:
@@ -65,6 +63,9 @@ def gwpopulation_likelihood(analysis, backend="jax", mass=None, normalization_sh
         likelihood = JittedLikelihood(likelihood)
 
     def log_likelihood(hyper):
+        # Its backend is global, and another peer may have changed it.
+        if gwpopulation.backend.__backend__ != backend:
+            gwpopulation.set_backend(backend)
         if spins:
             hyper = gwpopulation.conversions.convert_to_beta_parameters(hyper | {"amax": 1.0})[0]
         with np.errstate(all="ignore"):

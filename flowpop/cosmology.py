@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, PPoly
 
 Array = NDArray[np.float64]
 
 _MAX_REDSHIFT = 100.0
 _GPC_PER_MPC = 1e-3
+_LIGHT_KM_S = 299_792.458
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,11 @@ class Cosmology:
     matter_density: float = 0.3065
 
     @cached_property
-    def _comoving_distance(self) -> CubicSpline:
-        from astropy.cosmology import FlatLambdaCDM
-
+    def _comoving_distance(self) -> PPoly:
+        # Importing astropy for this one integral would take a twentieth of a whole run.
         redshift = np.expm1(np.linspace(0, np.log1p(_MAX_REDSHIFT), 2048))
-        model = FlatLambdaCDM(H0=self.hubble_constant, Om0=self.matter_density)
-        return CubicSpline(redshift, model.comoving_distance(redshift).value)
+        hubble = self.hubble_constant * np.sqrt(1 + self.matter_density * ((1 + redshift) ** 3 - 1))
+        return CubicSpline(redshift, _LIGHT_KM_S / hubble).antiderivative()
 
     def luminosity_distance(self, redshift: ArrayLike) -> Array:
         return (1 + np.asarray(redshift)) * self._comoving_distance(redshift)

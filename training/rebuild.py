@@ -26,15 +26,15 @@ CARD = """# {name}
 | | |
 |---|---|
 | Data | {campaign} |
-| Credit | The LIGO–Virgo–KAGRA collaboration: [acknowledge it](https://gwosc.org/acknowledgement/) |
+| Credit | [The LIGO–Virgo–KAGRA collaboration](https://gwosc.org/acknowledgement/) |
 | Injections | {found:,} found at IFAR > {threshold:g} yr, of {generated:,.0f}, in {years:.3f} yr |
 | Support | Masses of {low:g} to {high:g} M☉, z ≤ {redshift:g} |
 | Domain | {domain} |
-| Error in ln VT, rms | {prior:.4f} over the prior, {posterior:.4f} over the posterior of `{data}` |
+| Error in ln VT | {prior:.4f} over the prior, {posterior:.4f} over `{data}`'s posterior |
 | Rebuild | `python training/rebuild.py {name}` |
 
-The errors are against the exact Monte Carlo sum, at {draws} prior and {samples:,} posterior draws of
-Power Law + Peak that training never saw. {caveat}
+The errors are rms, against the exact Monte Carlo sum, at {draws} prior and {samples:,} posterior
+draws of Power Law + Peak that training never saw. {caveat}
 """
 
 

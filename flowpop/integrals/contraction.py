@@ -29,6 +29,10 @@ class _Group:
     def __call__(self, first: Tensor, second: Tensor, third: Tensor) -> Tensor:
         first, second = embedding(self.first_nodes, first), embedding(self.second_nodes, second)
         third = (self.basis @ third).unflatten(0, (len(self.core), 1, -1))
+        if first.shape[2] == 1:
+            # torch.compile turns a product with one column into a scalar loop, but not one row.
+            pairs = (first.mT @ self.core).view(*second.shape[:2], -1, 1)
+            return ((pairs * third).sum(2) * second).sum(1)
         return (self.core @ (second[:, :, None] * third).flatten(1, 2) * first).sum(1)
 
 

@@ -26,7 +26,7 @@ class _Chunk:
 class Exact:
     """Sums over samples in chunks that stay in cache, with the batch as the last axis."""
 
-    _BATCH = 64
+    _BATCH = 128
     _ELEMENTS = 2**17
     _SETS_PER_CHUNK = 8
 

@@ -1,0 +1,59 @@
+"""The benchmark suite. Run it on an idle machine. It exits with 1 if a figure misses its target.
+
+    python benchmarks/run.py [PART ...] [--device DEVICE]
+
+The O3 and GWTC-3 data are downloaded, unless $FLOWPOP_DATA holds them. Each part's table is also
+written to benchmarks/results/.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import recovery
+import scaling
+import speed
+import whole_runs
+from common import RESULTS, Bench
+
+from flowpop.devices import resolve_device
+from flowpop.files import write_text
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(speed.speed, speed.single, speed.models),
+        *(whole_runs.default_run, whole_runs.selections, whole_runs.multinest),
+        *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large),
+        *(recovery.spins, recovery.spline, recovery.pdet),
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    for name in set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {name}")
+    RESULTS.mkdir(exist_ok=True)
+    met = True
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FLOWPOP_CACHE"] = scratch
+        bench = Bench(resolve_device(options.device), Path(scratch))
+        for name in options.parts or PARTS:
+            lines = [f"| {name} on {bench.device} | Measured | Target |", "|---|---|---|"]
+            print("", *lines, sep="\n", flush=True)
+            for figure in PARTS[name](bench):
+                print(figure, flush=True)
+                lines.append(str(figure))
+                met &= figure.met
+            write_text(RESULTS / f"{name}.md", "\n".join(lines) + "\n")
+    return int(not met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
