@@ -67,7 +67,8 @@ def gwpopulation_likelihood(analysis, backend="jax"):
         if gwpopulation.backend.__backend__ != backend:
             gwpopulation.set_backend(backend)
         if spins:
-            hyper = gwpopulation.conversions.convert_to_beta_parameters(hyper | {"amax": 1.0})[0]
+            hyper = hyper | {"amax": 1.0, "mu_spin": 1.0}
+            hyper = gwpopulation.conversions.convert_to_beta_parameters(hyper)[0]
         with np.errstate(all="ignore"):
             return float(likelihood.log_likelihood_ratio(dict(hyper)))
 

@@ -18,7 +18,7 @@ def _error(analysis, hyper):
 
 
 def _against_peer(bench, name, measure, least=-math.inf, peer=None, hyper=None):
-    """`measure` gives seconds a point. It takes turns with the peer, as a machine's speed drifts."""
+    """`measure` gives seconds a point. It takes turns with the peer: machines drift in speed."""
     own, peers = np.transpose([(measure(), bench.peer_seconds(peer, hyper)) for _ in range(3)])
     yield Figure(f"{name}: µs a point", 1e6 * np.median(own))
     yield Figure(f"{name}: times gwpopulation", np.median(peers / own), least)
