@@ -13,10 +13,9 @@ import pandas as pd
 import pytest
 import torch
 from data import release_writers as writers
-from typer.testing import CliRunner
+from mocks import command, worst_shift
 
 import flowpop
-from flowpop.cli import app
 from flowpop.cosmology import Cosmology
 from flowpop.data.datasets import DATASETS
 from flowpop.data.downloads import Downloader, Remote
@@ -61,7 +60,7 @@ def server(tmp_path, monkeypatch):
 
 
 def fetch(server, name, out):
-    return CliRunner().invoke(app, ["fetch", name, "--out", str(out), "--mirror", server.url])
+    return command("fetch", name, "--out", out, "--mirror", server.url)
 
 
 @pytest.mark.parametrize("resumes", [True, False])
@@ -98,6 +97,17 @@ def test_bad_requests_get_one_message_and_write_nothing(server, tmp_path):
         assert (result.exit_code, cause in result.output) == (2, True)
     assert len(server.asked) == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_fetch_and_then_run_gives_the_reference_posterior(server, shared, tmp_path):
+    server.files = {path.name: path.read_bytes() for path in (shared / "data/upstream").iterdir()}
+    assert fetch(server, "gwtc3-compact", tmp_path).exit_code == 0
+    assert command("run", tmp_path / "analysis.toml", "--out", tmp_path / "out").exit_code == 0
+    result = flowpop.Result.load(tmp_path / "out")
+    expected = json.loads((shared / "reference/posteriors.json").read_text())["gwtc3"]
+    assert result.provenance["emulator"] == "gwtc3_power_law_peak_vt"
+    assert result.log_evidence == pytest.approx(expected["log_evidence"], abs=0.3)
+    assert worst_shift(result.quantiles, expected["quantiles"]) <= 0.08
 
 
 @pytest.mark.parametrize(("name", "reference"), [("gwtc3-compact", "gwtc3"), ("o3-compact", "o3")])

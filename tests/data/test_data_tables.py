@@ -62,6 +62,12 @@ def test_faults_are_named(tmp_path, text, cause):
         read(tmp_path, text)
 
 
+def test_a_spreadsheets_error_value_is_no_comment(tmp_path):
+    table = read(tmp_path, "statistic,weight\n61,1\n#DIV/0!,1\n")
+    with pytest.raises(InputError, match="line 3"):
+        numeric_column(table, "statistic", "table")
+
+
 def test_size_limit(tmp_path):
     with pytest.raises(InputError, match="over 10 bytes"):
         read(tmp_path, CLEAN, max_bytes=10)

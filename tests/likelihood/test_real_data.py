@@ -32,17 +32,16 @@ def test_the_exact_likelihood(shared, device, suffix):
 
 
 @pytest.mark.parametrize(
-    ("name", "selection", "emulator"),
+    ("selection", "emulator"),
     [
-        ("o3", "auto", "o3_power_law_peak_vt"),
-        ("gwtc3", "auto", "gwtc3_power_law_peak_vt"),
-        ("o3", "grid", None),
-        ("o3", "neural_pdet", "o3_pdet"),
+        ("auto", "o3_power_law_peak_vt"),
+        ("grid", None),
+        ("neural_pdet", "o3_pdet"),
     ],
 )
-def test_the_posterior(shared, device, name, selection, emulator):
-    expected = json.loads((shared / "reference/posteriors.json").read_text())[name]
-    result = load(shared, name, device, selection=selection).run()
+def test_the_posterior(shared, device, selection, emulator):
+    expected = json.loads((shared / "reference/posteriors.json").read_text())["o3"]
+    result = load(shared, "o3", device, selection=selection).run()
     assert result.provenance["emulator"] == emulator
     assert result.certificate.passed
     assert result.certificate.ess_fraction >= 0.95

@@ -1,13 +1,16 @@
 import numpy as np
+import oracle
 import pytest
 import torch
 from scipy import stats
 from scipy.integrate import trapezoid
 
 from flowpop import Cosmology, PopulationModel
+from flowpop.data.draws import DRAWS
 from flowpop.population.component import product
 from flowpop.population.domain import Domain, Support
 from flowpop.population.model import as_columns, as_hyper
+from flowpop.population.reference import Reference
 from flowpop.population.shapes import power_law, taper, truncated_normal
 from flowpop.simulation.run import O3_LIKE
 
@@ -124,3 +127,20 @@ def test_richer_models_reduce_to_power_law_and_peak(mass, extra, simpler):
         mass_density(PopulationModel(), O3_LIKE | simpler, *places),
         rtol=1e-6,
     )
+
+
+def test_distances_against_astropy():
+    redshift = np.geomspace(1e-3, 50, 30)
+    distance = oracle.COSMOLOGY.luminosity_distance(redshift).value
+    np.testing.assert_allclose(Cosmology().luminosity_distance(redshift), distance, rtol=1e-9)
+    np.testing.assert_allclose(Cosmology().redshift(distance), redshift, rtol=1e-8)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_as_a_reference_population_is_the_density_that_readers_use(name):
+    reference = Reference.from_spec({"draw": name, "rate": 1})
+    ((model, values),) = reference.populations(Support(), Cosmology())
+    columns = np.array([[91, 95, 99], [0.2, 0.6, 0.9], [0.1, 1, 1.8]])
+    places = dict(zip(("mass_1_source", "mass_ratio", "redshift"), columns, strict=True))
+    density = model.density(places, values)[:, 0] / model.volume(values) / (2 * 0.998) ** 2
+    np.testing.assert_allclose(density, DRAWS[name].density(*columns, Cosmology()), rtol=1e-5)

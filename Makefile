@@ -1,0 +1,39 @@
+PYTHON ?= python3
+DEVICE ?= cuda
+BIN := .venv/bin
+
+.PHONY: demo test check wheel-check benchmarks gpu
+
+demo: .venv/.package
+	$(BIN)/flowpop demo --out demo --overwrite
+
+test: .venv/.development
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+check: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+wheel-check: .venv/.development
+	$(BIN)/python .ci/check_wheel.py
+
+benchmarks: .venv/.development
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The benchmarks run even if a test fails, so that one short loan of a GPU shows everything.
+gpu: .venv/.development
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 8 --device $(DEVICE) -k "not multinest and not documentation"; \
+	tests=$$?; \
+	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/run.py --device $(DEVICE) speed default_run && exit $$tests
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/.development: .venv/.package
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

@@ -1,0 +1,86 @@
+"""Break a copy of the package where a wrong answer would be silent. A test must notice each time.
+
+FLOWPOP_DATA=... python tests/mutate.py
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+EQUATION, CERTIFICATE = "likelihood/test_equation.py", "analysis/test_certificate.py"
+READERS = "data/test_data_releases.py -k layouts"
+
+# The fault, its file, the text replaced and its replacement, and the tests that should notice.
+FAULTS = [
+    ("The Jacobian from m2 to q", "population/pairing.py", "(floor) * mass", "(floor)", EQUATION),
+    ("Time dilation", "population/model.py", "(redshift) / (1 + redshift)", "(redshift)", EQUATION),
+    ("The 1 − p_astro term", "likelihood.py", "log1p(-p_astro)", "log(0 * p_astro)", EQUATION),
+    ("The reference's rate", "analysis/study.py", ' + np.log(values["rate"])', "", EQUATION),
+    (
+        "total_generated",
+        "integrals/base.py",
+        "_yr / injections.total_generated",
+        "_yr / len(injections.samples)",
+        EQUATION,
+    ),
+    ("The injections' threshold", "data/samples.py", "_yr > threshold_yr", "_yr > 0", EQUATION),
+    ("The events' threshold", "analysis/analysis.py", "_yr > threshold]", "_yr > 0]", EQUATION),
+    ("p_astro in the variance", "likelihood.py", "p_astro.square() * ", "", EQUATION),
+    ("The rate's Jacobian", "cube.py", " + log_jacobian", "", "likelihood -k evidence"),
+    (
+        "The certificate's weights",
+        "validation/reweighting.py",
+        "kept, error + fast",
+        "kept, -error + fast",
+        CERTIFICATE,
+    ),
+    (
+        "The exact variance limit",
+        "validation/reweighting.py",
+        "kept = terms.variance <= exact.max_variance",
+        "kept = terms.variance >= 0",
+        CERTIFICATE,
+    ),
+    ("Emptied regions", "validation/reweighting.py", "_NATS = 2.0", "_NATS = 200.0", CERTIFICATE),
+    ("The samples' (1 + z)", "data/pe_samples.py", "mass * (1 + redshift) * ", "mass * ", READERS),
+    (
+        "The injections' spin Jacobian",
+        "data/injection_layouts.py",
+        '["a_2"]) ** 2',
+        '["a_2"])',
+        READERS,
+    ),
+]
+
+
+def is_noticed(file, old, new, tests):
+    with tempfile.TemporaryDirectory() as name:
+        copy = Path(name)
+        for part in ("flowpop", "tests", "benchmarks"):
+            shutil.copytree(ROOT / part, copy / part)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        source = (copy / "flowpop" / file).read_text()
+        if source.count(old) != 1:
+            raise SystemExit(f"{file} no longer holds {old!r} exactly once.")
+        (copy / "flowpop" / file).write_text(source.replace(old, new))
+        pytest = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
+        environment = os.environ | {"PYTHONPATH": name}
+        ran = subprocess.run(pytest, cwd=copy, env=environment, capture_output=True)
+    return ran.returncode == 1
+
+
+def main():
+    missed = 0
+    for fault, *change in FAULTS:
+        noticed = is_noticed(*change)
+        missed += not noticed
+        print(f"{'noticed' if noticed else 'MISSED ':8} {fault}", flush=True)
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
