@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.interpolate import CubicSpline, PPoly
+from scipy.interpolate import CubicHermiteSpline, CubicSpline, PPoly
 
 Array = NDArray[np.float64]
 
@@ -38,7 +38,8 @@ class Cosmology:
 
     def redshift(self, luminosity_distance: ArrayLike) -> Array:
         nodes = self._comoving_distance.x
-        return CubicSpline(self.luminosity_distance(nodes), nodes)(luminosity_distance)
+        distances, slopes = self.luminosity_distance(nodes), 1 / self.distance_derivative(nodes)
+        return CubicHermiteSpline(distances, nodes, slopes)(luminosity_distance)
 
     def comoving_volume(self, redshift: ArrayLike) -> Array:
         return 4 * np.pi / 3 * (_GPC_PER_MPC * self._comoving_distance(redshift)) ** 3

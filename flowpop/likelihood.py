@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flowpop.errors import InputError, suggestion
+from flowpop.errors import InputError
 from flowpop.integrals.base import Evaluator, Integrals
 from flowpop.population.model import Values, as_hyper
 from flowpop.population.priors import Box, JointPrior
@@ -95,7 +95,7 @@ class Likelihood:
         for name in names:
             if name not in values:
                 others = values.keys() - self.prior.priors.keys()
-                hint = f" Among the names left over: {suggestion(name, others)}" if others else ""
+                hint = f" Not used: {', '.join(sorted(others))}." if others else ""
                 raise InputError(f"No value is given for the hyper-parameter '{name}'.{hint}")
         complete = as_hyper({name: values[name] for name in names}, self.device)
         for name, (low, high) in self.trained_box.items():

@@ -16,9 +16,13 @@ LOG2_E = 1 / math.log(2)
 """Inner loops raise 2 to a power, which torch does up to three times as fast as e."""
 
 
-def floored_exp2(exponent: Tensor) -> Tensor:
-    """2^exponent, held above underflow, where vector libraries leave their fast path."""
-    return exponent.clamp(min=-860 if exponent.dtype == torch.float64 else -86).exp2()
+def bounded_exp2(exponent: Tensor) -> Tensor:
+    """2^exponent, held above underflow, where vector libraries leave their fast path.
+
+    It is also capped, far above any true density. One that is normalised far out in its tail
+    would overflow beyond its edge, and a cut would turn that into NaN.
+    """
+    return exponent.clamp(-860 if exponent.dtype == torch.float64 else -86, 40).exp2()
 
 
 def power_integral(slope: Tensor, log_range: Tensor) -> Tensor:
@@ -59,7 +63,7 @@ def truncated_normal(
 
     def density(x: Tensor) -> Tensor:
         score = torch.addcmul(shift, x, precision)
-        return floored_exp2(torch.addcmul(offset, score, score, value=-0.5 * LOG2_E))
+        return bounded_exp2(torch.addcmul(offset, score, score, value=-0.5 * LOG2_E))
 
     return density
 

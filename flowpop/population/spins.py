@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain, Support
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import LOG2_E, Density, at_most, floored_exp2, truncated_normal
+from flowpop.population.shapes import LOG2_E, Density, at_most, bounded_exp2, truncated_normal
 
 MAX_SPIN = 0.998
 
@@ -40,7 +40,7 @@ def _default_factors(magnitude: Density, mean: Tensor, hyper: Hyper) -> list[Fac
 
     def tilts(first: Tensor, second: Tensor) -> Tensor:
         powers = torch.cat([first.square() + second.square(), first + second, first**0], dim=1)
-        return torch.addcmul((1 - share) / 4, summit, floored_exp2(powers @ coefficients))
+        return torch.addcmul((1 - share) / 4, summit, bounded_exp2(powers @ coefficients))
 
     return [
         Factor(("a_1",), magnitude),
@@ -81,7 +81,7 @@ class DefaultGWTC3(Component):
 
         def magnitude(spin: Tensor) -> Tensor:
             logs = torch.cat([spin, 1 - spin], dim=1).clamp(min=1e-10).log()
-            return floored_exp2(torch.cat([logs, spin**0], dim=1) @ coefficients)
+            return bounded_exp2(torch.cat([logs, spin**0], dim=1) @ coefficients)
 
         return _default_factors(magnitude, torch.ones_like(alpha), hyper)
 

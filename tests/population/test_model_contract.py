@@ -51,6 +51,15 @@ def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
     assert torch.autograd.grad(density.sum(), cube)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_are_finite_over_the_whole_prior(model, dtype):
+    hyper = {name: values.to(dtype) for name, values in model.prior().sample(3000).items()}
+    places = {name: column.to(dtype) for name, column in as_columns(cover(256)[0]).items()}
+    for resolution in (0.0, 0.003) if dtype == torch.float64 else (0.003,):
+        factors = model.factors(hyper, Domain(model.support, dtype, resolution=resolution))
+        assert product(factors, places).isfinite().all()
+
+
 def test_drawn_sources_follow_the_density(model):
     values = {name: column[1].item() for name, column in model.prior().sample(2).items()}
     drawn, (places, volumes) = draw_sources(model, values, 4000, seed=1), cover(2**17)

@@ -1,6 +1,6 @@
 """Flow p_astro against the KDE and the closed-form truth, and its cost against campaign size.
 
-    python benchmarks/pastro.py [--seed N] [shared edges bank turnover match scaling]
+    python benchmarks/flows.py [--seed N] [shared edges bank turnover match scaling]
 
 `shared` and `match` read $FLOWPOP_DATA/data. Times are CPU seconds.
 """

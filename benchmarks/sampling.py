@@ -1,7 +1,7 @@
 """The samplers on O3 data: scatter between seeds, quantile errors, calls and CPU time.
 
-    FLOWPOP_DATA=... python benchmarks/samplers.py
-    FLOWPOP_DATA=... python benchmarks/samplers.py --mass spline --seeds 1
+    FLOWPOP_DATA=... python benchmarks/sampling.py
+    FLOWPOP_DATA=... python benchmarks/sampling.py --mass spline --seeds 1
 
 Exits with 1 if the default SMC misses a target on the reference model.
 """
