@@ -71,6 +71,12 @@ def models(bench):
     yield from _against_peer(bench, name, partial(bench.per_point, broken.likelihood(), hyper), 300)
     yield Figure(f"{name}: error, nat", _error(broken, hyper))
 
+    mass, inference = "power_law_peak_evolving_beta", {"selection": "separable"}
+    evolving = bench.analysis(model={"mass": mass}, inference=inference)
+    hyper, name = posterior(evolving, 512), "Evolving β, separable"
+    yield from _against_peer(bench, name, partial(bench.per_point, evolving.likelihood(), hyper))
+    yield Figure(f"{name}: error, nat", _error(evolving, hyper), most=0.05)
+
     for selection in ("separable", "auto"):
         inference = {"max_variance": 4.0, "selection": selection}
         spinning = bench.analysis(model={"spin": "gwtc3_default"}, inference=inference)

@@ -32,8 +32,7 @@ _VARIANCE_TOLERANCE = 0.01
 
 def factorises(model: PopulationModel, hyper: Hyper) -> bool:
     """Whether the grid can take this model."""
-    factors = model.factors(hyper, Domain(model.support))
-    return all(factor.axes in [(axis,) for axis in _AXES] for factor in factors)
+    return all(factor.axes in [(axis,) for axis in _AXES] for factor in model.structure(hyper))
 
 
 class Grid:
@@ -90,7 +89,7 @@ class Grid:
     def _tables(self, hyper: Hyper, domain: Domain, nodes: Sequence[Tensor]) -> list[Tensor]:
         factors = self.model.factors(cast(hyper, torch.float32), domain)
         batch = len(next(iter(hyper.values())))
-        return [tabulate(factors, *along, batch) for along in zip(_AXES, nodes, strict=True)]
+        return [tabulate(factors, {a: n}, batch) for a, n in zip(_AXES, nodes, strict=True)]
 
     def __call__(self, hyper: Hyper) -> Integrals:
         return in_batches(self._evaluate, hyper, self.batch)

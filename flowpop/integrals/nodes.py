@@ -1,6 +1,6 @@
 """Tabulating a model's factors along one axis, and interpolating between the nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -35,10 +35,10 @@ class Axis:
         return warped if self._shift is None else np.exp(warped) - self._shift
 
 
-def tabulate(factors: Sequence[Factor], axis: str, nodes: Tensor, batch: int) -> Tensor:
-    """The product, at `nodes` (count, 1), of the factors that depend on `axis` alone."""
-    own = [factor for factor in factors if factor.axes == (axis,)]
-    return (product(own, {axis: nodes}) if own else torch.ones_like(nodes)).expand(-1, batch)
+def tabulate(factors: Sequence[Factor], nodes: Mapping[str, Tensor], batch: int) -> Tensor:
+    """The product, at `nodes` (count, 1), of the factors whose axes are just those."""
+    own = [factor for factor in factors if factor.axes == tuple(nodes)]
+    return (product(own, nodes) if own else torch.ones_like(*nodes.values())).expand(-1, batch)
 
 
 def cubic_stencil(nodes: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, Array]:

@@ -21,10 +21,12 @@ class Factor:
 
     `density` takes a (points, 1) tensor for each of `axes` and returns (points, batch). The axes
     decide which evaluator a model gets, so split a density into as many factors as it has.
+    One of two axes that is `smooth` may be interpolated from a coarse table.
     """
 
     axes: tuple[str, ...]
     density: Callable[..., Tensor]
+    smooth: bool = False
 
 
 def product(factors: Iterable[Factor], coordinates: Mapping[str, Tensor]) -> Tensor:

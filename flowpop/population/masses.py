@@ -103,25 +103,33 @@ class EvolvingPairing(PowerLawPeak):
         return {**super().priors(support), "beta_z": Uniform(-4, 4)}
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        primary = self.primary_density(hyper, domain)
         pairing = Pairing(*resolved_taper(hyper, self.secondary_taper, domain), domain)
         angles = np.pi * (np.arange(self._SLOPES) + 0.5) / self._SLOPES
         nodes = (domain.support.redshift_max * (1 - np.cos(angles)) / 2).tolist()
         tables = [pairing.within_taper(hyper["beta"] + hyper["beta_z"] * node) for node in nodes]
+        local = pairing.within_taper(hyper["beta"])
 
-        def mass_ratio_density(mass_1: Tensor, mass_2: Tensor, redshift: Tensor) -> Tensor:
-            beta = torch.addcmul(hyper["beta"], hyper["beta_z"], redshift)
+        def partners(mass: Tensor, redshift: Tensor) -> Tensor:
             # The integral over the taper has no closed form, but its log is nearly linear in z.
-            log_tapered = torch.zeros_like(beta)
-            for node, table in zip(nodes, tables, strict=True):
-                basis = math.prod((redshift - z) / (node - z) for z in nodes if z != node)
-                log_tapered = log_tapered + basis * table(mass_1).clamp(min=1e-30).log()
-            partners = log_tapered.exp() + pairing.above(beta, mass_1)
-            return pairing.weight(beta, mass_2) / partners * mass_1
+            log_tapered = sum(
+                table(mass).clamp(min=1e-30).log()
+                * math.prod((redshift - z) / (node - z) for z in nodes if z != node)
+                for node, table in zip(nodes, tables, strict=True)
+            )
+            beta = torch.addcmul(hyper["beta"], hyper["beta_z"], redshift)
+            return torch.as_tensor(log_tapered).exp() + pairing.above(beta, mass)
+
+        def steepening(ratio: Tensor, redshift: Tensor) -> Tensor:
+            return torch.exp2(hyper["beta_z"] * (redshift * ratio.log2()))
+
+        def renormalising(mass: Tensor, redshift: Tensor) -> Tensor:
+            at_zero = local(mass).clamp(min=1e-30) + pairing.above(hyper["beta"], mass)
+            return at_zero / partners(mass, redshift) * steepening(mass / PIVOT, redshift)
 
         return [
-            Factor(("mass_1_source",), primary),
-            Factor(("mass_1_source", "mass_2_source", "redshift"), mass_ratio_density),
+            *super().factors(hyper, domain),
+            Factor(("mass_ratio", "redshift"), steepening),
+            Factor(("mass_1_source", "redshift"), renormalising, smooth=True),
         ]
 
 

@@ -120,6 +120,10 @@ class PopulationModel:
         varying = [self.mass, self.redshift, *([] if self.has_isotropic_spins else [self.spin])]
         return [factor for component in varying for factor in component.factors(hyper, domain)]
 
+    def structure(self, hyper: Hyper) -> list[Factor]:
+        """The factors at one point of `hyper`, which is enough to show their axes."""
+        return self.factors({name: v[:1] for name, v in hyper.items()}, Domain(self.support))
+
     def measure(self, coordinates: Mapping[str, Array]) -> Array:
         """The rest: (dVc/dz)/(1 + z) inside the support, and isotropic spins."""
         redshift = coordinates["redshift"]

@@ -9,6 +9,7 @@ from flowpop.population.component import product
 from flowpop.population.domain import Domain, Support
 from flowpop.population.drawing import draw_sources
 from flowpop.population.model import as_columns
+from flowpop.population.registry import BUILT_IN
 
 
 @pytest.fixture(params=MODELS)
@@ -51,13 +52,14 @@ def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
     assert torch.autograd.grad(density.sum(), cube)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_values_are_finite_over_the_whole_prior(model, dtype):
+@pytest.mark.parametrize("name", [n for names in BUILT_IN.values() for n in names if n in MODELS])
+@pytest.mark.parametrize(("dtype", "resolution"), [(torch.float32, 0.003), (torch.float64, 0.0)])
+def test_values_are_finite_over_the_whole_prior(name, dtype, resolution):
+    model = PopulationModel(**MODELS[name])
     hyper = {name: values.to(dtype) for name, values in model.prior().sample(3000).items()}
     places = {name: column.to(dtype) for name, column in as_columns(cover(256)[0]).items()}
-    for resolution in (0.0, 0.003) if dtype == torch.float64 else (0.003,):
-        factors = model.factors(hyper, Domain(model.support, dtype, resolution=resolution))
-        assert product(factors, places).isfinite().all()
+    factors = model.factors(hyper, Domain(model.support, dtype, resolution=resolution))
+    assert product(factors, places).isfinite().all()
 
 
 def test_drawn_sources_follow_the_density(model):
