@@ -30,8 +30,8 @@ def verdict(result: Result, label: str = "") -> Verdict:
         f"{len(result.events)} events at IFAR > {provenance['ifar_threshold_yr']:g} yr. "
         f"ln Z = {result.log_evidence:.2f} ± {result.log_evidence_error:.2f}, from "
         f"{result.effective_size:,.0f} effective samples.",
-        f"Fast path: {provenance['selection']}{emulator}. It is within "
-        f"{certificate.error_nats:.3f} nat of the exact one; "
+        f"Fast path: {provenance['selection']}{emulator}. Before reweighting it is "
+        f"{certificate.error_nats:.3f} nat rms from the exact one; "
         f"ESS fraction {certificate.ess_fraction:.3f}.",
         *certificate.notes,
     ]
