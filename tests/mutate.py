@@ -74,6 +74,11 @@ def is_noticed(file, old, new, tests):
 
 
 def main():
+    for file, old, tests in {
+        tests: (file, old, tests) for _, file, old, _, tests in FAULTS
+    }.values():
+        if is_noticed(file, old, old, tests):
+            raise SystemExit(f"tests/{tests} fails with nothing broken.")
     missed = 0
     for fault, *change in FAULTS:
         noticed = is_noticed(*change)
