@@ -13,6 +13,7 @@ from flowpop.data.hyperposteriors import read_hyperposterior
 from flowpop.emulators.pdet_selection import quadrature_sets
 from flowpop.population.model import as_hyper
 from flowpop.results.curves import rate_curves
+from flowpop.results.statistics import quantiles
 from flowpop.simulation import noise
 from flowpop.simulation.detector import effective_spin
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
@@ -30,10 +31,17 @@ def spins(bench):
     yield Figure("Default spins, training included: s", run.seconds)
     yield Figure("Default spins: peak GB", run.gigabytes)
     yield Figure("Default spins: error, nat", run.result.certificate.error_nats)
-    strict = bench.command("run", bench.configuration("gwtc3", model=model))
-    limited = strict.result.certificate.status == "noise_limited"
-    yield Figure("Default spins at a variance limit of 1: noise-limited", limited, least=1)
-    yield Figure("Default spins at a variance limit of 1, emulator cached: s", strict.seconds)
+    yield Figure("Default spins: share near the limit", run.result.certificate.noisy_fraction)
+    for limit, status in ((1, "noise_limited"), (6, "certified")):
+        configuration = bench.configuration("gwtc3", model=model, inference={"max_variance": limit})
+        other, name = bench.command("run", configuration), f"Default spins at a limit of {limit}"
+        yield Figure(f"{name}: {status}", other.result.certificate.status == status, least=1)
+        yield Figure(f"{name}: share near the limit", other.result.certificate.noisy_fraction)
+        yield Figure(f"{name}, emulator cached: s", other.seconds)
+    analysis = bench.analysis("gwtc3", model=model, inference={"selection": "separable"})
+    medians = _bootstrapped_medians(analysis, run.result.posterior[:1500], "mu_chi")
+    yield Figure("Default spins: median mu_chi", run.result.quantiles["mu_chi"][1])
+    yield Figure("Default spins: its Monte Carlo scatter", np.std(medians, ddof=1))
     if "FLOWPOP_DATA" in os.environ:
         lvk = read_hyperposterior(
             Path(os.environ["FLOWPOP_DATA"]) / "data/gwtc3_lvk_hyperposterior.h5"
@@ -41,6 +49,25 @@ def spins(bench):
         for name in run.result.sampled:
             level = np.mean(lvk[name] < run.result.quantiles[name][1])
             yield Figure(f"Default spins: median {name}, as a level of LVK's", level, 0.25, 0.75)
+
+
+def _bootstrapped_medians(analysis, posterior, name, repeats=12):
+    """Had the samples and injections been drawn again: Bayesian bootstrap, by reweighting."""
+    random = np.random.default_rng(0)
+
+    def redrawn(data):
+        weight = data.samples.weight * random.exponential(size=len(data.samples))
+        return replace(data, samples=replace(data.samples, weight=weight))
+
+    hyper = {key: column.to_numpy() for key, column in posterior.items()}
+    base, medians = analysis.likelihood().terms(hyper).log_likelihood, []
+    for _ in range(repeats):
+        other = analysis.replace(
+            events=list(map(redrawn, analysis.events)), injections=redrawn(analysis.injections)
+        )
+        weights = (other.likelihood().terms(hyper).log_likelihood - base).softmax(0)
+        medians.append(quantiles(hyper[name], weights.cpu().numpy())[1])
+    return medians
 
 
 def spline(bench):
