@@ -16,7 +16,7 @@ READERS = "data/test_data_releases.py -k layouts"
 
 # The fault, its file, the text replaced and its replacement, and the tests that should notice.
 FAULTS = [
-    ("The Jacobian from m2 to q", "population/pairing.py", "(floor) * mass", "(floor)", EQUATION),
+    ("The Jacobian from m2 to q", "population/pairing.py", "(mass)) * mass", "(mass))", EQUATION),
     ("Time dilation", "population/model.py", "(redshift) / (1 + redshift)", "(redshift)", EQUATION),
     ("The 1 − p_astro term", "likelihood.py", "log1p(-p_astro)", "log(0 * p_astro)", EQUATION),
     ("The reference's rate", "analysis/study.py", ' + np.log(values["rate"])', "", EQUATION),

@@ -13,10 +13,16 @@ from flowpop.analysis.selection import new_vt
 from flowpop.emulators.vt import VTEmulator
 from flowpop.progress import Progress
 from flowpop.samplers.base import Draws
-from flowpop.validation.certificate import MAX_NOISY_FRACTION, NOISY_SHARE_OF_LIMIT
+from flowpop.validation.certificate import (
+    MAX_NOISY_FRACTION,
+    MIN_ESS_FRACTION,
+    NOISY_SHARE_OF_LIMIT,
+)
 from flowpop.validation.reweighting import Judged, judge
 
 logger = logging.getLogger(__name__)
+
+_HOPELESS = 0.1
 
 
 def infer(
@@ -31,19 +37,16 @@ def infer(
         draws = sample(path, sampler, inference.seed, folder, progress)
         judged = certify(path, draws, progress)
         certificate = judged.certificate
-        if (
-            certificate.status != "failed"
-            or not draws.converged
-            or attempt == inference.refinements
-        ):
+        only_unconverged = not draws.converged and certificate.ess_fraction >= MIN_ESS_FRACTION
+        if certificate.status != "failed" or only_unconverged or attempt == inference.refinements:
             return judged, path
-        logger.info(
-            "%s Refining, and sampling again.", certificate.verdict.split(": ", 1)[1].capitalize()
-        )
+        logger.info("Refining and sampling again, since %s", certificate.verdict.split(": ", 1)[1])
         path = path.refined(judged.fast.hyper)
-        if attempt and certificate.selection_checked:
-            # The emulator had its second chance; the injections themselves serve any model.
-            path = replace(path, selection=FastPath.direct(path.study).selection, emulator=None)
+        # Tuning to a posterior that is the grid's own artefact would leave the true one uncovered.
+        astray = path.emulator is None and certificate.ess_fraction < _HOPELESS
+        if (attempt or astray) and certificate.selection_checked:
+            # Sums over every sample serve any model.
+            path = replace(path, selection="separable", emulator=None)
         elif isinstance(path.emulator, VTEmulator):
             state = folder and folder / "refining.safetensors"
             better = new_vt(path.study, inference, state, progress, path.emulator, draws.points)

@@ -63,7 +63,8 @@ class Contraction:
         return sum(group.core.numel() + group.basis.numel() for group in self.groups)
 
     def __call__(self, tables: Sequence[Tensor]) -> Tensor:
-        sums = torch.cat([group(*tables) for group in self.groups])
+        # A negative piece is all error, and a sampler would find where it cancels the others.
+        sums = torch.cat([group(*tables) for group in self.groups]).relu()
         # Unlike index_add, this adds in a fixed order on a GPU.
         return embedding_bag(self.places, sums, self.starts, mode="sum")
 

@@ -17,6 +17,7 @@ from flowpop.integrals.compression import Compressed, compress, projected_sums
 from flowpop.integrals.contraction import Contraction
 from flowpop.integrals.nodes import Axis, cubic_stencil, tabulate
 from flowpop.integrals.placement import Guide, place_nodes, rough_sums
+from flowpop.population.component import Factor
 from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper
@@ -57,7 +58,8 @@ class Grid:
         ]
         on_host = Domain(self.model.support, torch.float32, resolution=self.domain.resolution)
         candidates = [on_host.tensor(axis.nodes)[:, None] for axis in axes]
-        whole = self._tables(guide.hyper, on_host, candidates)
+        factors = self.model.factors(cast(guide.hyper, torch.float32), on_host)
+        whole = _tables(factors, guide.hyper, candidates)
         # An event is narrow, and a third of the guide shows enough of what it will meet.
         guides = {
             wide: ([t[:, ::n].contiguous().numpy() for t in whole], n * guide.importance[::n])
@@ -86,17 +88,23 @@ class Grid:
         widest = max(self.sums.widest, self.squares.widest)
         self.batch = max(128, working_elements(device, 2**20) // widest // 16 * 16)
 
-    def _tables(self, hyper: Hyper, domain: Domain, nodes: Sequence[Tensor]) -> list[Tensor]:
-        factors = self.model.factors(cast(hyper, torch.float32), domain)
-        batch = len(next(iter(hyper.values())))
-        return [tabulate(factors, {a: n}, batch) for a, n in zip(_AXES, nodes, strict=True)]
-
     def __call__(self, hyper: Hyper) -> Integrals:
         return in_batches(self._evaluate, hyper, self.batch)
 
     def _evaluate(self, hyper: Hyper) -> Integrals:
-        tables = self._tables(hyper, self.domain, self.nodes)
-        return self.finish(self.sums(tables), self.squares([table.square() for table in tables]))
+        factors = self.model.factors(cast(hyper, torch.float32), self.domain)
+        tables = _tables(factors, hyper, self.nodes)
+        squares = [table.square() for table in tables]
+        for factor in factors:
+            if factor.roughness:
+                axis = _AXES.index(factor.axes[0])
+                squares[axis] = squares[axis] * factor.roughness(self.nodes[axis])
+        return self.finish(self.sums(tables), self.squares(squares))
+
+
+def _tables(factors: Sequence[Factor], hyper: Hyper, nodes: Sequence[Tensor]) -> list[Tensor]:
+    batch = len(next(iter(hyper.values())))
+    return [tabulate(factors, {a: n}, batch) for a, n in zip(_AXES, nodes, strict=True)]
 
 
 def _reduce(

@@ -17,7 +17,7 @@ from flowpop.population.priors import Hyper
 # Along a table's only axis, and along each of two.
 _MASS_NODES = (1024, 192)
 _OTHER_NODES = (256, 24)
-_RESOLUTION = 0.004
+_RESOLUTION = 0.001
 
 
 def _is_tabulated(factor: Factor) -> bool:

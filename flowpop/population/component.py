@@ -21,12 +21,14 @@ class Factor:
 
     `density` takes a (points, 1) tensor for each of `axes` and returns (points, batch). The axes
     decide which evaluator a model gets, so split a density into as many factors as it has.
-    One of two axes that is `smooth` may be interpolated from a coarse table.
+    One of two axes that is `smooth` may be interpolated from a coarse table. One that was
+    smoothed for a grid gives its `roughness`: the true local mean of its square over its own.
     """
 
     axes: tuple[str, ...]
     density: Callable[..., Tensor]
     smooth: bool = False
+    roughness: Callable[..., Tensor] | None = None
 
 
 def product(factors: Iterable[Factor], coordinates: Mapping[str, Tensor]) -> Tensor:

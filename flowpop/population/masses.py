@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -24,6 +25,7 @@ from flowpop.population.shapes import (
 
 _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
+_STEPS_PER_DEVIATION = 6
 
 
 def pairing_priors() -> dict[str, Prior]:
@@ -172,6 +174,36 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         ordered = (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
         return ordered & (hyper["lam_0"] + hyper["lam_1"] <= 1)
 
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        if not domain.resolution:
+            return super().factors(hyper, domain)
+        # A peak that fits between nodes would meet the events' and miss the injections'.
+        narrowest = _STEPS_PER_DEVIATION * domain.resolution
+        wide = {**hyper} | {
+            f"sigpp_{n}": hyper[f"sigpp_{n}"].maximum(narrowest * hyper[f"mpp_{n}"]) for n in (1, 2)
+        }
+        shape = self.primary(wide, domain.support.mass_max)
+        peaks = self._peaks(wide, domain.support.mass_max)
+
+        def roughness(mass: Tensor) -> Tensor:
+            whole, ratio = shape(mass) + 1e-20, torch.ones_like(mass)
+            for width, (peak, share) in peaks.items():
+                narrowing = wide[width] / hyper[width].maximum(wide[width] / 100)
+                ratio = torch.addcmul(ratio, (peak(mass) * share / whole).square(), narrowing - 1)
+            return ratio
+
+        first, second = super().factors(wide, domain)
+        return [replace(first, roughness=roughness), second]
+
+    def _peaks(self, hyper: Hyper, support_max: float) -> dict[str, tuple[Density, Tensor]]:
+        """Each peak and its share, under the name of its width."""
+        shares = hyper["lam_1"], (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)
+        ends = hyper["mlow_1"], support_max
+        return {
+            f"sigpp_{n}": (truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], *ends), share)
+            for n, share in enumerate(shares, 1)
+        }
+
     def primary(self, hyper: Hyper, support_max: float) -> Density:
         low, high, knee = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
         below, above, log_knee = -hyper["alpha_1"], -hyper["alpha_2"], knee.log()
@@ -179,17 +211,13 @@ class BrokenPowerLawTwoPeaks(PairedMass):
             below, low.log() - log_knee
         )
         height, bend = hyper["lam_0"] / (area * knee), above - below
-        shares = hyper["lam_1"], (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)
-        peaks = [
-            truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
-            for n in (1, 2)
-        ]
+        peaks = self._peaks(hyper, support_max)
 
         def density(mass: Tensor) -> Tensor:
             log_mass = mass.log2() - log_knee * LOG2_E
             law = torch.addcmul(below * log_mass, bend, log_mass.clamp(min=0)).exp2()
             total = law * at_most(mass, high) * height
-            for peak, share in zip(peaks, shares, strict=True):
+            for peak, share in peaks.values():
                 total = torch.addcmul(total, peak(mass), share)
             return total
 

@@ -14,8 +14,8 @@ from flowpop.population.shapes import Density, level_above, power_integral, tape
 # Powers of m / pivot stay well inside single precision.
 PIVOT = 20.0
 
-
 _STEPS_PER_TAPER = 15
+_RIDGE = 0.1
 
 
 def resolved_taper(hyper: Hyper, names: tuple[str, str], domain: Domain) -> tuple[Tensor, Tensor]:
@@ -48,16 +48,27 @@ class PairedMass(Component):
         beta, (low, width) = hyper["beta"], resolved_taper(hyper, self.secondary_taper, domain)
         pairing = Pairing(low, width, domain)
         within_taper = pairing.within_taper(beta)
-        floor = pairing.floor(beta, within_taper)
+        floor = self._floor(hyper, pairing, within_taper)
 
         def first(mass: Tensor) -> Tensor:
             partners = within_taper(mass) + pairing.above(beta, mass)
-            return primary(mass) / partners.maximum(floor) * mass
+            return primary(mass) / partners.maximum(floor(mass)) * mass
 
         return [
             Factor(("mass_1_source",), first),
             Factor(("mass_2_source",), lambda mass: pairing.weight(beta, mass)),
         ]
+
+    def _floor(self, hyper: Hyper, pairing: "Pairing", within_taper: Density) -> Density:
+        """A least integral over partners, which keeps the model within what nodes can follow."""
+        beta, domain = hyper["beta"], pairing.domain
+        floor = pairing.floor(beta, within_taper)
+        if not domain.resolution or self.primary_taper == self.secondary_taper:
+            return lambda _: floor
+        # Primaries that rise before their partners do would form a ridge at q = 1, of any height.
+        low, width = resolved_taper(hyper, self.primary_taper, domain)
+        rise, least = taper(low, width), _RIDGE * domain.resolution * low * (low / PIVOT) ** beta
+        return lambda mass: floor.maximum(rise(mass) * least)
 
     def primary_density(self, hyper: Hyper, domain: Domain) -> Density:
         low, width = resolved_taper(hyper, self.primary_taper, domain)
