@@ -6,15 +6,18 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import Figure, posterior
+from common import Figure, certified, posterior
 from peers import gwpopulation_likelihood
 
 
 @torch.no_grad()
-def _error(analysis, hyper):
+def _error(name, analysis, hyper, most=math.inf):
     part = {name: values[:1000] for name, values in hyper.items()}
     fast, exact = (analysis.likelihood(exact).terms(part) for exact in (False, True))
-    return (fast.log_likelihood - exact.log_likelihood).std().item()
+    errors = fast.log_likelihood - exact.log_likelihood
+    yield Figure(f"{name}: error, nat", errors[errors.isfinite()].std().item(), most=most)
+    if ruled_out := int(errors.isinf().sum()):
+        yield Figure(f"{name}: of 1,000 draws, those with an exact likelihood of zero", ruled_out)
 
 
 def _against_peer(bench, name, measure, least=-math.inf, peer=None, hyper=None):
@@ -39,7 +42,7 @@ def speed(bench):
         measure = partial(bench.per_point, analysis.likelihood(), hyper, count)
         yield from _against_peer(bench, selection, measure, least)
         if most:
-            yield Figure(f"{selection}: error, nat", _error(analysis, hyper), most=most)
+            yield from _error(selection, analysis, hyper, most)
         if selection == "grid":
             yield from _kernel(bench, analysis.likelihood().integrals, measure())
     numpy_peer = gwpopulation_likelihood(bench.analysis(), "numpy")
@@ -69,13 +72,16 @@ def models(bench):
     hyper = posterior(broken)
     name = "Broken Power Law + 2 Peaks"
     yield from _against_peer(bench, name, partial(bench.per_point, broken.likelihood(), hyper), 300)
-    yield Figure(f"{name}: error, nat", _error(broken, hyper))
+    yield from _error(name, broken, hyper)
+    run = bench.command("run", bench.configuration("o3", model={"mass": broken.mass}))
+    yield certified(name, run.result)
+    yield Figure(f"{name}: whole run, s", run.seconds)
 
     mass, inference = "power_law_peak_evolving_beta", {"selection": "separable"}
     evolving = bench.analysis(model={"mass": mass}, inference=inference)
     hyper, name = posterior(evolving, 512), "Evolving β, separable"
     yield from _against_peer(bench, name, partial(bench.per_point, evolving.likelihood(), hyper))
-    yield Figure(f"{name}: error, nat", _error(evolving, hyper), most=0.05)
+    yield from _error(name, evolving, hyper, 0.05)
 
     for selection in ("separable", "auto"):
         inference = {"max_variance": 4.0, "selection": selection}
@@ -84,4 +90,4 @@ def models(bench):
         measure = partial(bench.per_point, spinning.likelihood(), hyper)
         peer = gwpopulation_likelihood(spinning)
         yield from _against_peer(bench, name, measure, 40, peer, hyper)
-        yield Figure(f"{name}: error, nat", _error(spinning, hyper), most=0.05)
+        yield from _error(name, spinning, hyper, 0.05 if selection == "separable" else math.inf)

@@ -15,7 +15,7 @@ from flowpop.population.shapes import Density, level_above, power_integral, tape
 PIVOT = 20.0
 
 _STEPS_PER_TAPER = 15
-_RIDGE = 0.1
+_RIDGE = 0.05
 
 
 def resolved_taper(hyper: Hyper, names: tuple[str, str], domain: Domain) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,12 @@ def test_the_posterior(shared, device, selection, emulator):
     assert selection != "grid" or result.certificate.error_nats <= 0.03
 
 
+def test_narrow_peaks_and_unequal_tapers_do_not_lead_the_grid_astray(shared, device):
+    analysis = load(shared, "o3", device, refinements=0, smc={"particles": 1500})
+    certificate = analysis.replace(mass="broken_power_law_two_peaks").run().certificate
+    assert certificate.passed, certificate.verdict
+
+
 @pytest.mark.parametrize(
     ("models", "values"),
     [
