@@ -33,16 +33,20 @@ def _judge(bench, label, name, result, evidence=0.3):
         yield Figure(f"{label}: ln Z less the reference", miss, -evidence, evidence)
 
 
-def _timed(bench, label, seconds, gigabytes, least=-np.inf):
-    yield Figure(f"{label}: s", seconds)
-    ratio = PEER_CALLS * bench.peer_seconds() / seconds
+def _timed(label, run, peer_seconds, least=-np.inf):
+    yield Figure(f"{label}: s", run.seconds)
+    ratio = PEER_CALLS * peer_seconds / run.seconds
     yield Figure(f"{label}: times {PEER_CALLS:,} gwpopulation calls", ratio, least)
-    yield Figure(f"{label}: peak GB", gigabytes, most=2)
+    yield Figure(f"{label}: peak GB", run.gigabytes, most=2)
 
 
 def default_run(bench):
-    run = bench.command("run", bench.configuration("o3"))
-    yield from _timed(bench, "o3, default", run.seconds, run.gigabytes, 80)
+    """The median of five runs, which take turns with the peer."""
+    turns = [
+        (bench.command("run", bench.configuration("o3")), bench.peer_seconds()) for _ in range(5)
+    ]
+    run, peer = sorted(turns, key=lambda turn: turn[1] / turn[0].seconds)[2]
+    yield from _timed("o3, default", run, peer, 80)
     yield Figure("o3, default: s after start-up, less the report", run.result.provenance["seconds"])
     yield from _judge(bench, "o3, default", "o3", run.result)
     start = time.perf_counter()
@@ -57,7 +61,7 @@ def selections(bench):
     for name, selection in (("o3", "grid"), ("o3", "neural_pdet"), ("gwtc3", "grid")):
         label = f"{name}, {selection}"
         run = bench.command("run", bench.configuration(name, inference={"selection": selection}))
-        yield from _timed(bench, label, run.seconds, run.gigabytes)
+        yield from _timed(label, run, bench.peer_seconds())
         yield from _judge(bench, label, name, run.result)
     for name in ("o3", "gwtc3"):
         yield from _trained_on_the_spot(bench, name)
@@ -71,7 +75,7 @@ def _trained_on_the_spot(bench, name):
     }
     bench.empty_cache()
     run, label = bench.command("run", bench.configuration(name, **tables)), f"{name}, new neural_vt"
-    yield from _timed(bench, label, run.seconds, run.gigabytes, 12)
+    yield from _timed(label, run, bench.peer_seconds(), 12)
     yield from _judge(bench, label, name, run.result)
     (path,) = bench.cache.glob("emulators/*.safetensors")
     errors = VTEmulator.load(path).card["rms_error"]
@@ -82,7 +86,7 @@ def _trained_on_the_spot(bench, name):
 
 def multinest(bench):
     run = bench.command("run", bench.configuration("o3", inference={"sampler": "multinest"}))
-    yield from _timed(bench, "o3, MultiNest", run.seconds, run.gigabytes)
+    yield from _timed("o3, MultiNest", run, bench.peer_seconds())
     yield from _judge(bench, "o3, MultiNest", "o3", run.result, evidence=0.4)
     yield Figure("o3, MultiNest: error of ln Z", run.result.log_evidence_error)
 

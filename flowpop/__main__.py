@@ -1,3 +1,3 @@
-from flowpop.cli import app
+from flowpop.cli import main
 
-app(prog_name="flowpop")
+main()

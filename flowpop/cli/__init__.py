@@ -1,5 +1,8 @@
 """The `flowpop` command. Commands import what they need when they run, so `--help` is instant."""
 
+import atexit
+import gc
+
 import typer
 
 from flowpop.cli import fetch, infer, pastro, review, simulate, train
@@ -25,3 +28,10 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(train.app, name="train")
+
+
+def main() -> None:
+    # Sweeping torch's and matplotlib's objects, on import and at exit, would be a tenth of a run.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    app(prog_name="flowpop")

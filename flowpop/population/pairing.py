@@ -15,7 +15,7 @@ from flowpop.population.shapes import Density, level_above, power_integral, tape
 PIVOT = 20.0
 
 _STEPS_PER_TAPER = 15
-_RIDGE = 0.05
+_RIDGE = 0.1
 
 
 def resolved_taper(hyper: Hyper, names: tuple[str, str], domain: Domain) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,8 @@ class PairedMass(Component):
         breaks = [low + width / 2, low + width, *self.breaks(hyper, high)]
         area = domain.integrate(lambda mass: primary(mass) * rise(mass), low, breaks)
         scale = area.clamp(min=1e-30).reciprocal()
-        return lambda mass: primary(mass) * rise(mass) * scale
+        scaled_rise = taper(low, width, scale)
+        return lambda mass: primary(mass) * scaled_rise(mass)
 
 
 class Pairing:
@@ -118,5 +119,5 @@ class Pairing:
         return (within_taper(foot) + self.above(beta, foot)).maximum(tiny)
 
     def above(self, beta: Tensor, mass: Tensor) -> Tensor:
-        log_range = (torch.log(mass / PIVOT) - self.log_top).clamp(min=0)
-        return power_integral(beta, log_range) * (PIVOT * torch.exp((beta + 1) * self.log_top))
+        log_range = (torch.log(mass / PIVOT) - self.log_top).relu_()
+        return power_integral(beta, log_range, PIVOT * torch.exp((beta + 1) * self.log_top))

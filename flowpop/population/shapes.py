@@ -25,13 +25,13 @@ def bounded_exp2(exponent: Tensor) -> Tensor:
     return exponent.clamp(-860 if exponent.dtype == torch.float64 else -86, 40).exp2()
 
 
-def power_integral(slope: Tensor, log_range: Tensor) -> Tensor:
-    """∫ x^slope dx from 1 to exp(`log_range`), at slope = −1 too."""
+def power_integral(slope: Tensor, log_range: Tensor, height: Tensor | float = 1.0) -> Tensor:
+    """∫ height · x^slope dx from 1 to exp(`log_range`), at slope = −1 too."""
     exponent = slope + 1
     # A nudge, unlike a branch, keeps the gradient of the limit.
     nudge = 1e-8 if slope.dtype == torch.float64 else 1e-4
     exponent = torch.where(exponent.abs() < nudge, exponent + 2 * nudge, exponent)
-    return torch.expm1(exponent * log_range) / exponent
+    return torch.expm1(exponent * log_range) * (height / exponent)
 
 
 def power_law(slope: Tensor, low: Tensor, high: Tensor) -> Density:
@@ -68,10 +68,10 @@ def truncated_normal(
     return density
 
 
-def taper(low: Tensor, width: Tensor) -> Density:
-    """S(m): zero up to `low`, rising smoothly to one at `low + width`."""
+def taper(low: Tensor, width: Tensor, height: Tensor | float = 1.0) -> Density:
+    """S(m): zero up to `low`, rising smoothly to `height` at `low + width`."""
     steepness = width.clamp(min=1e-9).reciprocal()
-    return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness))
+    return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness) * height)
 
 
 def level_above(top: Tensor, function: Density) -> Density:

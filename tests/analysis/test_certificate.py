@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from flowpop.integrals.base import Integrals
+from flowpop.integrals.grid import Grid
 from flowpop.samplers.base import Problem
 from flowpop.samplers.smc import SMC
 from flowpop.validation.reweighting import judge
@@ -53,6 +54,20 @@ def test_an_emptied_region_fails_though_the_weights_are_even(analysis, result, s
     assert certificate.ess_fraction > 0.99
     assert certificate.status == "failed"
     assert "rules out a region" in certificate.verdict
+
+
+def test_a_grid_that_is_far_astray_gives_way_to_the_separable_sums(analysis, monkeypatch):
+    honest = Grid.__call__
+
+    def spoilt(grid, hyper):
+        log_value, variance = honest(grid, hyper)
+        certain = torch.eye(log_value.shape[1]).to(log_value)[analysis.study.p_astro.argmax()]
+        return Integrals(log_value + 8 * hyper["beta"][:, None] * certain, variance)
+
+    monkeypatch.setattr(Grid, "__call__", spoilt)
+    result = analysis.replace(inference={"selection": "grid", "refinements": 1}).run()
+    assert result.certificate.passed
+    assert result.provenance["selection"] == "separable"
 
 
 def test_a_sampler_that_stopped_early_fails(analysis):

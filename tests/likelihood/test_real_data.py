@@ -54,9 +54,10 @@ def test_the_posterior(shared, device, selection, emulator):
 
 
 def test_narrow_peaks_and_unequal_tapers_do_not_lead_the_grid_astray(shared, device):
-    analysis = load(shared, "o3", device, refinements=0, smc={"particles": 1500})
-    certificate = analysis.replace(mass="broken_power_law_two_peaks").run().certificate
-    assert certificate.passed, certificate.verdict
+    analysis = load(shared, "o3", device, smc={"particles": 1500})
+    result = analysis.replace(mass="broken_power_law_two_peaks").run()
+    assert result.certificate.passed, result.certificate.verdict
+    assert result.provenance["selection"] == "grid"
 
 
 @pytest.mark.parametrize(
