@@ -4,6 +4,7 @@ MultiNest writes no files here: results come through its callback, and a killed 
 replaying a journal of likelihood calls. Its own resume would not restore its random numbers.
 """
 
+import logging
 import math
 import signal
 from contextlib import closing
@@ -20,15 +21,19 @@ from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.samplers import multinest_library
 from flowpop.samplers.base import Draws, Problem
-from flowpop.samplers.estimates import distinct
+from flowpop.samplers.estimates import bridge, distinct
 from flowpop.samplers.journal import Journal
+from flowpop.samplers.moves import Moves, Particles
 from flowpop.samplers.multinest_callbacks import Callbacks
 from flowpop.samplers.randomness import generator_for, resample, shuffled
 from flowpop.samplers.target import LOG_ZERO, Target, evaluate, to_probit
 from flowpop.samplers.trail import WAYPOINT_SIZE, lay_trail
 from flowpop.sections import Section
 
+logger = logging.getLogger(__name__)
+
 _DRAWS = 3000
+_BRIDGE_STEPS = 8
 _WAYPOINTS = 5
 _SEEDS = 30_000  # The range of MultiNest's generator.
 
@@ -67,12 +72,17 @@ class MultiNest(Section):
 
         table = torch.from_numpy(run.table).to(problem.device)
         cube, log_likelihood, weight = table[:, :-2], table[:, -2], table[:, -1]
-        information = max(0.0, float(weight @ (log_likelihood - run.log_evidence)))
-        log_evidence = run.log_evidence + math.log(support)
         worth = float(1 / weight.square().sum())
         chosen = resample(weight.log(), min(_DRAWS, math.ceil(worth)), generator)
         chosen = shuffled(chosen, generator)
         probit = to_probit(cube)
+        log_evidence, error = _evidence(
+            target, Particles(probit, log_likelihood), weight, max(len(chosen) // 4, 16), generator
+        )
+        nested = run.log_evidence + math.log(support)
+        logger.info(
+            "ln Z is %.2f by bridge sampling. MultiNest's own is %.2f.", log_evidence, nested
+        )
         waypoints = _waypoints(probit, log_likelihood, log_likelihood[chosen].median())
         trail, density = lay_trail(target, waypoints, probit[chosen], log_evidence, generator)
         problem.progress("Sampling", 1.0)
@@ -80,9 +90,7 @@ class MultiNest(Section):
             points=cube[chosen],
             log_likelihood=log_likelihood[chosen],
             log_evidence=log_evidence,
-            log_evidence_error=math.sqrt(
-                information / self.live_points + (1 - support) / len(alive)
-            ),
+            log_evidence_error=error,
             effective_size=min(worth, distinct(cube[chosen])),
             converged=not run.stopped,
             calls=run.calls + target.calls,
@@ -125,6 +133,28 @@ class MultiNest(Section):
         if run.failure:
             raise run.failure
         return run
+
+
+def _evidence(
+    target: Target, dead: Particles, weight: Tensor, chains: int, generator: torch.Generator
+) -> tuple[float, float]:
+    """ln Z and its error, by bridge sampling from the posterior that MultiNest found.
+
+    Its own is too high wherever ellipsoids clip the contours: by a nat on the O3 posterior.
+    There are `chains` on each of two islands.
+    """
+    halves = torch.arange(len(weight) // 2 * 2, device=weight.device).view(-1, 2).T
+    rows = halves.gather(1, resample(weight.log()[halves], chains, generator))
+    particles = Particles(dead.points[rows], dead.log_likelihood[rows])
+    others, worth = particles.points.flip(0), distinct(particles.points) / 2
+    moves, weights = Moves.fitted(target, 1.0, others, worth, generator), []
+    for _ in range(_BRIDGE_STEPS):
+        step = moves.independent(particles)
+        particles = step.particles
+        weights.append(torch.stack([step.current, step.proposed]).flatten(1))
+    target.check()
+    # The first steps part the copies that resampling made.
+    return bridge(*torch.stack(weights[_BRIDGE_STEPS // 2 :]).unbind(1))
 
 
 def _share(run: Callbacks, world: Any) -> None:
