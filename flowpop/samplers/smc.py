@@ -178,7 +178,8 @@ class SMC(Section):
         return ["independent", local, better]
 
     def _finish(self, state: State, target: Target, generator: torch.Generator) -> Draws:
-        settled = state.weights[len(state.weights) // 3 :]
+        # Earlier steps remember the start, which chains share: the error would miss that scatter.
+        settled = state.weights[2 * len(state.weights) // 3 :]
         log_evidence, error = estimates.bridge(settled[:, 0], settled[:, 1])
         logger.debug("ln Z %.3f by tempering, %.3f by bridge", state.log_evidence, log_evidence)
         points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
