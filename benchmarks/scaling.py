@@ -35,10 +35,12 @@ def _analysis(bench, catalog, injections):
     return flowpop.Analysis(signals, injections, inference=inference, device=bench.device)
 
 
-def _times(bench, analysis):
-    hyper = posterior(analysis)
-    exact = bench.per_point(analysis.likelihood(exact=True), hyper, 64)
-    return bench.per_point(analysis.likelihood(), hyper), exact
+def _times(bench, analyses):
+    """Seconds a point, (analysis, grid or exact). The sizes take turns: machines drift in speed."""
+    cases = [(analysis, posterior(analysis)) for analysis in analyses]
+    grid = [[bench.per_point(a.likelihood(), hyper) for a, hyper in cases] for _ in range(7)]
+    exact = [bench.per_point(a.likelihood(exact=True), hyper, 64) for a, hyper in cases]
+    return np.transpose([np.median(grid, 0), exact])
 
 
 def scaling(bench):
@@ -63,7 +65,7 @@ def scaling(bench):
     }
     plot = Plot(figsize=(10, 3.3), layout="constrained")
     for panel, (name, sizes) in zip(plot.subplots(1, 3, sharey=True), series.items(), strict=True):
-        times = 1e6 * np.array([_times(bench, analysis) for analysis in sizes.values()])
+        times = 1e6 * _times(bench, sizes.values())
         panel.loglog(list(sizes), times, "o-", label=["grid", "exact"])
         panel.set(xlabel=name)
         panel.set_xticks(list(sizes), [f"{size:,}" for size in sizes])
@@ -72,6 +74,8 @@ def scaling(bench):
         label = f"{factor:.3g} times the {name}: grid's time a point, as a multiple"
         # A tenth is allowed for the clock's noise.
         yield Figure(label, times[-1, 0] / times[0, 0], most=factor if name == "events" else 1.1)
+        work = [sizes[size].likelihood().integrals.sums.multiply_adds for size in sorted(sizes)]
+        yield Figure(f"{factor:.3g} times the {name}: its multiply-adds", work[-1] / work[0])
     plot.axes[0].set_ylabel("µs a point")
     plot.axes[0].legend(frameon=False)
     plot.savefig(RESULTS / "scaling.png", dpi=100)
