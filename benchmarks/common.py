@@ -106,9 +106,9 @@ class Bench:
         return statistics.median(times)
 
     @torch.no_grad()
-    def per_point(self, likelihood, hyper, count=None):
+    def per_point(self, likelihood, hyper, count=None, budget=2.0):
         part = {name: values[:count] for name, values in hyper.items()}
-        return self.seconds(lambda: likelihood.log_prob(part)) / len(part["rate"])
+        return self.seconds(lambda: likelihood.log_prob(part), budget) / len(part["rate"])
 
     def peer_seconds(self, peer=None, hyper=None):
         """One call of gwpopulation, timed afresh, since a machine's speed drifts."""

@@ -38,7 +38,7 @@ def _analysis(bench, catalog, injections):
 def _times(bench, analyses):
     """Seconds a point, (analysis, grid or exact). The sizes take turns: machines drift in speed."""
     cases = [(analysis, posterior(analysis)) for analysis in analyses]
-    grid = [[bench.per_point(a.likelihood(), hyper) for a, hyper in cases] for _ in range(7)]
+    grid = [[bench.per_point(a.likelihood(), h, budget=0) for a, h in cases] for _ in range(30)]
     exact = [bench.per_point(a.likelihood(exact=True), hyper, 64) for a, hyper in cases]
     return np.transpose([np.median(grid, 0), exact])
 
