@@ -86,7 +86,7 @@ class Grid:
         )
         self.finish = Finish(integrand, device)
         widest = max(self.sums.widest, self.squares.widest)
-        self.batch = max(128, working_elements(device, 2**20) // widest // 16 * 16)
+        self.batch = max(128, working_elements(device, 2**21) // widest // 16 * 16)
 
     def __call__(self, hyper: Hyper) -> Integrals:
         return in_batches(self._evaluate, hyper, self.batch)
