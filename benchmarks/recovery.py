@@ -152,5 +152,6 @@ def _narrow(bench):
     yield Figure("Narrow population: error of p_det's ln VT, rms", emulated)
     yield Figure("Narrow population: error of the injections' ln VT, rms", summed)
     yield Figure("Narrow population: times closer", summed / emulated, least=3)
-    unchecked = analysis.run().certificate.status == "selection_unchecked"
-    yield Figure("Narrow population: certificate says selection_unchecked", unchecked, least=1)
+    # So narrow a peak also leaves the events few samples, and `noise_limited` comes first.
+    unchecked = "too few injections" in analysis.run().certificate.verdict
+    yield Figure("Narrow population: the verdict calls the selection unchecked", unchecked, least=1)

@@ -23,6 +23,10 @@ from flowpop.validation.certificate import (
 from flowpop.validation.noise import noise_advice, under_sampled
 
 _PROBES = 200
+_UNCHECKED = (
+    "The event terms are exact, but too few injections fall in this population to check the p_det "
+    "emulator. The result is as good as the emulator is."
+)
 _EMPTIED_NATS = 2.0
 
 
@@ -82,12 +86,10 @@ def judge(
         status, verdict = "failed", f"Do not use this result: {'; '.join(faults)}."
     elif noisy > MAX_NOISY_FRACTION:
         status, verdict = "noise_limited", noise_advice(terms, weights, noisy, names, anything_kept)
+        if not selection_checked:
+            verdict += f" {_UNCHECKED}"
     elif not selection_checked:
-        status = "selection_unchecked"
-        verdict = (
-            "The event terms are exact, but too few injections fall in this population to check "
-            "the p_det emulator. The result is as good as the emulator is."
-        )
+        status, verdict = "selection_unchecked", _UNCHECKED
     else:
         status = "certified"
         verdict = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
