@@ -12,7 +12,7 @@ import pandas as pd
 
 from flowpop.analysis import loading
 from flowpop.analysis.accuracy import Accuracy, measure_accuracy
-from flowpop.analysis.checks import check_events, check_p_astro, require_ifars
+from flowpop.analysis.audit import audit, require_ifars
 from flowpop.analysis.config import Inference
 from flowpop.analysis.inference import infer
 from flowpop.analysis.paths import FastPath
@@ -140,19 +140,16 @@ class Analysis:
     @cached_property
     def study(self) -> Study:
         """The data above the threshold, with the model and the prior."""
-        threshold = self.ifar_threshold_yr or self.injections.ifar_threshold_yr
-        injections = self.injections.above(threshold)
-        events = [e for e in self.events if e.ifar_yr is None or e.ifar_yr > threshold]
-        check_events(events, injections)
-        check_p_astro(
-            events, threshold, has_reference=bool(self.reference), all_real=self.all_candidates_real
+        events, injections, campaign = audit(
+            self.events,
+            self.injections,
+            threshold_yr=self.ifar_threshold_yr,
+            cosmology=self.cosmology,
+            redshift_max=self.redshift_max,
+            has_reference=bool(self.reference),
+            all_candidates_real=self.all_candidates_real,
         )
         redshift_max = self.redshift_max or injections.redshift_max
-        if redshift_max > injections.redshift_max:
-            raise InputError(
-                f"redshift_max is {redshift_max:g}, past that of the injections, "
-                f"{injections.redshift_max:g}."
-            )
         roles = {role: getattr(self, role) for role in DEFAULTS}
         support = Support(injections.mass_min, injections.mass_max, redshift_max)
         model = PopulationModel(
@@ -165,7 +162,7 @@ class Analysis:
             reference = Reference.from_spec(reference, "reference", roles)
         limit, device = self.settings.max_variance, resolve_device(self.device)
         return Study(
-            events, injections, self.injections, model, prior, reference, limit, device, self.folder
+            events, injections, campaign, model, prior, reference, limit, device, self.folder
         )
 
     @cached_property

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowpop.analysis.checks import listing
+from flowpop.analysis.audit import listing
 from flowpop.cube import CubeLikelihood
 from flowpop.data.samples import Event, Injections
 from flowpop.errors import InputError

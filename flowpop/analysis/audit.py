@@ -2,11 +2,45 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from flowpop.cosmology import Cosmology
 from flowpop.data.samples import Event, Injections
 from flowpop.errors import InputError
 
 MAX_EVENTS = 20_000
+
+
+class Audited(NamedTuple):
+    """`events` and `injections` are cut at one threshold; `campaign` is the uncut injections."""
+
+    events: list[Event]
+    injections: Injections
+    campaign: Injections
+
+
+def audit(
+    events: Sequence[Event],
+    campaign: Injections,
+    *,
+    threshold_yr: float | None,
+    cosmology: Cosmology,
+    redshift_max: float | None,
+    has_reference: bool,
+    all_candidates_real: bool,
+) -> Audited:
+    """The data as the likelihood takes them, or an `InputError` that says how they disagree."""
+    threshold_yr = threshold_yr or campaign.ifar_threshold_yr
+    injections = campaign.above(threshold_yr)
+    kept = [event for event in events if event.ifar_yr is None or event.ifar_yr > threshold_yr]
+    check_events(kept, injections)
+    check_p_astro(kept, threshold_yr, has_reference=has_reference, all_real=all_candidates_real)
+    if redshift_max and redshift_max > injections.redshift_max:
+        raise InputError(
+            f"redshift_max is {redshift_max:g}, past that of the injections, "
+            f"{injections.redshift_max:g}."
+        )
+    return Audited(kept, injections, campaign)
 
 
 def listing(names: Sequence[str]) -> str:
