@@ -1,5 +1,6 @@
 """The base of every table in a configuration file."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,10 @@ from pydantic import (
 from flowpop.errors import InputError, suggestion
 
 _MAX_BYTES = 10_000_000
+_MAX_DEPTH = 50
+# The parser's time and memory grow as the square of the number of parts in a key like a.b.c.
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(f"(?:{_KEY_PART}){{{_MAX_DEPTH}}}")
 
 
 def _from_folder(path: Path, info: ValidationInfo) -> Path:
@@ -48,20 +53,34 @@ class Section(BaseModel):
         except ValidationError as error:
             raise InputError(f"{source}: {_describe(error.errors()[0])}") from None
 
-    @classmethod
-    def from_toml(cls, path: str | Path) -> Self:
-        return cls.parse(read_toml(Path(path)), str(path), Path(path).parent)
-
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The tables of a TOML file. Any fault in it is an `InputError` that names the file."""
+    too_deep = InputError(f"{path} nests its tables or lists more than {_MAX_DEPTH} deep.")
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over {_MAX_BYTES:,} bytes: too large for a configuration.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if _LONG_KEY.search(text):
+            raise too_deep
+        tables = tomllib.loads(text)
+        if _depth(tables) > _MAX_DEPTH:
+            raise too_deep
+        return tables
+    except InputError:
+        raise
+    except RecursionError:
+        raise too_deep from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

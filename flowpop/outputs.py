@@ -1,0 +1,141 @@
+"""The files that one job writes: they change together, and a killed job can be repeated.
+
+A job first claims its outputs, which locks them against other jobs. It writes the new files into a
+hidden work folder, and then commits them: a receipt is written there, the old files are removed and
+the new ones are moved in. So old and new files are never seen side by side. If the job is killed,
+the receipt lets the next claim finish the moves, and tells it which files the killed job wrote.
+"""
+
+import glob
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from flowpop.files import locked, remove, require_writable, write_text
+
+Stamp = list[int] | None
+"""A file's size and the time of its last change in ns, or None where there is no file."""
+
+
+def _stamp(path: Path) -> Stamp:
+    return [path.stat().st_size, path.stat().st_mtime_ns] if path.is_file() else None
+
+
+class Outputs:
+    """Files that `claim` has reserved for one job.
+
+    Attributes:
+        folder: Where they belong. Their names are relative to it.
+    """
+
+    def __init__(self, folder: Path, work: Path, job: str, overwrite: bool) -> None:
+        self.folder, self._job, self._overwrite = folder, job, overwrite
+        self._receipt, self._staging = work / "receipt.json", work / "new"
+        self._written: dict[str, Stamp] = {}
+
+    def staged(self, name: str = "") -> Path:
+        """Where to write the file called `name` before `commit`; with no name, their folder."""
+        path = self._staging / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def has_written(self, name: str) -> bool:
+        """Whether this job committed the file, perhaps before a kill, and it is unchanged since."""
+        return name in self._written and self._written[name] == _stamp(self.folder / name)
+
+    def commit(self) -> None:
+        """Put every staged file in its place."""
+        staged = sorted(path for path in self._staging.rglob("*") if path.is_file())
+        names = [path.relative_to(self._staging).as_posix() for path in staged]
+        # Files may have appeared while the job worked.
+        self._require_writable(names)
+        for name, path in zip(names, staged, strict=True):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+            self._written[name] = _stamp(path)
+        replaced = {name: _stamp(self.folder / name) for name in names}
+        receipt = {"job": self._job, "written": self._written, "replaced": replaced}
+        write_text(self._receipt, json.dumps(receipt))
+        self._move_in(self._written, replaced)
+
+    def _require_writable(self, names: Iterable[str]) -> None:
+        for name in names:
+            allowed = self._overwrite or self.has_written(name)
+            require_writable(self.folder / name, overwrite=allowed)
+
+    def _move_in(self, written: dict[str, Stamp], replaced: dict[str, Stamp]) -> None:
+        """Remove the old files, then move the new. Repeating it after a kill does what is left."""
+        waiting = [name for name in replaced if _stamp(self._staging / name) == written[name]]
+        for name in waiting:
+            # A file with another stamp was put there by the user, after the kill.
+            if replaced[name] and _stamp(self.folder / name) == replaced[name]:
+                (self.folder / name).unlink()
+        for name in waiting:
+            if not (path := self.folder / name).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self._staging / name, path)
+
+    def _recover(self) -> None:
+        """Finish a killed job's commit, and drop whatever it had staged but not committed."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            receipt = json.loads(self._receipt.read_bytes())
+            self._move_in(receipt["written"], receipt["replaced"])
+            if receipt["job"] == self._job:
+                self._written = receipt["written"]
+        remove(self._staging)
+
+
+@contextmanager
+def claim(
+    folder: Path,
+    names: Iterable[str],
+    *,
+    job: str,
+    overwrite: bool,
+    work_name: str = "",
+    wait: bool = False,
+) -> Iterator[Outputs]:
+    """Reserve files for a job, or refuse them before any long work is done.
+
+    Args:
+        folder: Where the files belong. It is not left behind empty.
+        names: Their paths, relative to `folder`.
+        job: What is being done, such as a command with its arguments. Until the block has
+            succeeded, the same job may replace its own files without `overwrite`.
+        overwrite: Whether other files may be replaced.
+        work_name: Names the hidden work folder. Jobs that share one cannot run at the same time.
+        wait: Whether to wait for another such job, rather than refuse.
+    """
+    names, work = list(names), folder / f".{work_name or 'flowpop'}.partial"
+    outputs = Outputs(folder, work, job, overwrite)
+    require_writable(*(folder / name for name in names), overwrite=True)
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    busy = f"Another flowpop command is writing to {folder}. Wait for it, or choose another place."
+    try:
+        with locked(work.with_name(f"{work.name}.lock"), refusal=None if wait else busy):
+            outputs._recover()
+            try:
+                outputs._require_writable(names)
+                yield outputs
+                remove(work)
+            finally:
+                if not outputs._receipt.exists():
+                    remove(work)
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def state_beside(path: Path) -> Path:
+    """Where a job that makes the single file `path` keeps its resumable state."""
+    return path.with_name(f".{path.name}.state")
+
+
+def discard_state(state: Path) -> None:
+    """Delete a finished job's state: the file or folder `state`, and any named `state.*`."""
+    for path in (state, *state.parent.glob(f"{glob.escape(state.name)}.*")):
+        remove(path)
