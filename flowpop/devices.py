@@ -1,6 +1,9 @@
-"""Choosing a torch device, and joining the other processes of a `torchrun` launch."""
+"""Choosing a torch device, its precision and its memory, and joining a `torchrun` launch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,23 +12,72 @@ from flowpop.errors import InputError
 
 Device = str | torch.device | None
 
+_MATMUL_BACKENDS = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+
 
 def resolve_device(device: Device = None) -> torch.device:
-    """The named device; by default CUDA when present. Each rank of a launch gets its own card."""
+    """The named device; by default CUDA when present, else the CPU.
+
+    Any backend that is registered with torch will do. Each process of a `torchrun` launch gets
+    its own card.
+    """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
     except RuntimeError:
         raise InputError(f"'{device}' is not a device. Use cpu, cuda or cuda:N.") from None
-    if chosen.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
-        if index >= torch.cuda.device_count():
-            raise InputError(f"Device '{device}' is not available here. Use --device cpu.")
-        return torch.device("cuda", index)
-    if chosen.type != "cpu":
-        raise InputError(f"Device '{device}' is not supported. Use cpu, cuda or cuda:N.")
-    return chosen
+    if chosen.type == "cpu":
+        return chosen
+    if chosen.type == "mps":
+        raise InputError("Device 'mps' has no double precision, which is needed. Use --device cpu.")
+    backend = getattr(torch, chosen.type, None)
+    index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
+    if backend is None or not hasattr(backend, "device_count") or index >= backend.device_count():
+        raise InputError(f"Device '{device}' is not available here. Use --device cpu.")
+    return torch.device(chosen.type, index)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32 and bfloat16 in float32 matrix products, and restore the caller's choice after.
+
+    TF32 keeps three digits, and ln L multiplies the error of ln VT by the number of events. Use it
+    in a `with` statement, or as the decorator `@full_precision()`. It costs a few microseconds.
+    """
+    backends: list[Any] = [] if torch.compiler.is_compiling() else _MATMUL_BACKENDS
+    before = [backend.fp32_precision for backend in backends]
+    if all(precision in ("none", "ieee") for precision in before):
+        yield
+        return
+    # torch has an older setting for all backends, which it will not read if the newer ones differ.
+    overall = "highest"
+    with suppress(RuntimeError):
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = "none"  # It inherits again, in case that is what it did.
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
+
+
+def free_memory(device: torch.device) -> int:
+    """How many bytes new tensors can take on `device` now.
+
+    For the CPU, and for a backend that cannot say, it is the machine's available memory.
+    """
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        import psutil
+
+        return psutil.virtual_memory().available
+    # The driver counts as used the blocks that torch has freed but keeps for new tensors.
+    kept = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return backend.mem_get_info(device)[0] + kept
 
 
 def join_ranks(device: torch.device) -> tuple[int, int]:

@@ -1,13 +1,16 @@
 """Where checkpoints are found: in the package, by name, and in the user's cache."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
 from flowpop.devices import is_first_rank
-from flowpop.errors import InputError, suggestion
+from flowpop.errors import DamagedFile, InputError, suggestion
 from flowpop.files import cache_folder
+from flowpop.outputs import discard_state, state_beside
+
+logger = logging.getLogger(__name__)
 
 
 class Stored(Protocol):
@@ -56,16 +59,20 @@ def find(
     pattern = cache_path(kind, campaign, "*")
     names = [name for name in shipped() if name.endswith(f"_{kind}")]
     for candidate in (*names, *sorted(map(str, pattern.parent.glob(pattern.name)))):
-        with suppress(InputError):
+        try:
             return find(cls, kind, campaign, check, candidate, Path())
+        except DamagedFile:
+            logger.info("The emulator %s is damaged, so it is not used.", candidate)
+        except InputError:
+            continue
     return None
 
 
 def train_into(path: Path, train: Callable[[Path], Emulator]) -> Emulator:
     """Save what `train` gives. Its resumable state lies beside `path` until then."""
-    state = path.with_name(f".{path.name}.state")
+    state = state_beside(path)
     emulator = train(state)
     if is_first_rank():
         emulator.save(path)
-        state.unlink(missing_ok=True)
+        discard_state(state)
     return emulator

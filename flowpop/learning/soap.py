@@ -3,60 +3,85 @@
 Small networks fitted to high precision are badly conditioned, which this removes.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+# The share that each running average keeps at a step: of the gradient, and of its squares.
 _MOMENTUM = 0.95
 _MEMORY = 0.95
 _STEPS_PER_BASIS = 10
 
 
-class Soap(torch.optim.Optimizer):
-    """Matrices, or stacks of them, are rotated along their last two axes; the rest get Adam."""
+class Soap:
+    """The optimiser. Matrices, or stacks of them, are rotated along their last two axes.
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "step": 0})
+    Other parameters get plain Adam.
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                group["step"] += 1
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, group)
-        return loss
+    Attributes:
+        steps: How many steps it has taken.
+        states: Each parameter's running averages and bases. `mean` and `square` are of the
+            rotated gradient.
+    """
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, step = self.state[parameter], group["step"]
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0.0) -> None:
+        self.parameters, self.weight_decay, self.steps = list(parameters), weight_decay, 0
+        self.states: list[dict[str, Tensor]] = [{} for _ in self.parameters]
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> None:
+        """Move each parameter against its gradient, and clear the gradient."""
+        self.steps += 1
+        for parameter, state in zip(self.parameters, self.states, strict=True):
+            if parameter.grad is not None:
+                self._update(parameter, parameter.grad, state, learning_rate)
+                parameter.grad = None
+
+    def _update(
+        self, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], learning_rate: float
+    ) -> None:
         if not state:
             state.update(mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+        if gradient.ndim < 2:
+            parameter.add_(self._adam(gradient, state), alpha=-learning_rate)
+            return
+        # As stacks of matrices, each product below is one fused call.
+        shape = (-1, *gradient.shape[-2:])
+        gradient = gradient.reshape(shape)
+        if "left" not in state:
+            _start_bases(state, gradient)
+        else:
+            for side, factor in (("left", gradient), ("right", gradient.mT)):
+                covariance = state[f"{side}_covariance"]
+                covariance.baddbmm_(factor, factor.mT, beta=_MEMORY, alpha=1 - _MEMORY)
+            if self.steps % _STEPS_PER_BASIS == 0:
+                _turn_bases(state)
+        left, right = state["left"], state["right"]
+        direction = left.bmm(self._adam(left.mT.bmm(gradient).bmm(right), state))
+        kept = 1 - learning_rate * self.weight_decay
+        parameter.view(shape).baddbmm_(direction, right.mT, beta=kept, alpha=-learning_rate)
+
+    def _adam(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         mean = state["mean"].lerp_(gradient, 1 - _MOMENTUM)
-        is_matrix = gradient.ndim >= 2
-        if is_matrix:
-            _track_basis(state, "left", gradient @ gradient.mT, step)
-            _track_basis(state, "right", gradient.mT @ gradient, step)
-            gradient, mean = state["left"].mT @ torch.stack([gradient, mean]) @ state["right"]
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        state["square"].lerp_(gradient.square(), 1 - _MEMORY)
-        debias = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+        spread = state["square"].lerp_(gradient.square(), 1 - _MEMORY).sqrt().add_(1e-12)
+        debias = (1 - _MEMORY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
         # Just after the basis turns, old momentum can dwarf an axis's recorded spread.
-        direction = (mean * debias).div_(state["square"].sqrt().add_(1e-12)).clamp_(-1, 1)
-        if is_matrix:
-            direction = state["left"] @ direction @ state["right"].mT
-        parameter.add_(direction, alpha=-group["lr"])
+        return (mean / spread).mul_(debias).clamp_(-1, 1)
 
 
-def _track_basis(state: dict[str, Tensor], side: str, outer: Tensor, step: int) -> None:
-    covariance = state.setdefault(f"{side}_covariance", outer).lerp_(outer, 1 - _MEMORY)
-    if side not in state:
+def _start_bases(state: dict[str, Tensor], gradient: Tensor) -> None:
+    state.update(mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+    for side, factor in (("left", gradient), ("right", gradient.mT)):
+        covariance = state[f"{side}_covariance"] = factor @ factor.mT
         basis = torch.linalg.eigh(covariance.double()).eigenvectors.flip(-1)
-    elif step % _STEPS_PER_BASIS == 0:
-        # One power iteration turns the axes smoothly, so their recorded spreads stay valid.
-        basis = torch.linalg.qr(covariance.double() @ state[side].double()).Q
-    else:
-        return
-    state[side] = basis.to(outer.dtype).contiguous()
+        state[side] = basis.to(gradient.dtype).contiguous()
+
+
+def _turn_bases(state: dict[str, Tensor]) -> None:
+    """One power iteration turns the axes smoothly, so their recorded spreads stay valid."""
+    mean = state["left"] @ state["mean"] @ state["right"].mT
+    for side in ("left", "right"):
+        basis = torch.linalg.qr(state[f"{side}_covariance"].double() @ state[side].double()).Q
+        state[side] = basis.to(mean.dtype).contiguous()
+    state["mean"] = state["left"].mT @ mean @ state["right"]

@@ -1,16 +1,21 @@
 """Tensors with a JSON description in one safetensors file: checkpoints and resumable state."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from flowpop.errors import InputError
-from flowpop.files import atomic_write
+from flowpop.devices import is_first_rank
+from flowpop.errors import DamagedFile, InputError
+from flowpop.files import atomic_write, fingerprint
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -25,8 +30,16 @@ def save_tensors(
         "description": json.dumps(description),
     }
     on_host = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    metadata["checksum"] = _checksum(on_host, metadata)
     with atomic_write(path) as scratch:
         scratch.write_bytes(save(on_host, metadata))
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    """safetensors notices a file that is cut short, but not one whose bytes have changed."""
+    layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+    contents = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors))
+    return fingerprint(metadata, layout, *contents)
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -36,15 +49,19 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             # Copies are aligned in memory like fresh tensors, so resumed arithmetic rounds alike.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} cannot be read as a checkpoint: {error}") from None
-    if "format_version" not in metadata or "kind" not in metadata:
+        raise DamagedFile(f"{path} cannot be read as a checkpoint: {error}") from None
+    if not {"format_version", "kind", "description"} <= set(metadata):
         raise InputError(f"{path} is not a flowpop checkpoint.")
-    if int(metadata["format_version"]) > FORMAT_VERSION:
+    if metadata["format_version"].isdecimal() and int(metadata["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
+    # The first release stored no checksum.
+    if "checksum" in metadata and metadata.pop("checksum") != _checksum(tensors, metadata):
+        raise DamagedFile(f"{path} is damaged: its contents do not match their checksum.")
     return tensors, metadata
 
 
 def stored_kind(path: Path) -> str:
+    """The `kind` that the file was saved with."""
     return _read(path)[1]["kind"]
 
 
@@ -57,8 +74,20 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def load_state(path: Path | None, kind: str, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """State left by an interrupted job whose description has this `key`; otherwise empty."""
+    """What an interrupted job saved with this `key` in its description, as `load_tensors` gives it.
+
+    Both parts are empty if there is no such state or it is damaged: the job then starts afresh.
+    Resuming and damage are each reported in the log.
+    """
     if path is None or not path.exists():
         return {}, {}
-    tensors, description = load_tensors(path, kind)
-    return (tensors, description) if description["key"] == key else ({}, {})
+    say = logger.info if is_first_rank() else logger.debug
+    try:
+        tensors, description = load_tensors(path, kind)
+    except InputError:
+        say("The saved state %s cannot be used, so this stage starts again.", path)
+        return {}, {}
+    if description.get("key") != key:
+        return {}, {}
+    say("Resuming from the state saved in %s", path)
+    return tensors, description
