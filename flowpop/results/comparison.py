@@ -1,8 +1,11 @@
 """Several posteriors side by side, with Bayes factors where their evidences can be compared."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -12,10 +15,13 @@ from flowpop.data.hyperposteriors import read_hyperposterior
 from flowpop.errors import InputError
 from flowpop.population.model import PopulationModel
 from flowpop.results import plots, tables
+from flowpop.results.contents import Posterior
 from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
 from flowpop.results.page import Part, render_page
-from flowpop.results.result import Posterior, Result
+from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
+
+logger = logging.getLogger(__name__)
 
 
 def load_posterior(path: str | Path) -> Posterior:
@@ -24,9 +30,13 @@ def load_posterior(path: str | Path) -> Posterior:
     if path.is_dir() or not path.exists():
         return Result.load(path)
     if h5py.is_hdf5(path):
-        with h5py.File(path) as file:
-            if "format_version" in file.attrs:
-                return Result.load(path)
+        try:
+            with h5py.File(path) as file:
+                is_result = "format_version" in file.attrs
+        except (OSError, KeyError, RuntimeError) as error:
+            raise InputError(f"{path} is damaged or cut short ({error}).") from None
+        if is_result:
+            return Result.load(path)
     draws, model = read_hyperposterior(path), PopulationModel()
     if missing := [name for name in model.default_priors if name not in draws]:
         raise InputError(
@@ -45,7 +55,54 @@ def load_posterior(path: str | Path) -> Posterior:
 
 
 def log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]:
-    """ln(Z₁/Z₂) and its error. An `InputError` says why two evidences cannot be compared."""
+    """ln(Z₁/Z₂) and its standard error. An `InputError` says why there can be none.
+
+    A Bayes factor compares priors as well as models. Where the two results give a shared parameter
+    different priors, a warning in the log names them; `differing_priors` gives them as data.
+    """
+    factor = _log_bayes_factor(first, second)
+    if remark := _remark_on_priors(first, second):
+        logger.warning("%s", remark)
+    return factor
+
+
+def differing_priors(first: Posterior, second: Posterior) -> dict[str, tuple[Any, Any]]:
+    """Each parameter that two results share under different priors, with both priors.
+
+    A prior is given as a configuration writes it, so a fixed parameter's is its value.
+    """
+    if not (isinstance(first, Result) and isinstance(second, Result)):
+        return {}
+    ours, theirs = first.provenance["priors"], second.provenance["priors"]
+    return {
+        name: (prior, theirs[name])
+        for name, prior in ours.items()
+        if name in theirs and _in_words(prior) != _in_words(theirs[name])
+    }
+
+
+def _remark_on_priors(first: Posterior, second: Posterior) -> str:
+    changes = [
+        f"{name}, {_in_words(ours)} against {_in_words(theirs)}"
+        for name, (ours, theirs) in differing_priors(first, second).items()
+    ]
+    if not changes:
+        return ""
+    return f"The Bayes factor also compares priors, as these differ: {'; '.join(changes)}."
+
+
+def _in_words(prior: Any) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(shown, value))}]"
+        if isinstance(value, Mapping):
+            return " ".join(f"{kind} {shown(values)}" for kind, values in value.items())
+        return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+    return shown(prior) if isinstance(prior, Mapping) else f"fixed at {shown(prior)}"
+
+
+def _log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]:
     if not (isinstance(first, Result) and isinstance(second, Result)):
         raise InputError("an outside posterior has no comparable evidence")
     if first.provenance["data_key"] != second.provenance["data_key"]:
@@ -63,7 +120,7 @@ def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     cells = []
     for _, other in others:
         try:
-            cells.append("{:+.2f} ± {:.2f}".format(*log_bayes_factor(other, first)))
+            cells.append("{:+.2f} ± {:.2f}".format(*_log_bayes_factor(other, first)))
         except InputError as reason:
             cells.append(f"none: {reason}")
     return pd.DataFrame(
@@ -71,15 +128,32 @@ def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     )
 
 
+def evidence_remarks(posteriors: Mapping[str, Posterior]) -> list[str]:
+    """A sentence for each Bayes factor of `evidence_table` whose two results' priors differ."""
+    (base, first), *others = posteriors.items()
+    remarks = []
+    for label, other in others:
+        with suppress(InputError):
+            _log_bayes_factor(other, first)
+            if remark := _remark_on_priors(other, first):
+                remarks.append(f"{label} over {base}: {remark}")
+    return remarks
+
+
 def render_comparison(posteriors: Mapping[str, Posterior]) -> str:
-    return _render("Comparison", posteriors, Part("Evidence", table=evidence_table(posteriors)))
+    """An HTML page that overlays the posteriors, under their labels, with their Bayes factors."""
+    remarks = " ".join(evidence_remarks(posteriors))
+    evidence = Part("Evidence", remarks, table=evidence_table(posteriors))
+    return _render("Comparison", posteriors, evidence)
 
 
 def by_threshold(results: Sequence[Result]) -> dict[str, Posterior]:
+    """The results of a sweep, each under a label that gives its IFAR threshold."""
     return {f"IFAR > {result.provenance['ifar_threshold_yr']:g} yr": result for result in results}
 
 
 def render_sweep(results: Sequence[Result]) -> str:
+    """An HTML page that shows how a sweep's results change with the threshold."""
     trends = Part(
         "Parameters against the threshold",
         "Medians and 90% intervals.",
@@ -94,7 +168,7 @@ def _render(title: str, posteriors: Mapping[str, Posterior], lead: Part) -> str:
     ]
     parts = [
         lead,
-        Part("Parameters", "Medians and 90% intervals.", table=tables.side_by_side(posteriors)),
+        Part("Parameters", "Medians and 90% intervals.", table=tables.interval_table(posteriors)),
         Part(
             "Merger rate",
             "The rates in mass and mass ratio are at z = 0.2.",

@@ -14,13 +14,13 @@ import pandas as pd
 from flowpop.data.tables import write_table
 from flowpop.errors import InputError, suggestion
 from flowpop.files import atomic_write, require_writable
+from flowpop.results.contents import ResultContents
 from flowpop.results.curves import AXES
-from flowpop.results.result import Result
 
 logger = logging.getLogger(__name__)
 
 
-def export(result: Result, path: str | Path, kind: str, *, overwrite: bool = False) -> None:
+def export(result: ResultContents, path: str | Path, kind: str, *, overwrite: bool = False) -> None:
     if kind.lower() not in _WRITERS:
         raise InputError(f"There is no export format '{kind}'. {suggestion(kind, _WRITERS)}")
     require_writable(Path(path), overwrite=overwrite)
@@ -37,7 +37,7 @@ def _library(name: str) -> ModuleType:
         raise InputError(f"This export needs {name}: pip install {name}") from None
 
 
-def _facts(result: Result) -> dict[str, Any]:
+def _facts(result: ResultContents) -> dict[str, Any]:
     return {
         "certificate": result.certificate.status,
         "log_evidence": result.log_evidence,
@@ -45,7 +45,7 @@ def _facts(result: Result) -> dict[str, Any]:
     }
 
 
-def _popsummary(result: Result, path: Path) -> None:
+def _popsummary(result: ResultContents, path: Path) -> None:
     _library("popsummary")
     posterior, model, shown = result.posterior, result.provenance["model"], result.curves["draw"]
     # It announces the scratch file's name.
@@ -66,7 +66,7 @@ def _popsummary(result: Result, path: Path) -> None:
         file.set_rates_on_grids(axis, axis, positions, rates, hyperparameter_sample_idx_map=rows)
 
 
-def _bilby(result: Result, path: Path) -> None:
+def _bilby(result: ResultContents, path: Path) -> None:
     if path.suffix not in (".json", ".hdf5"):
         raise InputError("A bilby result's file name must end in .json or .hdf5.")
     core = _library("bilby").core
@@ -100,7 +100,7 @@ def _bilby(result: Result, path: Path) -> None:
     ).save_to_file(filename=str(path), extension=path.suffix[1:])
 
 
-def _arviz(result: Result, path: Path) -> None:
+def _arviz(result: ResultContents, path: Path) -> None:
     # An ArviZ file is NetCDF with a group of (chain, draw) variables for each kind of quantity.
     xarray, posterior = _library("xarray"), result.posterior
     coordinates = {"chain": [0], "draw": np.arange(len(posterior))}
@@ -120,7 +120,7 @@ def _arviz(result: Result, path: Path) -> None:
     xarray.DataTree.from_dict(groups).to_netcdf(path)
 
 
-_WRITERS: dict[str, Callable[[Result, Path], None]] = {
+_WRITERS: dict[str, Callable[[ResultContents, Path], None]] = {
     "csv": lambda result, path: write_table(result.posterior, path),
     "events": lambda result, path: write_table(result.events, path),
     "popsummary": _popsummary,

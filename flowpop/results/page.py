@@ -14,6 +14,8 @@ from flowpop.results.tables import Verdict
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    """A section of a page. `verbatim` is shown as typed; a `folded` part opens on a click."""
+
     heading: str
     text: str = ""
     figure: Figure | None = None
@@ -29,6 +31,7 @@ def _png(figure: Figure) -> str:
 
 
 def render_page(title: str, verdicts: Sequence[Verdict], parts: Sequence[Part]) -> str:
+    """An HTML page with the verdicts at the top. All text is escaped, and figures are embedded."""
     environment = Environment(loader=PackageLoader("flowpop.results"), autoescape=True)
     environment.filters["png"] = _png
     return environment.get_template("page.html").render(title=title, verdicts=verdicts, parts=parts)

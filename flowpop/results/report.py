@@ -3,11 +3,12 @@
 import json
 
 from flowpop.results import plots, tables
+from flowpop.results.contents import ResultContents
 from flowpop.results.page import Part, render_page
-from flowpop.results.result import Result
 
 
-def render_report(result: Result) -> str:
+def render_report(result: ResultContents) -> str:
+    """The text of `report.html`: the verdict, the parameters and every plot."""
     provenance = dict(result.provenance)
     model, configuration = provenance["model"], provenance.pop("configuration", "")
     parts = [

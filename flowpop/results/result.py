@@ -1,7 +1,7 @@
-"""A finished analysis: all that its report shows, with no need of the data or the model's code."""
+"""A finished analysis, and the files that it is saved in."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from flowpop.cosmology import Array
 from flowpop.errors import InputError
-from flowpop.files import atomic_write, require_writable, write_text
-from flowpop.results.statistics import equally_weighted, quantiles
+from flowpop.files import fingerprint
+from flowpop.outputs import claim
+from flowpop.results.contents import ResultContents
 from flowpop.validation.certificate import Certificate
 
 FORMAT_VERSION = 1
@@ -22,76 +22,28 @@ _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
 _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
-    """Weighted draws of the hyper-parameters, and rate curves for some of them."""
-
-    draws: dict[str, Array]
-    weights: Array
-    curves: dict[str, Array]
-
-    @property
-    def quantiles(self) -> dict[str, list[float]]:
-        """The 5, 50 and 95% levels."""
-        return {name: quantiles(v, self.weights).tolist() for name, v in self.draws.items()}
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Result(Posterior):
-    """`draws` come from the fast likelihood, and `weights` make them the exact one's.
-
-    `events` has a row for each event, whose `p_astro` is under the inferred population (Eq. 6).
-    """
-
-    log_evidence: float
-    log_evidence_error: float
-    effective_size: float
-    certificate: Certificate
-    events: pd.DataFrame
-    diagnostics: dict[str, Array]
-    predictive: dict[str, Array]
-    trigger_densities: dict[str, Array]
-    provenance: dict[str, Any]
-
-    def __repr__(self) -> str:
-        status, count = self.certificate.status, len(self.events)
-        return f"<Result of {count} events: {status}, ln Z = {self.log_evidence:.2f}>"
-
-    @property
-    def sampled(self) -> list[str]:
-        return [name for name in self.draws if name != "rate_z0p2"]
-
-    @property
-    def posterior(self) -> pd.DataFrame:
-        """Equally weighted draws, with the exact `log_likelihood`, indexed as in `draws`."""
-        columns = {**self.draws, "log_likelihood": self.diagnostics["log_likelihood"]}
-        return pd.DataFrame(columns).iloc[equally_weighted(self.weights)]
-
-    def summary(self) -> dict[str, Any]:
-        """What `summary.json` holds. A number that is not finite becomes None."""
-        summary = {
-            "quantiles": self.quantiles,
-            "log_evidence": self.log_evidence,
-            "log_evidence_error": self.log_evidence_error,
-            "effective_sample_size": self.effective_size,
-            "certificate": {"passed": self.certificate.passed, **asdict(self.certificate)},
-            "selection": self.provenance["selection"],
-            "sampler": self.provenance["inference"]["sampler"],
-            "ifar_threshold_yr": self.provenance["ifar_threshold_yr"],
-            "p_astro": dict(zip(self.events["name"], self.events["p_astro"], strict=True)),
-        }
-        return json.loads(json.dumps(summary), parse_constant=lambda _: None)
+class Result(ResultContents):
+    """A finished analysis. It holds all that its report shows: see `ResultContents`."""
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write `result.h5`, `summary.json` and `report.html`, each atomically."""
-        from flowpop.results.report import render_report
+        """Write `result.h5`, `summary.json` and `report.html` into `folder`, all three together.
 
-        paths = [Path(folder) / name for name in FILES]
-        require_writable(*paths, overwrite=overwrite)
-        with atomic_write(paths[0]) as scratch:
-            self._write(scratch)
-        write_text(paths[1], json.dumps(self.summary(), indent=2) + "\n")
-        write_text(paths[2], render_report(self))
+        Existing files are refused with an `InputError`, unless `overwrite` is set.
+        """
+        job = fingerprint(self.summary())
+        with claim(Path(folder), FILES, job=job, overwrite=overwrite, wait=True) as outputs:
+            self.write_files(outputs.staged())
+            outputs.commit()
+
+    def write_files(self, folder: Path) -> None:
+        """Write the three files into a scratch `folder`, with none of the care of `save`."""
+        from flowpop.results.report import render_report  # It imports matplotlib, which is slow.
+
+        folder.mkdir(parents=True, exist_ok=True)
+        draws, summary, report = (folder / name for name in FILES)
+        self._write(draws)
+        summary.write_text(json.dumps(self.summary(), indent=2) + "\n", encoding="utf-8")
+        report.write_text(render_report(self), encoding="utf-8")
 
     def export(self, path: str | Path, kind: str = "csv", *, overwrite: bool = False) -> None:
         """Write 'csv', 'events' (a CSV of the events), 'popsummary', 'bilby' or 'arviz'."""
@@ -116,7 +68,7 @@ class Result(Posterior):
 
     @classmethod
     def load(cls, path: str | Path) -> "Result":
-        """From `result.h5`, or from the folder that holds it."""
+        """Read a result from `result.h5`, or from the folder that holds it."""
         path = Path(path) / FILES[0] if Path(path).is_dir() else Path(path)
         try:
             with h5py.File(path) as file:
@@ -139,6 +91,8 @@ class Result(Posterior):
                     **groups,
                     **numbers,
                 )
-        except (OSError, KeyError) as error:
+        except InputError:
+            raise
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             reason = "there is no such file" if not path.exists() else f"it is damaged ({error})"
             raise InputError(f"{path} cannot be read as a result: {reason}.") from None

@@ -10,6 +10,7 @@ LEVELS = (0.05, 0.5, 0.95)
 
 
 def quantiles(values: Array, weights: Array, levels: float | Sequence[float] = LEVELS) -> Array:
+    """The quantiles of weighted `values`, (N,), at `levels`: by default 5, 50 and 95%."""
     return np.quantile(values, np.array(levels), weights=weights, method="inverted_cdf").astype(
         float
     )
@@ -21,6 +22,7 @@ def _resample(weights: Array, count: int) -> np.ndarray:
 
 
 def kish_size(weights: Array) -> float:
+    """How many equally weighted draws these weights are worth: (Σw)² / Σw²."""
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 

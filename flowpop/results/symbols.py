@@ -36,10 +36,12 @@ _MASSES = ("mmin", "mmax", "delta_m", "mpp", "sigpp", "mlow", "break_mass", "m_i
 
 
 def symbol(name: str) -> str:
+    """The symbol that papers use for a parameter, or its name if it has none."""
     return _SYMBOLS.get(name, name)
 
 
 def unit(name: str) -> str:
+    """The unit of a parameter; empty if it has none, or none that is known."""
     if name in ("rate", "rate_z0p2"):
         return "Gpc⁻³ yr⁻¹"
     return "M☉" if name.removesuffix("_1").removesuffix("_2") in _MASSES else ""

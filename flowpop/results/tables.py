@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from flowpop.results.result import Posterior, Result
+from flowpop.results.contents import Posterior, ResultContents
 from flowpop.results.symbols import rounded, symbol, unit
 
 _HEADLINES = {
@@ -17,13 +17,16 @@ _HEADLINES = {
 
 
 class Verdict(NamedTuple):
+    """A certificate in words: its status, a headline, the reason, and lines of supporting facts."""
+
     status: str
     headline: str
     text: str
     lines: list[str]
 
 
-def verdict(result: Result, label: str = "") -> Verdict:
+def verdict(result: ResultContents, label: str = "") -> Verdict:
+    """The result's certificate in words. A `label` goes before the headline."""
     certificate, provenance = result.certificate, result.provenance
     emulator = f" ({provenance['emulator']})" if provenance["emulator"] else ""
     lines = [
@@ -39,7 +42,8 @@ def verdict(result: Result, label: str = "") -> Verdict:
     return Verdict(certificate.status, headline, certificate.verdict, lines)
 
 
-def parameter_table(result: Result) -> pd.DataFrame:
+def parameter_table(result: ResultContents) -> pd.DataFrame:
+    """A row of text for each parameter: its median, 90% interval, unit and any true value."""
     rows, truth = [], result.provenance.get("truth", {})
     for name, (low, median, high) in result.quantiles.items():
         cells = rounded([median, low, high, truth.get(name, median)], high - low)
@@ -54,7 +58,7 @@ def parameter_table(result: Result) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("")
 
 
-def side_by_side(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
+def interval_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     """Medians and 90% intervals, a column for each posterior."""
 
     def cell(low: float, median: float, high: float) -> str:
@@ -68,7 +72,8 @@ def side_by_side(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     return pd.DataFrame(columns, index=names).fillna("").rename_axis("Parameter").reset_index()
 
 
-def event_table(result: Result) -> pd.DataFrame:
+def event_table(result: ResultContents) -> pd.DataFrame:
+    """A row of text for each event. Columns that no event has are left out."""
     formats = {
         "name": ("Event", "{}"),
         "ifar_yr": ("IFAR [yr]", "{:.3g}"),

@@ -3,13 +3,13 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import COLOURS, GREY, LABELS, band, panels, plain
-from flowpop.results.result import Result
 
 _MOST_NAMED = 10
 
 
-def observed_and_predicted(result: Result) -> Figure:
+def observed_and_predicted(result: ResultContents) -> Figure:
     """Cumulative counts of the reweighted events, and of as many found sources of the model."""
     figure, axes = panels(1, 3)
     for panel, (name, label) in zip(axes, LABELS.items(), strict=True):
@@ -21,7 +21,7 @@ def observed_and_predicted(result: Result) -> Figure:
     return figure
 
 
-def emulator_accuracy(result: Result) -> Figure:
+def emulator_accuracy(result: ResultContents) -> Figure:
     """The fast path's error in ln L and in ln VT, at each posterior draw."""
     figure, axes = panels(1, 2)
     for panel, name, label in zip(
@@ -35,7 +35,7 @@ def emulator_accuracy(result: Result) -> Figure:
     return figure
 
 
-def variance_budget(result: Result) -> Figure:
+def variance_budget(result: ResultContents) -> Figure:
     """The Monte Carlo variance of ln L over the posterior, and the terms that make it up."""
     figure, (spread, terms) = panels(1, 2, height=3.6)
     kept = result.weights > 0

@@ -4,13 +4,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowpop.errors import InputError
+from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import COLOURS, GREY, panels, plain
-from flowpop.results.result import Result
 
 _MOST_NAMED = 70
 
 
-def reweighted_events(result: Result) -> Figure:
+def reweighted_events(result: ResultContents) -> Figure:
     """Each event's median q and z under its own prior, and under the inferred population."""
     figure, (panel,) = panels(1, 1, height=5)
     events = result.events
@@ -41,7 +41,7 @@ def reweighted_events(result: Result) -> Figure:
     return figure
 
 
-def p_astro(result: Result) -> Figure:
+def p_astro(result: ResultContents) -> Figure:
     """Reference, pipeline and population-informed p_astro, for the least certain events."""
     figure, (panel,) = panels(1, 1, height=4.6)
     kinds = {
@@ -69,7 +69,7 @@ def p_astro(result: Result) -> Figure:
     return figure
 
 
-def statistic_densities(result: Result) -> Figure:
+def statistic_densities(result: ResultContents) -> Figure:
     """The fitted foreground and background densities in ρ̃², over their histograms."""
     densities = result.trigger_densities
     if not densities:

@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter
 
 from flowpop.cosmology import Array
+from flowpop.results.contents import Posterior, ResultContents
 from flowpop.results.plots.style import COLOURS, band, panels, plain
-from flowpop.results.result import Posterior, Result
 from flowpop.results.statistics import LEVELS, quantiles
 from flowpop.results.symbols import symbol
 
@@ -149,7 +149,7 @@ def _label_cells(canvas: Axes, names: Sequence[str], low: Array, width: Array) -
     canvas.set_yticks(list(up), list(up.values()), fontsize=8)
 
 
-def threshold_trends(results: Sequence[Result]) -> Figure:
+def threshold_trends(results: Sequence[ResultContents]) -> Figure:
     """Each parameter's median and 90% interval against the IFAR threshold."""
     names = list(results[0].draws)[-2 * _MOST_PARAMETERS :]
     figure, axes = panels(-(-len(names) // 4), 4, height=2.2)

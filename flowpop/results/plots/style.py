@@ -12,6 +12,7 @@ LABELS = {"mass_1_source": "m₁ [M☉]", "mass_ratio": "q", "redshift": "z"}
 
 
 def panels(rows: int, columns: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    """A page-wide figure and its panels, row by row. Each row is `height` inches high."""
     figure = Figure(figsize=(10, height * rows), layout="constrained")
     axes = list(np.ravel(figure.subplots(rows, columns)))
     for panel in axes:

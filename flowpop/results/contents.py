@@ -1,0 +1,91 @@
+"""What a result holds. Tables, plots and exports read this, and need no data or model code."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pandas as pd
+
+from flowpop.cosmology import Array
+from flowpop.results.statistics import equally_weighted, quantiles
+from flowpop.validation.certificate import Certificate
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """Weighted draws of the hyper-parameters, and rate curves for some of them.
+
+    Attributes:
+        draws: Each parameter's draws, (N,). `rate_z0p2` is the merger rate at z = 0.2.
+        weights: The weight of each draw, (N,).
+        curves: For `mass_1`, `mass_2`, `mass_ratio` and `redshift`, a grid (G,), and under the
+            same name with `_rate` the merger rate on it for some of the draws, (draws, G).
+    """
+
+    draws: dict[str, Array]
+    weights: Array
+    curves: dict[str, Array]
+
+    @property
+    def quantiles(self) -> dict[str, list[float]]:
+        """The 5, 50 and 95% levels of each parameter."""
+        return {name: quantiles(v, self.weights).tolist() for name, v in self.draws.items()}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResultContents(Posterior):
+    """The numbers of a finished analysis. `Result` adds the methods that save and export them.
+
+    `draws` come from the fast likelihood, and `weights` make them the exact likelihood's.
+
+    Attributes:
+        log_evidence: ln Z.
+        log_evidence_error: Its standard error.
+        effective_size: How many independent draws the weighted ones are worth.
+        certificate: Whether the result can be trusted, and why.
+        events: A row for each event. Its `p_astro` is under the inferred population (Eq. 6).
+        diagnostics: The exact and fast ln L and ln VT, and their variances, at each draw.
+        predictive: Bands of the observed and predicted cumulative counts.
+        trigger_densities: The fitted densities of the ranking statistic, if there were triggers.
+        provenance: The model, priors, settings, hashes of the inputs and versions.
+    """
+
+    log_evidence: float
+    log_evidence_error: float
+    effective_size: float
+    certificate: Certificate
+    events: pd.DataFrame
+    diagnostics: dict[str, Array]
+    predictive: dict[str, Array]
+    trigger_densities: dict[str, Array]
+    provenance: dict[str, Any]
+
+    def __repr__(self) -> str:
+        status, count = self.certificate.status, len(self.events)
+        return f"<Result of {count} events: {status}, ln Z = {self.log_evidence:.2f}>"
+
+    @property
+    def sampled(self) -> list[str]:
+        """The names of the parameters that were sampled."""
+        return [name for name in self.draws if name != "rate_z0p2"]
+
+    @property
+    def posterior(self) -> pd.DataFrame:
+        """Equally weighted draws, with the exact `log_likelihood`, indexed as in `draws`."""
+        columns = {**self.draws, "log_likelihood": self.diagnostics["log_likelihood"]}
+        return pd.DataFrame(columns).iloc[equally_weighted(self.weights)]
+
+    def summary(self) -> dict[str, Any]:
+        """What `summary.json` holds. A number that is not finite becomes None."""
+        summary = {
+            "quantiles": self.quantiles,
+            "log_evidence": self.log_evidence,
+            "log_evidence_error": self.log_evidence_error,
+            "effective_sample_size": self.effective_size,
+            "certificate": {"passed": self.certificate.passed, **asdict(self.certificate)},
+            "selection": self.provenance["selection"],
+            "sampler": self.provenance["inference"]["sampler"],
+            "ifar_threshold_yr": self.provenance["ifar_threshold_yr"],
+            "p_astro": dict(zip(self.events["name"], self.events["p_astro"], strict=True)),
+        }
+        return json.loads(json.dumps(summary), parse_constant=lambda _: None)
