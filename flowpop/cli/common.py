@@ -1,16 +1,23 @@
-"""Options, progress bars and error reporting that all commands share."""
+"""Options, error reporting and the claiming of outputs, which all commands share."""
 
+import errno
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
+from flowpop.cli.meters import bars, log_lines
 from flowpop.errors import InputError
 from flowpop.progress import Progress
+
+if TYPE_CHECKING:
+    from flowpop.outputs import Outputs
 
 BAD_INPUT = 2
 NOT_CERTIFIED = 3
@@ -39,38 +46,67 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
-    """Show progress bars and the package's log; turn bad input into one message and exit 2."""
-    from rich import progress as bars
-
+    """Show progress and the package's log. Turn bad input or lack of memory into exit 2."""
     terminal = console(stderr=True)
     logger, handler = logging.getLogger("flowpop"), _Messages(terminal)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    display = bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeElapsedColumn(),
-        console=terminal,
-        refresh_per_second=4,
-        redirect_stdout=False,
-        transient=True,
-        disable=not terminal.is_terminal,
-    )
-    tasks: dict[str, bars.TaskID] = {}
-
-    def advance(stage: str, fraction: float) -> None:
-        if stage not in tasks:
-            tasks[stage] = display.add_task(stage, total=1.0)
-            if not terminal.is_terminal:
-                terminal.print(f"{stage} ...")
-        display.update(tasks[stage], completed=fraction)
-
     try:
-        with display:
-            yield advance
-    except (InputError, OSError) as error:
-        terminal.print(f"Error: {error}", soft_wrap=True)
+        with (bars if terminal.is_terminal else log_lines)(terminal) as progress:
+            yield progress
+    except Exception as error:
+        if _is_out_of_memory(error):
+            message = f"there is not enough memory for {_file_in_hand(error) or 'this command'}."
+        elif isinstance(error, InputError | OSError):
+            message = str(error)
+        else:
+            raise
+        terminal.print(f"Error: {message}", soft_wrap=True)
         raise typer.Exit(BAD_INPUT) from None
     finally:
         logger.removeHandler(handler)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, RuntimeError):  # torch has no exception of its own for the CPU.
+        return any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+def _file_in_hand(error: Exception) -> Path | None:
+    """The input that flowpop was working on: the file known to its innermost function with one.
+
+    Memory can run out on any line, so no reader can be relied on to name its own file.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").startswith("flowpop."):
+            for value in frame.f_locals.values():
+                if isinstance(value, Path) and ".state" not in str(value) and value.is_file():
+                    return value
+    return None
+
+
+@contextmanager
+def writing(
+    folder: Path, names: Iterable[str], job: tuple, overwrite: bool, work_name: str = ""
+) -> Iterator["Outputs"]:
+    """Claim a command's outputs. `job` is the command's name and arguments; see `outputs.claim`.
+
+    Of the processes that `torchrun` or `mpiexec` starts, the first writes to `folder`. What the
+    others write is thrown away.
+    """
+    from flowpop.devices import is_first_rank
+    from flowpop.outputs import claim
+
+    label = repr([part.resolve() if isinstance(part, Path) else part for part in job])
+    if is_first_rank():
+        with claim(folder, names, job=label, overwrite=overwrite, work_name=work_name) as outputs:
+            yield outputs
+    else:
+        with TemporaryDirectory() as spare, claim(Path(spare), [], job="", overwrite=True) as own:
+            yield own
+
+
+def writing_file(path: Path, job: tuple, overwrite: bool) -> AbstractContextManager["Outputs"]:
+    """`writing` for a command whose output is one file, in a folder that others may be using."""
+    return writing(path.parent, [path.name], job, overwrite, work_name=path.name)

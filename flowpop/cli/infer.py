@@ -1,9 +1,8 @@
 """`flowpop run`, `validate` and `sweep`."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,9 +15,15 @@ from flowpop.cli.common import (
     Seed,
     console,
     reporting,
+    writing,
 )
 from flowpop.cli.display import show_table, show_verdict
 from flowpop.errors import InputError
+from flowpop.progress import Progress
+
+if TYPE_CHECKING:
+    from flowpop.outputs import Outputs
+    from flowpop.results.result import Result
 
 _STATE = ".state"
 
@@ -34,39 +39,48 @@ def run(
 
     A killed run continues when the command is given again.
     """
-    run_and_show(configuration, out, seed, device, overwrite)
+    from flowpop.results.result import FILES
+
+    job = ("run", configuration, seed)
+    with reporting() as progress, writing(out, FILES, job, overwrite) as outputs:
+        result = run_and_show(configuration, out, outputs, seed, device, progress)
+    exit_unless_certified(result)
 
 
 def run_and_show(
     configuration: Path,
     out: Path,
+    outputs: "Outputs",
     seed: int | None,
     device: str | None,
-    overwrite: bool,
+    progress: Progress,
     truth: Mapping[str, float] | None = None,
-) -> None:
+) -> "Result":
+    """Run an analysis, commit its files to the claimed folder `out`, and print its summary."""
     from flowpop.analysis.analysis import Analysis
     from flowpop.devices import is_first_rank
-    from flowpop.files import require_writable
-    from flowpop.results.result import FILES
+    from flowpop.outputs import discard_state
     from flowpop.results.tables import parameter_table
 
-    with reporting() as progress:
-        require_writable(*(out / name for name in FILES), overwrite=overwrite)
-        result = Analysis.from_toml(configuration, device, seed=seed, progress=progress).run(
-            out / _STATE
-        )
-        if truth:
-            result.provenance["truth"] = dict(truth)
-        if is_first_rank():
-            progress("Writing the report", 0.0)
-            result.save(out, overwrite=overwrite)
-            shutil.rmtree(out / _STATE, ignore_errors=True)
+    analysis = Analysis.from_toml(configuration, device, seed=seed, progress=progress)
+    result = analysis.run(out / _STATE)
+    if truth:
+        result.provenance["truth"] = dict(truth)
     if is_first_rank():
+        progress("Writing the report", 0.0)
+        result.write_files(outputs.staged())
+        outputs.commit()
+        progress("Writing the report", 1.0)
         show_table(parameter_table(result))
         show_verdict(result)
         console().print(f"Report: {out / 'report.html'}", soft_wrap=True)
-    if not result.certificate.passed:
+        discard_state(out / _STATE)
+    return result
+
+
+def exit_unless_certified(*results: "Result") -> None:
+    """Leave with status 3 if any of the results is not certified."""
+    if not all(result.certificate.passed for result in results):
         raise typer.Exit(NOT_CERTIFIED)
 
 
@@ -100,40 +114,59 @@ def sweep(
     overwrite: Overwrite = False,
 ) -> None:
     """Repeat an analysis over IFAR thresholds, and show how each parameter moves."""
-    import pandas as pd
-
     from flowpop.analysis.analysis import Analysis
-    from flowpop.data.tables import write_table
-    from flowpop.files import require_writable, write_text
-    from flowpop.results.comparison import by_threshold, render_sweep
+    from flowpop.devices import is_first_rank
+    from flowpop.outputs import discard_state
     from flowpop.results.result import FILES
-    from flowpop.results.tables import side_by_side
 
     with reporting() as progress:
-        folders = {cut: out / f"ifar_{cut:g}" for cut in _parse_thresholds(thresholds)}
-        outputs = [folder / name for folder in folders.values() for name in FILES]
-        require_writable(out / "sweep.html", out / "sweep.csv", *outputs, overwrite=overwrite)
-        lowest = Analysis.from_toml(
-            configuration, device, seed=seed, ifar_threshold_yr=min(folders), progress=progress
-        )
-        results = lowest.sweep(list(folders), out / _STATE)
-        for result, folder in zip(results, folders.values(), strict=True):
-            result.save(folder, overwrite=overwrite)
-        rows = [
-            (cut, len(result.events), result.certificate.status, name, *levels)
-            for cut, result in zip(folders, results, strict=True)
-            for name, levels in result.quantiles.items()
-        ]
-        columns = ["ifar_threshold_yr", "events", "status", "parameter", "q05", "median", "q95"]
-        write_table(pd.DataFrame(rows, columns=columns), out / "sweep.csv")
-        write_text(out / "sweep.html", render_sweep(results))
-        shutil.rmtree(out / _STATE, ignore_errors=True)
-    show_table(side_by_side(by_threshold(results)))
+        folders = {cut: f"ifar_{cut:g}" for cut in _parse_thresholds(thresholds)}
+        names = ["sweep.html", "sweep.csv"]
+        names += [f"{folder}/{name}" for folder in folders.values() for name in FILES]
+        with writing(out, names, ("sweep", configuration, seed), overwrite) as outputs:
+            lowest = Analysis.from_toml(
+                configuration, device, seed=seed, ifar_threshold_yr=min(folders), progress=progress
+            )
+            results = lowest.sweep(list(folders), out / _STATE)
+            if is_first_rank():
+                _write_sweep(folders, results, outputs, progress)
+                _show_sweep(results, out)
+                discard_state(out / _STATE)
+    exit_unless_certified(*results)
+
+
+def _write_sweep(
+    folders: Mapping[float, str], results: list["Result"], outputs: "Outputs", progress: Progress
+) -> None:
+    import pandas as pd
+
+    from flowpop.data.tables import write_table
+    from flowpop.files import write_text
+    from flowpop.results.comparison import render_sweep
+
+    for done, (result, folder) in enumerate(zip(results, folders.values(), strict=True)):
+        progress("Writing the reports", done / (len(results) + 1))
+        result.write_files(outputs.staged(folder))
+    rows = [
+        (cut, len(result.events), result.certificate.status, name, *levels)
+        for cut, result in zip(folders, results, strict=True)
+        for name, levels in result.quantiles.items()
+    ]
+    columns = ["ifar_threshold_yr", "events", "status", "parameter", "q05", "median", "q95"]
+    write_table(pd.DataFrame(rows, columns=columns), outputs.staged("sweep.csv"))
+    write_text(outputs.staged("sweep.html"), render_sweep(results))
+    outputs.commit()
+    progress("Writing the reports", 1.0)
+
+
+def _show_sweep(results: list["Result"], out: Path) -> None:
+    from flowpop.results.comparison import by_threshold
+    from flowpop.results.tables import interval_table
+
+    show_table(interval_table(by_threshold(results)))
     for label, result in zip(by_threshold(results), results, strict=True):
         show_verdict(result, label)
     console().print(f"Report: {out / 'sweep.html'}", soft_wrap=True)
-    if not all(result.certificate.passed for result in results):
-        raise typer.Exit(NOT_CERTIFIED)
 
 
 def _parse_thresholds(text: str) -> list[float]:

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from flowpop.cli.common import Configuration, Device, OutFile, Overwrite, console, reporting
+from flowpop.cli.common import (
+    Configuration,
+    Device,
+    OutFile,
+    Overwrite,
+    console,
+    reporting,
+    writing_file,
+)
 from flowpop.cli.display import show_table
 from flowpop.errors import InputError
 
@@ -34,8 +42,10 @@ def compare(
         posteriors = dict(zip(labels, map(comparison.load_posterior, paths), strict=True))
         if out:
             write_text(out, comparison.render_comparison(posteriors))
-    show_table(tables.side_by_side(posteriors))
+    show_table(tables.interval_table(posteriors))
     show_table(comparison.evidence_table(posteriors))
+    for remark in comparison.evidence_remarks(posteriors):
+        console().print(remark, soft_wrap=True)
     console().print(f"Plots: {out}" if out else "For plots, add --out comparison.html")
 
 
@@ -50,11 +60,10 @@ def influence(
     """How far each event moves each parameter, in posterior standard deviations."""
     from flowpop.analysis.analysis import Analysis
     from flowpop.data.tables import write_table
-    from flowpop.files import require_writable
     from flowpop.results.result import Result
 
-    with reporting() as progress:
-        require_writable(out, overwrite=overwrite)
+    job = ("influence", configuration, result, rerun)
+    with reporting() as progress, writing_file(out, job, overwrite) as outputs:
         finished = Result.load(result)
         seed = finished.provenance["inference"]["seed"]
         # A sweep's results are at other thresholds than the file's.
@@ -67,7 +76,8 @@ def influence(
             progress=progress,
         )
         table = analysis.influence(finished, rerun=rerun)
-        write_table(table, out)
+        write_table(table, outputs.staged(out.name))
+        outputs.commit()
     show_table(table.iloc[:10, :5])
 
 

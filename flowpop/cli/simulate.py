@@ -1,12 +1,13 @@
 """`flowpop simulate` and `flowpop demo`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, reporting
-from flowpop.cli.infer import run_and_show
+from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, reporting, writing
+from flowpop.cli.infer import exit_unless_certified, run_and_show
 
 # Every step at a small size, with the mass model's edges fixed at their true values.
 _QUICK: dict[str, dict[str, Any]] = {
@@ -33,20 +34,16 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a mock observing run, with its analysis.toml and true values."""
-    from flowpop.simulation.folder import read_population, write_run
+    from flowpop.simulation.folder import RUN_FILES, read_population, write_run_files
     from flowpop.simulation.run import O3_LIKE, RunSettings
 
     with reporting() as progress:
         sizes = {"years": years, "injections": injections, "samples": samples, "mass_max": mass_max}
         values = read_population(population) if population else O3_LIKE
-        write_run(
-            out,
-            RunSettings.parse(sizes, "simulate"),
-            values,
-            seed=seed or 0,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        settings, job = RunSettings.parse(sizes, "simulate"), ("simulate", population, sizes, seed)
+        with writing(out, RUN_FILES, job, overwrite) as outputs:
+            write_run_files(outputs.staged(), settings, values, seed or 0, None, progress)
+            outputs.commit()
     console().print(
         f"Ready. Next: flowpop run {out / 'analysis.toml'} --out {out / 'result'}", soft_wrap=True
     )
@@ -63,17 +60,21 @@ def demo(
 ) -> None:
     """The whole chain on a simulated run: flow p_astro, neural VT, sampling, certificate."""
     from flowpop.devices import resolve_device
-    from flowpop.files import require_writable
     from flowpop.results.result import FILES
-    from flowpop.simulation.folder import write_run
-    from flowpop.simulation.run import RunSettings
+    from flowpop.simulation.folder import RUN_FILES, write_run_files
+    from flowpop.simulation.run import O3_LIKE, RunSettings
 
+    settings = RunSettings(injections=40_000, samples=1000) if quick else RunSettings()
+    extra = _QUICK if quick else {"inference": {"selection": "neural_vt"}}
     with reporting() as progress:
         resolve_device(device)
-        require_writable(*(out / name for name in FILES), overwrite=overwrite)
-        settings = RunSettings(injections=40_000, samples=1000) if quick else RunSettings()
-        extra = _QUICK if quick else {"inference": {"selection": "neural_vt"}}
-        truth = write_run(
-            out, settings, seed=seed or 0, extra=extra, overwrite=overwrite, progress=progress
-        )
-    run_and_show(out / "analysis.toml", out, seed, device, overwrite, truth)
+        with writing(out, (*FILES, *RUN_FILES), ("demo", quick, seed), overwrite) as outputs:
+            if all(map(outputs.has_written, RUN_FILES)):
+                console(stderr=True).print(f"Resuming from the simulation in {out}", soft_wrap=True)
+            else:
+                write_run_files(outputs.staged(), settings, O3_LIKE, seed or 0, extra, progress)
+                outputs.commit()
+            truth = json.loads((outputs.folder / "truth.json").read_text())
+            configuration = outputs.folder / "analysis.toml"
+            result = run_and_show(configuration, out, outputs, seed, device, progress, truth)
+    exit_unless_certified(result)

@@ -1,8 +1,25 @@
 """`flowpop train vt` and `flowpop train pdet`."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import typer
 
-from flowpop.cli.common import Configuration, Device, OutFile, Overwrite, Seed, console, reporting
+from flowpop.cli.common import (
+    Configuration,
+    Device,
+    OutFile,
+    Overwrite,
+    Seed,
+    console,
+    reporting,
+    writing_file,
+)
+
+if TYPE_CHECKING:
+    from flowpop.emulators.library import Emulator
+    from flowpop.emulators.vt import VTEmulator
 
 app = typer.Typer(
     help="Train an emulator. A killed job continues when it is started again.", no_args_is_help=True
@@ -19,14 +36,14 @@ def vt(
 ) -> None:
     """Train VT(λ) for this model, prior box and campaign."""
     from flowpop.analysis.analysis import Analysis
-    from flowpop.emulators.library import train_into
-    from flowpop.files import require_writable
 
     with reporting() as progress:
-        require_writable(out, overwrite=overwrite)
-        emulator = train_into(
-            out, Analysis.from_toml(configuration, device, seed=seed, progress=progress).train_vt
-        )
+
+        def train(state: Path) -> "VTEmulator":
+            analysis = Analysis.from_toml(configuration, device, seed=seed, progress=progress)
+            return analysis.train_vt(state)
+
+        emulator = _train_and_save(train, out, ("train vt", configuration, seed), overwrite)
     errors = emulator.card["rms_error"]
     console().print(
         f"Saved {out}. Its rms error in ln VT on unseen points is {errors['prior']:.4f} over the "
@@ -45,13 +62,13 @@ def pdet(
 ) -> None:
     """Train p_det(θ) for this campaign. Only the injections are read."""
     from flowpop.analysis.loading import train_configured_pdet
-    from flowpop.emulators.library import train_into
-    from flowpop.files import require_writable
 
     with reporting() as progress:
-        require_writable(out, overwrite=overwrite)
-        emulator = train_into(
-            out, lambda state: train_configured_pdet(configuration, seed, device, state, progress)
+        emulator = _train_and_save(
+            lambda state: train_configured_pdet(configuration, seed, device, state, progress),
+            out,
+            ("train pdet", configuration, seed),
+            overwrite,
         )
     ratios, thresholds = emulator.card["predicted_over_found"], emulator.card["thresholds_yr"]
     console().print(
@@ -59,3 +76,18 @@ def pdet(
         f"predicts {sum(ratios) / len(ratios):.4f} times the injections found.",
         soft_wrap=True,
     )
+
+
+def _train_and_save(
+    train: Callable[[Path], "Emulator"], out: Path, job: tuple, overwrite: bool
+) -> "Emulator":
+    from flowpop.devices import is_first_rank
+    from flowpop.outputs import discard_state, state_beside
+
+    with writing_file(out, job, overwrite) as outputs:
+        emulator = train(state_beside(out))
+        if is_first_rank():
+            emulator.save(outputs.staged(out.name))
+            outputs.commit()
+            discard_state(state_beside(out))
+    return emulator

@@ -11,7 +11,8 @@ import tomli_w
 from flowpop.data.native import write_injections, write_posteriors
 from flowpop.data.tables import write_table
 from flowpop.data.triggers import write_triggers
-from flowpop.files import require_writable, write_text
+from flowpop.files import fingerprint, write_text
+from flowpop.outputs import claim
 from flowpop.population.model import PopulationModel
 from flowpop.population.reference import Reference
 from flowpop.population.registry import DEFAULTS
@@ -20,7 +21,8 @@ from flowpop.sections import read_toml
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 
 _TABLES = ("events.csv", "truth.csv")
-_OTHERS = (
+RUN_FILES = (
+    *_TABLES,
     "posteriors.h5",
     "injections.h5",
     "foreground.h5",
@@ -52,8 +54,33 @@ def write_run(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> dict[str, float]:
-    """Returns the true values. `extra` holds further keys for the tables of `analysis.toml`."""
-    require_writable(*(folder / name for name in (*_TABLES, *_OTHERS)), overwrite=overwrite)
+    """Simulate an observing run, write its files into `folder` together, and return its truth.
+
+    Args:
+        folder: It receives `RUN_FILES`.
+        settings: The size of the run.
+        population: The true population, as `read_population` gives it.
+        seed: Seed of all random numbers.
+        extra: Further keys for the tables of `analysis.toml`.
+        overwrite: Whether existing files may be replaced.
+        progress: Told how far the simulation is.
+    """
+    job = fingerprint(repr((settings, population, seed, extra)))
+    with claim(folder, RUN_FILES, job=job, overwrite=overwrite, wait=True) as outputs:
+        truth = write_run_files(outputs.staged(), settings, population, seed, extra, progress)
+        outputs.commit()
+    return truth
+
+
+def write_run_files(
+    folder: Path,
+    settings: RunSettings,
+    population: Mapping[str, Any],
+    seed: int,
+    extra: Mapping[str, Mapping[str, Any]] | None,
+    progress: Progress,
+) -> dict[str, float]:
+    """The work of `write_run`, into a scratch `folder`."""
     catalog = simulate_catalog(population, settings, seed, progress=progress)
     progress("Injecting signals", 0.0)
     search = simulate_search(settings, seed)
