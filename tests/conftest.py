@@ -1,8 +1,12 @@
 import os
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import mocks
 import pytest
+import stand_in_device
 import torch
 
 import flowpop
@@ -13,19 +17,53 @@ from flowpop.simulation.run import O3_LIKE, simulate_catalog, simulate_search
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the torch device that the tests run on")
+    parser.addoption("--device", default="cpu", help="where tests run: cpu, cuda or standin")
 
 
 def pytest_configure(config):
+    if config.getoption("--device") == stand_in_device.NAME:
+        stand_in_device.register()
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Workers already fill the cores; so must the commands that they start.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != stand_in_device.NAME:
+        for item in items:
+            if "stand_in" in item.fixturenames:
+                item.fixturenames, item.runtest = [], partial(_run_on_stand_in, item)
+
+
+def _run_on_stand_in(item):
+    command = [sys.executable, "-m", "pytest", "-q", "--device", stand_in_device.NAME, item.nodeid]
+    ran = subprocess.run(command, cwd=item.config.rootpath, capture_output=True, text=True)
+    if ran.returncode:
+        pytest.fail(ran.stdout + ran.stderr, pytrace=False)
+    if "1 passed" not in ran.stdout:
+        pytest.skip(ran.stdout)
+
+
 @pytest.fixture(scope="session")
-def device(request):
-    return resolve_device(request.config.getoption("--device"))
+def stand_in(device):
+    """The stand-in for a GPU. In a test that asks for it, `device` and all fixtures use it too.
+
+    torch cannot forget a device, so such a test gets a process of its own, at a few seconds' cost.
+    """
+    assert device.type == stand_in_device.NAME
+    return device
+
+
+@pytest.fixture(scope="session")
+def device(request, tmp_path_factory):
+    chosen = resolve_device(request.config.getoption("--device"))
+    with pytest.MonkeyPatch.context() as patch:
+        if chosen.type == stand_in_device.NAME:
+            # The commands that the tests start need the device too.
+            for item in stand_in_device.environment(tmp_path_factory.mktemp("device")).items():
+                patch.setenv(*item)
+        yield chosen
 
 
 @pytest.fixture(scope="session")
