@@ -18,7 +18,7 @@ def fit_parabola(device, state_file=None, stop=2.0):
     network = MLP([1, 16, 1]).to(device)
 
     def misfit(inputs):
-        return (network(inputs) - inputs.square()).square().mean()
+        return (network(4 * inputs - 2) - inputs.square()).square().mean()
 
     def progress(stage, fraction):
         if fraction > stop:
