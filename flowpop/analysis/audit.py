@@ -2,17 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from flowpop.analysis.audit_identity import check_identities
+from flowpop.analysis.audit_selection import check_periods, check_threshold
 from flowpop.cosmology import Cosmology
-from flowpop.data.samples import Event, Injections
+from flowpop.data.columns import within_memory
+from flowpop.data.coverage import check_campaign, has_aligned_spins
+from flowpop.data.samples import MAX_EVENTS, Event, Injections
 from flowpop.errors import InputError
-
-MAX_EVENTS = 20_000
 
 
 class Audited(NamedTuple):
-    """`events` and `injections` are cut at one threshold; `campaign` is the uncut injections."""
+    """`events` and `injections` are cut at one threshold; `campaign` is the uncut injections.
+
+    All are in the analysis's cosmology. In the first two, identical rows are merged.
+    """
 
     events: list[Event]
     injections: Injections
@@ -31,8 +37,14 @@ def audit(
 ) -> Audited:
     """The data as the likelihood takes them, or an `InputError` that says how they disagree."""
     threshold_yr = threshold_yr or campaign.ifar_threshold_yr
-    injections = campaign.above(threshold_yr)
     kept = [event for event in events if event.ifar_yr is None or event.ifar_yr > threshold_yr]
+    if len(kept) > MAX_EVENTS:
+        raise InputError(f"There are {len(kept):,} events; the limit is {MAX_EVENTS:,}.")
+    with within_memory(campaign.source):
+        campaign = campaign.above(campaign.ifar_threshold_yr)
+        check_campaign(campaign)
+        campaign = campaign.in_cosmology(cosmology)
+        injections = campaign.above(threshold_yr).without_repeats()
     check_events(kept, injections)
     check_p_astro(kept, threshold_yr, has_reference=has_reference, all_real=all_candidates_real)
     if redshift_max and redshift_max > injections.redshift_max:
@@ -40,26 +52,42 @@ def audit(
             f"redshift_max is {redshift_max:g}, past that of the injections, "
             f"{injections.redshift_max:g}."
         )
+    with within_memory("The events' samples"):
+        kept = [_prepared(event, cosmology) for event in kept]
+        check_identities(kept)
+        check_periods(kept, injections)
+        check_threshold(kept, injections)
     return Audited(kept, injections, campaign)
 
 
+def _prepared(event: Event, cosmology: Cosmology) -> Event:
+    event.samples.check(f"Event {event.name}")
+    if has_aligned_spins(event.samples):
+        raise InputError(
+            f"Event {event.name}: the spins are aligned or zero, and such samples cannot be "
+            "reweighted to a population with tilted spins."
+        )
+    samples = event.samples.in_cosmology(cosmology).without_repeats()
+    return event if samples is event.samples else replace(event, samples=samples)
+
+
 def listing(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(names[:5]) + more
 
 
 def check_events(events: Sequence[Event], injections: Injections) -> None:
+    """Refuse an empty list, a repeated name, and events from outside the injections' time."""
     if not events:
         raise InputError(f"No event has IFAR > {injections.ifar_threshold_yr:g} yr.")
-    if len(events) > MAX_EVENTS:
-        raise InputError(f"There are {len(events):,} events; the limit is {MAX_EVENTS:,}.")
     if repeated := [name for name, n in Counter(e.name for e in events).items() if n > 1]:
         raise InputError(f"Listed more than once: {listing(repeated)}.")
     spans = injections.gps_spans
     outside = [
         event.name
         for event in events
-        if spans and event.gps is not None and not any(a <= event.gps <= b for a, b in spans)
+        if spans and (time := event.time) is not None and not any(a <= time <= b for a, b in spans)
     ]
     if outside:
         periods = ", ".join(f"{start:.0f} to {end:.0f}" for start, end in spans)
@@ -69,6 +97,7 @@ def check_events(events: Sequence[Event], injections: Injections) -> None:
 
 
 def require_ifars(events: Sequence[Event]) -> None:
+    """Refuse events that a new threshold could not cut."""
     if lacking := [event.name for event in events if event.ifar_yr is None]:
         raise InputError(
             "Another threshold must cut events and injections alike, but there is no ifar_yr for "
@@ -79,6 +108,7 @@ def require_ifars(events: Sequence[Event]) -> None:
 def check_p_astro(
     events: Sequence[Event], threshold_yr: float, *, has_reference: bool, all_real: bool
 ) -> None:
+    """Refuse p_astro values that are needed and missing, incomplete, or without a reference."""
     lacking = [event.name for event in events if event.p_astro is None]
     if len(lacking) == len(events):
         if threshold_yr < 1 and not all_real:

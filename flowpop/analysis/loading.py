@@ -10,6 +10,7 @@ import torch
 
 from flowpop.analysis.config import Configuration
 from flowpop.cosmology import Cosmology
+from flowpop.data.coverage import check_campaign
 from flowpop.data.samples import Event
 from flowpop.data.sources import Catalog
 from flowpop.devices import Device, resolve_device
@@ -47,7 +48,7 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
     cut = None if inference.selection == "neural_pdet" or inference.checkpoint else threshold
     arguments = {
         "events": catalog.events,
-        "injections": config.injections.load(cosmology, cut),
+        "injections": config.injections.load(cosmology, cut, config.events.runs),
         **dict(config.model),
         "priors": config.priors,
         "ifar_threshold_yr": threshold,
@@ -121,7 +122,9 @@ def train_configured_pdet(
     tables = read_toml(path)
     tables.setdefault("events", {"table": ".", "posteriors": "."})
     config = Configuration.parse(tables, str(path), path.parent)
-    injections = config.injections.load(Cosmology(**config.cosmology.model_dump()))
+    cosmology = Cosmology(**config.cosmology.model_dump())
+    injections = config.injections.load(cosmology, runs=config.events.runs)
+    check_campaign(injections)
     return train_pdet(
         injections,
         config.inference.pdet,

@@ -17,8 +17,9 @@ def combine_injections(sets: Sequence[Injections]) -> Injections:
     """Add the VTs of different periods, and count a period that several sets cover once."""
     if len(sets) == 1:
         return sets[0]
+    cosmology = sets[0].drawn_in or sets[0].cosmology
     threshold_yr = max(each.ifar_threshold_yr for each in sets)
-    sets = [each.above(threshold_yr) for each in sets]
+    sets = [each.above(threshold_yr).in_cosmology(cosmology) for each in sets]
     for first, second in combinations(sets, 2):
         if first.samples.has_spins != second.samples.has_spins:
             raise InputError(f"Only one of {first.source} and {second.source} has spin columns.")
@@ -96,8 +97,7 @@ def _join_in_mass(sets: list[Injections]) -> Injections:
             rows = (primary > seam) & (primary <= mass_max)
             kept = each.samples.select(rows)
             kept = replace(kept, weight=kept.weight * each.total_generated / draws)
-            ifar_yr = None if each.ifar_yr is None else each.ifar_yr[rows]
-            parts.append(replace(each, samples=kept, ifar_yr=ifar_yr))
+            parts.append(each.select(rows, samples=kept))
         seam = mass_max
     joined = _stack(parts, sets[0].analysis_time_yr)
     corners = tuple(sorted({*joined.secondary_floors, *floors}))
@@ -114,16 +114,21 @@ def _stack(parts: list[Injections], time_yr: float) -> Injections:
     coordinates = {
         name: np.concatenate([part.samples[name] for part in parts])
         for name in parts[0].samples.coordinates
+        if all(name in part.samples.coordinates for part in parts)
     }
     prior = np.concatenate([part.samples.prior for part in parts])
     ifars = [part.ifar_yr for part in parts if part.ifar_yr is not None]
+    times = [part.gps for part in parts if part.gps is not None]
     return replace(
         parts[0],
-        samples=Samples(coordinates, prior, np.concatenate(weights)),
+        samples=Samples(coordinates, prior, np.concatenate(weights), parts[0].cosmology),
         total_generated=total,
         analysis_time_yr=time_yr,
         redshift_max=min(part.redshift_max for part in parts),
         ifar_yr=np.concatenate(ifars) if len(ifars) == len(parts) else None,
+        gps=np.concatenate(times) if len(times) == len(parts) else None,
+        wider_draw=any(part.wider_draw for part in parts)
+        or len({(part.mass_min, part.mass_max, part.redshift_max) for part in parts}) > 1,
         source=" + ".join(part.source for part in parts),
         secondary_floors=tuple(sorted({floor for p in parts for floor in p.secondary_floors})),
     )

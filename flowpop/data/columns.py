@@ -18,6 +18,8 @@ MAX_ROWS = 100_000_000
 _SYNONYMS = {
     "ifar_yr": r"(.*i|min|combined)?far(y.*|hz|per.*|days?|s|sec.*)?|.*falsealarm.*",
     "p_astro": r"(?!.*(err|lower|upper|pipeline|true|truth)).*(pastro|probastro).*|psignal",
+    "hubble_constant": r"h0|hubble.*|cosmology",
+    "matter_density": r"om0?|omegam(atter)?0?",
     "weight": r"(ln|log|sample|mixture)?weights?|w",
 }
 
@@ -45,11 +47,20 @@ def refuse_lookalikes(present: Collection[str], optional: Collection[str], sourc
 
 
 @contextmanager
+def within_memory(source: str | Path) -> Iterator[None]:
+    """Report running out of memory as bad input that names `source`."""
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{source}: too large for the memory that is available.") from None
+
+
+@contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
     if not path.is_file():
         raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with within_memory(path), h5py.File(path, "r", locking=False) as file:
             yield file
     except (OSError, KeyError, RuntimeError) as error:
         raise InputError(f"{path} is not HDF5, or is damaged or cut short: {error}") from None

@@ -29,8 +29,15 @@ class Draw:
         density = self._redshift_shape(redshift, cosmology)
         return float((density[1:] + density[:-1]).sum() / 2 * redshift[1])
 
-    def density(self, mass: Array, ratio: Array, redshift: Array, cosmology: Cosmology) -> Array:
-        """The density in m1, q, z, spin magnitudes and cosines of the tilts, inside the support."""
+    def density(
+        self,
+        mass: Array,
+        ratio: Array,
+        redshift: Array,
+        cosmology: Cosmology,
+        with_spins: bool = True,
+    ) -> Array:
+        """The density in m1, q, z and, `with_spins`, in spin magnitudes and cosines of tilts."""
         low, floor, high = self.primary_min, self.secondary_min, self.mass_max
         if self.flat_in_log_masses:
             area = (np.log(high / floor) ** 2 - np.log(low / floor) ** 2) / 2
@@ -38,7 +45,7 @@ class Draw:
         else:
             primary = 1.35 * mass**-2.35 / (low**-1.35 - high**-1.35)
             masses = primary * 2 * ratio / (1 - (floor / mass) ** 2)
-        spins = 1 / (2 * _MAX_SPIN) ** 2
+        spins = 1 / (2 * _MAX_SPIN) ** 2 if with_spins else 1
         return masses * spins * self._redshift_shape(redshift, cosmology) / self.volume(cosmology)
 
     def holds(self, mass: Array, ratio: Array, redshift: Array) -> bool:

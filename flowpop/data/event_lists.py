@@ -10,15 +10,14 @@ import numpy as np
 import pandas as pd
 
 from flowpop.data.columns import attribute, open_hdf5, refuse_lookalikes
+from flowpop.data.samples import MAX_EVENTS
 from flowpop.data.tables import numeric_column, read_table, require_columns
-from flowpop.data.times import gps_of_name, spans_of_runs
+from flowpop.data.times import GPS_NAMES, SAME_EVENT_S, gps_of_name, in_runs
 from flowpop.errors import InputError, suggestion
 
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 100_000_000
-_SAME_EVENT_S = 0.15
-_GPS_NAMES = ("gps", "gps_time", "gpstime", "gps_s", "geocent_time")
 _IAS_HM = {"ifar": "ifar_yr", "pastro": "p_astro_pipeline", "gpstime": "gps"}
 _GWOSC = {"commonname": "name", "catalog.shortname": "gwosc_catalog", "p_astro": "p_astro_pipeline"}
 
@@ -63,6 +62,8 @@ def select_events(
         table = _black_holes(table, min_secondary_mass, source)
     if table.empty:
         raise InputError(f"{source}: no event is left at IFAR > {threshold_yr:g} yr.")
+    if len(table) > MAX_EVENTS:
+        raise InputError(f"{source} selects {len(table):,} events; the limit is {MAX_EVENTS:,}.")
     if gwosc and len(unranked := table["name"][table["ifar_yr"].isna()]):
         raise InputError(
             f"{source}: column 'far' is blank for {', '.join(unranked)}. Fill it in, or list "
@@ -100,7 +101,7 @@ def _read(path: Path) -> pd.DataFrame:
             table = table.rename(columns=_GWOSC).assign(ifar_yr=1 / far)
         # Here it is a link, and in flowpop's own table it names a population.
         table = table.drop(columns="reference", errors="ignore")
-    table = table.rename(columns={next((n for n in _GPS_NAMES if n in table), "gps"): "gps"})
+    table = table.rename(columns={next((n for n in GPS_NAMES if n in table), "gps"): "gps"})
     require_columns(table, ["name"], source)
     refuse_lookalikes(list(table), ["ifar_yr", "p_astro", "gps", "pe_prior", "posterior"], source)
     if len(blank := table.index[table["name"] == ""]):
@@ -151,12 +152,10 @@ def _latest_versions(table: pd.DataFrame, catalogs: Sequence[str], source: str) 
 
 
 def _during(table: pd.DataFrame, runs: Sequence[str], source: str) -> pd.DataFrame:
-    spans, inside = spans_of_runs(" ".join(runs)), []
-    for row in table.to_dict("records"):
-        if (time := event_time(row)) is None:
-            raise InputError(f"{source}: event {row['name']} needs a 'gps' to tell its run.")
-        inside.append(any(start <= time <= end for start, end in spans))
-    return table[np.array(inside, dtype=bool)]
+    times = np.array([event_time(row) for row in table.to_dict("records")], dtype=float)
+    if len(untimed := table["name"][np.isnan(times)]):
+        raise InputError(f"{source}: event {untimed.iloc[0]} needs a 'gps' to tell its run.")
+    return table[in_runs(times, runs)]
 
 
 def _black_holes(table: pd.DataFrame, min_mass: float, source: str) -> pd.DataFrame:
@@ -177,7 +176,7 @@ def _refuse_repeated_names(table: pd.DataFrame, source: str) -> None:
 def _refuse_repeated_times(table: pd.DataFrame, source: str) -> None:
     if "gps" in table:
         ordered = table.sort_values("gps")
-        for position in np.flatnonzero(np.diff(ordered["gps"]) < _SAME_EVENT_S)[:1]:
+        for position in np.flatnonzero(np.diff(ordered["gps"]) < SAME_EVENT_S)[:1]:
             pair = ordered.iloc[position : position + 2]
             raise InputError(
                 f"{source}: {' and '.join(pair['name'])} are both at GPS "

@@ -7,10 +7,11 @@ import h5py
 import numpy as np
 from pydantic import PositiveFloat, model_validator
 
-from flowpop.cosmology import Array, Cosmology
+from flowpop.cosmology import Array
 from flowpop.data import native
 from flowpop.data.columns import open_hdf5
 from flowpop.data.draws import DRAWS, DrawName
+from flowpop.data.frames import LVK
 from flowpop.data.injection_layouts import Release, recognise_release
 from flowpop.data.samples import Injections, Samples
 from flowpop.errors import InputError
@@ -26,6 +27,7 @@ class InjectionFacts(Section):
     mass_min: PositiveFloat | None = None
     mass_max: PositiveFloat | None = None
     redshift_max: PositiveFloat | None = None
+    wider_draw: bool | None = None
     snr_threshold: PositiveFloat | None = None
     gps_start: float | None = None
     gps_end: float | None = None
@@ -41,15 +43,18 @@ class InjectionFacts(Section):
 class InjectionSet(InjectionFacts):
     file: RelativePath
 
-    def load(self, cosmology: Cosmology, threshold_yr: float | None) -> Injections:
+    def load(self, threshold_yr: float | None) -> Injections:
+        """The rows found above the threshold, in the file's own cosmology."""
         with open_hdf5(self.file) as file:
-            release = recognise_release(file, str(self.file), self.snr_threshold or 10.0)
+            release = recognise_release(file, str(self.file), self.snr_threshold)
             if release is None:
                 injections = self._from_native(file)
             else:
-                injections = self._from_release(release, cosmology, threshold_yr)
+                injections = self._from_release(release, threshold_yr)
         if self.gps_start is not None and self.gps_end is not None:
             injections = replace(injections, gps_spans=((self.gps_start, self.gps_end),))
+        if self.wider_draw is not None:
+            injections = replace(injections, wider_draw=self.wider_draw)
         return injections if threshold_yr is None else injections.above(threshold_yr)
 
     def _from_native(self, file: h5py.File) -> Injections:
@@ -58,14 +63,7 @@ class InjectionSet(InjectionFacts):
                 raise InputError(f"{self.file} is in flowpop's layout, which takes no '{name}'.")
         return native.read_injections(file, str(self.file))
 
-    def _from_release(
-        self, release: Release, cosmology: Cosmology, threshold_yr: float | None
-    ) -> Injections:
-        if cosmology != Cosmology():
-            raise InputError(
-                f"{self.file} was drawn in LVK's cosmology (H0 = 67.9, Ωm = 0.3065), and its "
-                "source-frame masses and redshifts hold in no other."
-            )
+    def _from_release(self, release: Release, threshold_yr: float | None) -> Injections:
         cut = release.cut_yr
         # O1 and O2 rows have no IFAR, and an SNR of 10 stands in for 1 yr only.
         one_threshold = release.semianalytic and self.snr_threshold is None
@@ -83,9 +81,11 @@ class InjectionSet(InjectionFacts):
         with np.errstate(all="ignore"):
             columns = release.columns(found)
             if "prior" not in columns:
-                columns["prior"] = self._draw_density(columns, release.volume, cosmology)
+                columns["prior"] = self._draw_density(columns, release.volume)
         samples = Samples.from_columns(columns, f"{self.file}, among the found injections")
-        mass_min, mass_max, redshift_max = self._support(release.extent())
+        extent = release.extent()
+        mass_min, mass_max, redshift_max = self._support(extent)
+        _, lightest, heaviest, farthest = extent
         return Injections(
             samples,
             release.total_generated,
@@ -97,11 +97,15 @@ class InjectionSet(InjectionFacts):
             None if one_threshold else release.ifar_yr[found],
             release.gps_spans,
             str(self.file),
+            gps=release.times(found),
+            wider_draw=bool(
+                lightest < 0.999 * mass_min
+                or heaviest > 1.001 * mass_max
+                or farthest > 1.01 * redshift_max
+            ),
         )
 
-    def _draw_density(
-        self, columns: dict[str, Array], volume: float, cosmology: Cosmology
-    ) -> Array:
+    def _draw_density(self, columns: dict[str, Array], volume: float) -> Array:
         if self.draw is None:
             raise InputError(
                 f"{self.file} has no 'sampling_pdf', so it does not say what its injections were "
@@ -111,12 +115,12 @@ class InjectionSet(InjectionFacts):
         rows = columns["mass_1_source"], columns["mass_ratio"], columns["redshift"]
         if not draw.holds(*rows):
             raise InputError(f"{self.file} has injections outside the draw '{self.draw}'.")
-        if volume != 1 and abs(volume / draw.volume(cosmology) - 1) > 0.02:
+        if volume != 1 and abs(volume / draw.volume(LVK) - 1) > 0.02:
             raise InputError(
                 f"{self.file} has Z = {volume:g} Gpc³, but the draw '{self.draw}' fills "
-                f"{draw.volume(cosmology):.2f} Gpc³. It is another campaign."
+                f"{draw.volume(LVK):.2f} Gpc³. It is another campaign."
             )
-        return draw.density(*rows, cosmology)
+        return draw.density(*rows, LVK)
 
     def _support(self, extent: tuple[float, float, float, float]) -> tuple[float, ...]:
         """No release records its support, so recognise the draw by how far the rows reach."""
@@ -136,7 +140,9 @@ class InjectionSet(InjectionFacts):
                 f"{self.file} holds {reach}, which is no draw that flowpop knows. State the "
                 "draw's mass_min, mass_max and redshift_max."
             )
-        if support[0] < lightest / 2 or support[1] > 1.2 * heaviest or support[2] > 2 * farthest:
+        # A release keeps its missed rows too, so they come close to every bound of the draw.
+        too_far = support[2] > max(1.15 * farthest, known[2])
+        if support[0] < lightest / 1.15 or support[1] > 1.15 * heaviest or too_far:
             stated = ", ".join(f"{n} = {v:g}" for n, v in zip(_SUPPORT, support, strict=True))
-            raise InputError(f"{self.file} holds {reach}, far short of {stated}.")
+            raise InputError(f"{self.file} holds {reach}, so its rows do not fill {stated}.")
         return tuple(support)

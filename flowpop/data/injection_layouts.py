@@ -8,14 +8,25 @@ from numpy.typing import NDArray
 
 from flowpop.cosmology import Array, Cosmology
 from flowpop.data.columns import Columns, as_text, attribute, numbers
+from flowpop.data.coverage import abrupt_end
 from flowpop.data.pe_samples import polar_spin
-from flowpop.data.times import SECONDS_PER_YEAR, Spans, spans_of_runs, spans_of_times
+from flowpop.data.times import (
+    GPS_NAMES,
+    OBSERVING_RUNS,
+    SECONDS_PER_YEAR,
+    Spans,
+    in_runs,
+    spans_of_runs,
+    spans_of_times,
+)
 from flowpop.errors import InputError
 
 Rows = NDArray[np.bool_] | slice
 
 # Searches report little below this, so a file cannot be trusted to be complete there.
 _LOWEST_CUT_YR = 0.01
+# The SNR that LVK takes to stand for an IFAR of 1 yr.
+_USUAL_SNR = 10.0
 _JOINT = "lnpdraw_mass1_source_mass2_source_redshift_"
 _POLAR = ("magnitude", "polar_angle", "azimuthal_angle")
 _CARTESIAN_DENSITY = _JOINT + "_".join(f"spin{i}{axis}" for i in "12" for axis in "xyz")
@@ -37,7 +48,9 @@ class Release(ABC):
     total_generated: float
     analysis_time_yr: float
 
-    def __init__(self, node: h5py.Group | h5py.Dataset, source: str, snr_threshold: float) -> None:
+    def __init__(
+        self, node: h5py.Group | h5py.Dataset, source: str, snr_threshold: float | None
+    ) -> None:
         self.stored, self.source = Columns(node, source), source
         self.attributes = {**node.file.attrs, **node.attrs}
         self.total_generated, self.analysis_time_yr = self._exposure()
@@ -46,7 +59,32 @@ class Release(ABC):
         self.semianalytic = bool((snr > 0).any())
         self.gps_spans = self._spans(snr <= 0)
         self.cut_yr = self._cut(self.ifar_yr[snr <= 0])
-        self.ifar_yr[snr > snr_threshold] = np.inf
+        self.ifar_yr[snr > (snr_threshold or _USUAL_SNR)] = np.inf
+        self._early = snr > 0
+        if self.semianalytic:
+            self._require_stored(snr[self._early], snr_threshold)
+
+    def _require_stored(self, snr: Array, threshold: float | None) -> None:
+        too_low = threshold is not None and threshold < 0.99 * snr.min()
+        if too_low or abrupt_end(snr, threshold or _USUAL_SNR, upper=False):
+            raise InputError(
+                f"{self.source} stores O1 and O2 injections only above SNR {snr.min():.3g}, so it "
+                f"cannot serve snr_threshold = {threshold or _USUAL_SNR:g}."
+            )
+
+    def times(self, rows: Rows) -> Array | None:
+        """The rows' GPS times, or None unless each is known at least to its run."""
+        clock = self._first(*GPS_NAMES)
+        early = self._early[rows]
+        gps = self._read(clock, rows) if clock in self.stored else np.full(len(early), np.nan)
+        # No search ran on O1 and O2 rows, and their times may be mere placeholders.
+        unknown = ~(gps > 1e9) | (early & ~in_runs(gps, ["O1", "O2"]))
+        if unknown.any() and "name" in self.stored:
+            names = np.char.lower(self.stored["name"][rows].astype("S"))
+            for run, span in OBSERVING_RUNS.items():
+                named = unknown & (names == run.lower().encode())
+                gps, unknown = np.where(named, np.mean(span), gps), unknown & ~named
+        return None if unknown.any() else gps
 
     @abstractmethod
     def _exposure(self) -> tuple[float, float]:
@@ -125,7 +163,7 @@ class Release(ABC):
         return np.zeros_like(self.ifar_yr)
 
     def _spans(self, searched: Rows) -> Spans:
-        clock = self._first("gps_time", "time_geocenter")
+        clock = self._first(*GPS_NAMES)
         spans = spans_of_times(self._read(clock, searched)) if clock in self.stored else ()
         if not spans and "name" in self.stored:
             spans = spans_of_runs(" ".join(map(as_text, np.unique(self.stored["name"]))))
@@ -210,7 +248,7 @@ class _CogwheelPop(Release):
         return density
 
 
-def recognise_release(file: h5py.File, source: str, snr_threshold: float) -> Release | None:
+def recognise_release(file: h5py.File, source: str, snr_threshold: float | None) -> Release | None:
     if "N_inj" in file.attrs:
         return _CogwheelPop(file, source, snr_threshold)
     if isinstance(file.get("injections"), h5py.Group):

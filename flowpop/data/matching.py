@@ -11,10 +11,9 @@ import pandas as pd
 from flowpop.data.columns import numbers
 from flowpop.data.event_lists import event_time
 from flowpop.data.posterior_files import Posterior, open_posterior
+from flowpop.data.times import NAME_TOLERANCE_S
 from flowpop.errors import InputError
 
-# A name gives its time only to the second, and catalogues round it either way.
-_TOLERANCE_S = 1.5
 _NAMES_SHOWN = 20
 
 
@@ -64,7 +63,7 @@ def _match(rows: list[dict], posteriors: list[Posterior]) -> list[list[Posterior
         time = event_time(row)
         found = by_name.get(row["name"], [])
         if time is not None:
-            near = (posteriors[i] for i in np.flatnonzero(np.abs(times - time) < _TOLERANCE_S))
+            near = (posteriors[i] for i in np.flatnonzero(np.abs(times - time) < NAME_TOLERANCE_S))
             # Within one file, a name settles it.
             found = found + [each for each in near if all(each.path != f.path for f in found)]
         alias = row.get("posterior")

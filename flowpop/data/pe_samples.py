@@ -7,12 +7,12 @@ import numpy as np
 
 from flowpop.cosmology import Array, Cosmology
 from flowpop.data.columns import numbers
-from flowpop.data.samples import Samples
+from flowpop.data.frames import LVK
+from flowpop.data.samples import Samples, effective_spin
 from flowpop.errors import InputError
 
 PePrior = Literal["nocosmo", "cosmo", "comoving", "ias"]
 
-_LVK = Cosmology()
 # Planck18, which cogwheel uses, with its neutrinos counted as matter.
 _COGWHEEL = Cosmology(67.66, 0.3111)
 
@@ -68,22 +68,23 @@ def convert_samples(
     """Redshifts and source masses in `cosmology`, and the density of `prior` in them."""
     given = _Quantities(columns, source)
     if "luminosity_distance" not in given and "redshift" in given:
-        distance = _LVK.luminosity_distance(given["redshift"])
+        distance = LVK.luminosity_distance(given["redshift"])
     else:
         distance = given["luminosity_distance"]
     mass, ratio = _detector_masses(given, distance)
-    redshift = cosmology.redshift(distance)
+    redshift = LVK.redshift(distance)
     converted = {"mass_1_source": mass / (1 + redshift), "mass_ratio": ratio, "redshift": redshift}
-    converted |= _spins(given)
+    converted |= _spins(given, ratio, prior)
     # Flat in both detector-frame masses is m1 (1+z)² in (m1, q).
     density = mass * (1 + redshift) * _distance_prior(distance, prior)
-    density *= cosmology.distance_derivative(redshift)
+    density *= LVK.distance_derivative(redshift)
     if prior == "ias":
         density *= _flat_chi_eff_prior(converted)
     converted["prior"] = density / density.mean() if len(density) else density
     if "weight" in given:
         converted["weight"] = given["weight"]
-    return Samples.from_columns(converted, source)
+    # Going by way of LVK's cosmology fixes the prior's constant, on which the evidence depends.
+    return Samples.from_columns(converted, source).in_cosmology(cosmology)
 
 
 def _detector_masses(given: _Quantities, distance: Array) -> tuple[Array, Array]:
@@ -102,7 +103,16 @@ def _detector_masses(given: _Quantities, distance: Array) -> tuple[Array, Array]
     return given["mass_1_source"] * (1 + redshift), ratio
 
 
-def _spins(given: _Quantities) -> dict[str, Array]:
+def _spins(given: _Quantities, ratio: Array, prior: PePrior) -> dict[str, Array]:
+    # `chi_1` is bilby's name for the aligned component of an isotropic spin.
+    if "chi_1" in given or not any(name in given for name in ("spin_1x", "tilt_1", "cos_tilt_1")):
+        effective = effective_spin(given.columns, ratio, given.source)
+        if effective and prior != "ias":
+            return effective
+        raise InputError(
+            f"{given.source} has no spin tilts. Aligned components or chi_eff alone will do only "
+            "if the prior was isotropic, not aligned or flat in chi_eff."
+        )
     spins: dict[str, Array] = {}
     for i in "12":
         if f"spin_{i}x" in given and f"a_{i}" not in given:
@@ -124,8 +134,8 @@ def _distance_prior(distance: Array, prior: PePrior) -> Array:
     """The density in luminosity distance, which no later choice of cosmology changes."""
     if prior in ("nocosmo", "ias"):
         return distance**2
-    redshift = _LVK.redshift(distance)
-    comoving = _LVK.differential_volume(redshift) / _LVK.distance_derivative(redshift)
+    redshift = LVK.redshift(distance)
+    comoving = LVK.differential_volume(redshift) / LVK.distance_derivative(redshift)
     return comoving / (1 + redshift) if prior == "cosmo" else comoving
 
 

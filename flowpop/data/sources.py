@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -18,12 +19,15 @@ from pydantic import (
 from flowpop.cosmology import Cosmology
 from flowpop.data import native
 from flowpop.data.campaigns import combine_injections
+from flowpop.data.columns import Columns, within_memory
+from flowpop.data.coverage import check_campaign
 from flowpop.data.event_lists import event_time, select_events
 from flowpop.data.injection_files import InjectionFacts, InjectionSet
 from flowpop.data.matching import match_posteriors
 from flowpop.data.pe_samples import PePrior, convert_samples
 from flowpop.data.posterior_files import Posterior, find_posteriors, open_posterior
 from flowpop.data.samples import Event, Injections
+from flowpop.data.times import clip_to_runs
 from flowpop.errors import InputError, suggestion
 from flowpop.sections import RelativePath, Section
 
@@ -83,9 +87,10 @@ class EventsSection(Section):
         priors = self._priors(rows, posteriors)
         for row, posterior, prior in zip(rows, posteriors, priors, strict=True):
             source = f"{posterior.path}, event {posterior.name}"
-            with open_posterior(posterior, self.labels) as (columns, label):
+            with within_memory(source), open_posterior(posterior, self.labels) as (columns, label):
                 if prior is None:
-                    samples = native.read_samples(columns, source)
+                    assert isinstance(columns, Columns)
+                    samples = native.read_samples(columns, source).in_cosmology(cosmology)
                 else:
                     samples = convert_samples(columns, prior, cosmology, source)
                     origins[f"{posterior.layout} {label}".strip() + f", prior '{prior}'"] += 1
@@ -159,9 +164,22 @@ class InjectionsSection(InjectionFacts):
     def files(self) -> list[Path]:
         return [each.file for each in self._sets()]
 
-    def load(self, cosmology: Cosmology, threshold_yr: float | None = None) -> Injections:
-        """The injections found above the threshold or, without one, all that the files hold."""
-        return combine_injections([each.load(cosmology, threshold_yr) for each in self._sets()])
+    def load(
+        self, cosmology: Cosmology, threshold_yr: float | None = None, runs: Sequence[str] = ()
+    ) -> Injections:
+        """The injections found above the threshold in these `runs`, in `cosmology`.
+
+        Without a threshold or runs, they are all that the files hold.
+        """
+        with within_memory(_named(tuple(self.files()))):
+            sets = [each.load(threshold_yr) for each in self._sets()]
+            for each in sets if len(sets) > 1 else ():
+                # Once they are joined, one set's rows would hide another's faults.
+                check_campaign(each)
+            if runs:
+                needed = [s for s in sets if not s.gps_spans or clip_to_runs(s.gps_spans, runs)]
+                sets = [each.during(*runs) for each in needed or sets]
+            return combine_injections(sets).in_cosmology(cosmology)
 
     def _facts(self) -> dict[str, Any]:
         return self.model_dump(include=set(InjectionFacts.model_fields), exclude_none=True)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from flowpop.cosmology import Array
+from flowpop.data.columns import within_memory
 from flowpop.errors import InputError, suggestion
 from flowpop.files import atomic_write
 
@@ -42,7 +43,7 @@ def read_table(
     try:
         if path.stat().st_size > max_bytes:
             raise InputError(f"{path} is over {max_bytes:,} bytes, the limit for this table.")
-        with path.open(encoding="utf-8-sig") as file:
+        with within_memory(path), path.open(encoding="utf-8-sig") as file:
             head = list(islice(iter(lambda: file.readline(_MAX_LINE), ""), _HEAD_LINES))
             start, separator, header = _find_header(head, path)
             file.seek(0)

@@ -79,7 +79,7 @@ def write_o3(path, rows, total, years, semianalytic=False, runs=(O3A, O3B)):
     columns |= {"mass1": 2 * masses[0], "gps_time": _times(len(found), runs)}
     columns["optimal_snr_net"] = np.where(early & ~found, 9.0, 11.0)
     if semianalytic:
-        columns["name"] = np.where(early, b"o2", b"o3")
+        columns["name"] = np.where(early, np.resize([b"o1", b"o2"], len(early)), b"o3")
     with h5py.File(path, "w") as file:
         group = file.create_group("injections")
         write(group, columns, total_generated=total, analysis_time_s=years * YEAR)

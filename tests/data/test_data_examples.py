@@ -49,7 +49,8 @@ def folder(shared, tmp_path_factory):
                 name = f"IGWN-GWTC3p0-v2-{event.name}_PEDataRelease_mixed_nocosmo.h5"
                 writers.write_pesummary(lvk / "posteriors" / name, samples)
                 group, columns = summary.create_group(event.name), writers.cogwheel_columns(samples)
-                ifar = 0.5 if event.ifar_yr < 1.5 else event.ifar_yr
+                # The events reach down to both thresholds of the examples, as the injections do.
+                ifar = 0.205 if event.ifar_yr < 1.5 else max(1.01, event.ifar_yr - 1)
                 writers.write(group, columns, ifar=ifar, pastro=0.9)
     return root
 

@@ -1,6 +1,7 @@
 """The real data, written into each release's layout, must give the same likelihood."""
 
 import json
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -13,6 +14,7 @@ from data import release_writers as writers
 import flowpop
 from flowpop.cosmology import Cosmology
 from flowpop.data.draws import DRAWS
+from flowpop.data.native import write_injections
 from flowpop.data.pe_samples import convert_samples
 from flowpop.data.sources import EventsSection, InjectionsSection
 from flowpop.errors import InputError
@@ -82,6 +84,12 @@ def test_injection_layouts(tmp_path, o3, log_likelihood, expected, write, option
     assert len(found.gps_spans) == (4 if options.get("semianalytic") else 2)
     for name, values in found.samples.coordinates.items():
         np.testing.assert_allclose(values, o3[0][name], rtol=1e-6, atol=1e-9)
+    if options.get("semianalytic"):
+        # A third of these rows are labelled O2, and the O3 events must not meet those.
+        with pytest.raises(InputError, match="No event is listed in O1 or O2"):
+            log_likelihood({"file": path})
+        path = tmp_path / "untimed.h5"
+        write_injections(path, replace(found, gps=None, gps_spans=()))
     np.testing.assert_allclose(log_likelihood({"file": path}), expected, rtol=0, atol=1e-4)
 
 
@@ -122,8 +130,8 @@ def test_the_threshold_reaches_release_files(tmp_path, o3):
 def test_o3a_and_o3b_add_up_to_o3(tmp_path, o3, log_likelihood, expected):
     rows, total, years = o3
     for name, part, share, run in [
-        ("a", slice(30_000), 0.4, writers.O3A),
-        ("b", slice(30_000, None), 0.6, writers.O3B),
+        ("a", slice(45_000), 0.56, writers.O3A),
+        ("b", slice(45_000, None), 0.44, writers.O3B),
     ]:
         half = {key: values[part] for key, values in rows.items()}
         writers.write_o3(tmp_path / name, half, share * total, share * years, runs=[run])
@@ -138,7 +146,7 @@ def test_the_imbh_set_extends_the_bbh_set(tmp_path, o3, log_likelihood, expected
     rows = {name: values[: len(mass)] for name, values in o3[0].items()}
     rows |= {"mass_1_source": mass, "mass_ratio": ratio}
     rows["prior"] = DRAWS["o3_imbh"].density(mass, ratio, rows["redshift"], COSMOLOGY)
-    writers.write_o3(tmp_path / "imbh.h5", rows, 1e5, o3[2])
+    writers.write_o3(tmp_path / "imbh.h5", rows, 1e7, o3[2])
     writers.write_o3(tmp_path / "bbh.h5", *o3)
     files = [tmp_path / "imbh.h5", tmp_path / "bbh.h5"]
     union = InjectionsSection(file=files).load(COSMOLOGY, 1.0)

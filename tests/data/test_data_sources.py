@@ -113,7 +113,7 @@ def test_a_bad_sample_names_file_event_and_column(folder, column, value):
         injections(folder)
 
 
-@pytest.mark.parametrize(("old", "new"), [("weight", "weights"), ("ifar_yr", "ifar")])
+@pytest.mark.parametrize(("old", "new"), [("weight", "log_weight"), ("ifar_yr", "ifar")])
 def test_a_misspelt_optional_dataset_is_not_ignored(folder, old, new):
     with h5py.File(folder / "injections.h5", "a") as file:
         file.move(old, new)
