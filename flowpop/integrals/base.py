@@ -45,9 +45,8 @@ class SampleSet:
     @classmethod
     def of_event(cls, event: Event, event_count: int = 1) -> "SampleSet":
         samples, tolerance = event.samples, _NATS / max(event_count, 30) ** 0.5
-        return cls(
-            samples, 1 / samples.weight.sum(), len(samples), f"Event {event.name}", tolerance
-        )
+        draws = samples.independent_draws
+        return cls(samples, 1 / samples.weight.sum(), draws, f"Event {event.name}", tolerance)
 
     @classmethod
     def of_injections(cls, injections: Injections, event_count: int = 60) -> "SampleSet":

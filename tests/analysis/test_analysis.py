@@ -135,7 +135,7 @@ def test_the_event_that_sets_an_edge_is_left_out_by_running_again(analysis):
     rows = light[0].samples
     moved = replace(rows, coordinates={**rows.coordinates, "mass_1_source": 80 + rows["a_1"]})
     edged = analysis.replace(
-        events=[*light, replace(light[0], name="heavy", samples=moved, p_astro=1.0)],
+        events=[*light, replace(light[0], name="heavy", samples=moved, gps=None, p_astro=1.0)],
         priors=O3_LIKE | {"lam": 0, "alpha": 1, "mmax": {"uniform": [30, 100]}, "rate": 5},
         inference={"smc": {"particles": 300}},
     )
