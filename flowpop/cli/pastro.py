@@ -1,11 +1,12 @@
 """`flowpop pastro`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from flowpop.cli.common import Device, OutFile, Overwrite, Seed, console, reporting
+from flowpop.cli.common import Device, OutFile, Overwrite, Seed, console, reporting, writing_file
 from flowpop.errors import InputError
 
 _WEIGHTS = "Weights, for files without that column"
@@ -49,11 +50,10 @@ def pastro(
     overwrite: Overwrite = False,
 ) -> None:
     """Compute each candidate's probability of being a signal, from a search's triggers."""
-    with reporting() as progress:
+    with reporting() as progress, ExitStack() as claims:
         from flowpop.data.tables import require_columns, write_table
         from flowpop.data.triggers import read_trigger_table
         from flowpop.devices import is_first_rank
-        from flowpop.files import require_writable
         from flowpop.pastro import QUICK, FlowModel, FlowSettings, TriggersSection
 
         terms = {
@@ -81,7 +81,8 @@ def pastro(
         for path in outputs:
             if [*section.files(), *map(Path.resolve, outputs)].count(path.resolve()) > 1:
                 raise InputError(f"{path} is named twice. Give each output a file of its own.")
-        require_writable(*outputs, overwrite=overwrite)
+        job = ("pastro", section, seed)
+        claimed = [claims.enter_context(writing_file(path, job, overwrite)) for path in outputs]
         table, _ = read_trigger_table(candidates)
         require_columns(table, ["name"], candidates)
         if len(twice := table["name"][table["name"].duplicated()]):
@@ -94,9 +95,11 @@ def pastro(
         if not is_first_rank():
             return
         if save_model and isinstance(estimator, FlowModel):
-            estimator.save(save_model)
+            estimator.save(claimed[1].staged(save_model.name))
         result = estimator.predict(table, source)
-        write_table(result, out)
+        write_table(result, claimed[0].staged(out.name))
+        for output in claimed:
+            output.commit()
     console().print(
         f"Wrote {out}: {len(result)} candidates, {(result['p_astro'] > 0.5).sum()} with "
         f"p_astro > 0.5, {result['p_astro'].sum():.1f} signals expected among them.",
