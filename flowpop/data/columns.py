@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from flowpop.errors import InputError, suggestion
+from flowpop.errors import InputError, closest
 
 MAX_ROWS = 100_000_000
 
@@ -115,8 +115,7 @@ def as_text(value: object) -> str:
 
 
 def missing(kind: str, name: str, present: Collection[str], source: str) -> InputError:
-    hint = suggestion(name, present)
-    hint = hint.replace("Did you mean", " Is it misspelt as") if hint.startswith("Did") else ""
+    hint = f" Is it misspelt as '{match}'?" if (match := closest(name, present)) else ""
     return InputError(f"{source}: {kind} '{name}' is missing.{hint}")
 
 

@@ -13,7 +13,7 @@ from flowpop.data.columns import attribute, open_hdf5, refuse_lookalikes
 from flowpop.data.samples import MAX_EVENTS
 from flowpop.data.tables import numeric_column, read_table, require_columns
 from flowpop.data.times import GPS_NAMES, SAME_EVENT_S, gps_of_name, in_runs
-from flowpop.errors import InputError, suggestion
+from flowpop.errors import InputError, did_you_mean, suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def select_events(
         raise InputError(f"{source}: GWOSC lists, and 'catalogs', do not mix with other tables.")
     _refuse_repeated_names(table, source)
     for name in set(exclude) - set(table["name"]):
-        hint = suggestion(name, table["name"][:1000])
-        hint = hint if hint.startswith("Did") else ""
+        hint = did_you_mean(name, table["name"][:1000])
         raise InputError(f"{source}: '{name}' is to be excluded, but is not listed. {hint}".strip())
     table = table[~table["name"].isin(exclude)]
     if "ifar_yr" in table:
