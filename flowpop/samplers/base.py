@@ -34,8 +34,16 @@ class UndefinedLikelihood(InputError):
 class Problem:
     """A likelihood on the unit cube, whose prior is uniform.
 
-    `key` fingerprints the likelihood: state saved in `state_dir` is resumed only under the same
-    key, seed and settings. `single` is the same likelihood, tuned for one point at a time.
+    Attributes:
+        log_likelihood: Takes float64 points (batch, dimension) and gives ln L (batch,).
+        dimension: The number of parameters.
+        device: Where the points are made, and where the sampler does its own arithmetic.
+        seed: Decides every random choice.
+        key: A fingerprint of the likelihood. Saved state is resumed only under the same key, seed
+            and settings.
+        state_dir: The folder for the state from which a killed run resumes. None saves nothing.
+        progress: Is told the stage and the fraction that is done.
+        single: Builds the same likelihood, tuned for one point at a time. MultiNest uses it.
     """
 
     log_likelihood: LogLikelihood
@@ -52,10 +60,18 @@ class Problem:
 class Draws:
     """Equally weighted posterior points, and the evidence.
 
-    `effective_size` is the number of independent draws that `points` is worth. `trail` holds a few
-    hundred points from the way there, prior draws included, and `trail_log_density` the normalised
-    density on the cube of the mixture that they were drawn from, so that a better likelihood can
-    be integrated over regions which this one left.
+    Attributes:
+        points: In the unit cube and in random order, (point, dimension).
+        log_likelihood: ln L at each point.
+        log_evidence: ln Z, the log of the likelihood's integral over the cube.
+        log_evidence_error: The sampler's own standard error of ln Z.
+        effective_size: The number of independent draws that `points` is worth.
+        calls: How many points the likelihood was given.
+        trail: A few hundred points from the prior, the posterior and the way between them. With
+            them a better likelihood can be integrated over regions that this one ruled out.
+        trail_log_density: The log of the normalised density, on the cube, that `trail` was drawn
+            from.
+        trouble: A sentence that says why the draws cannot be trusted, or None if they can.
     """
 
     points: Tensor
@@ -63,7 +79,12 @@ class Draws:
     log_evidence: float
     log_evidence_error: float
     effective_size: float
-    converged: bool
     calls: int
     trail: Tensor
     trail_log_density: Tensor
+    trouble: str | None = None
+
+    @property
+    def converged(self) -> bool:
+        """Whether the sampler met no `trouble`."""
+        return self.trouble is None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.samplers.moves import Particles
+from flowpop.weights import kish_size
 
 
 def next_beta(log_likelihood: Tensor, beta: float, kept: float) -> float:
@@ -15,27 +16,31 @@ def next_beta(log_likelihood: Tensor, beta: float, kept: float) -> float:
     values = values - values.max()
 
     def surplus(log_step: float) -> float:
-        weight = (math.exp(log_step) * values).exp()
-        return float(weight.mean() ** 2 / weight.square().mean()) - kept
+        return kish_size((math.exp(log_step) * values).exp()) / len(values) - kept
 
     if surplus(math.log(1 - beta)) >= 0:
         return 1.0
     return beta + math.exp(_root(surplus, -700.0, math.log(1 - beta), 20))
 
 
+def normal_scores(particles: Particles) -> Tensor:
+    """Each coordinate and ln L, mapped by rank to a unit normal: (island, particle, dimension + 1).
+
+    Ranks keep a handful of far outliers from deciding a correlation or a mean.
+    """
+    columns = torch.cat([particles.points, particles.log_likelihood[..., None]], -1)
+    rows = columns.flatten(0, 1).T.contiguous()
+    ordered, order = rows.sort()
+    # Equal values share the rank of the first of them.
+    below = torch.empty_like(order).scatter_(1, order, torch.searchsorted(ordered, ordered))
+    scores = torch.special.ndtri((below + 0.5) / rows.shape[1])
+    scores = scores - scores.mean(1, keepdim=True)
+    return (scores / scores.std(1, keepdim=True).clamp(min=0.01)).T.reshape(columns.shape)
+
+
 def correlations(start: Particles, end: Particles) -> Tensor:
     """How much each coordinate, and ln L, remembers of where its chain started."""
-
-    def normal_scores(particles: Particles) -> Tensor:
-        # By rank, so that a handful of far outliers cannot decide the answer.
-        columns = torch.cat([particles.points, particles.log_likelihood[..., None]], -1)
-        rows = columns.flatten(0, 1).T.contiguous()
-        below = torch.searchsorted(rows.sort().values, rows)
-        scores = torch.special.ndtri((below + 0.5) / rows.shape[1])
-        scores = scores - scores.mean(1, keepdim=True)
-        return scores / scores.std(1, keepdim=True).clamp(min=0.01)
-
-    return (normal_scores(start) * normal_scores(end)).mean(1)
+    return (normal_scores(start) * normal_scores(end)).mean((0, 1))
 
 
 def jump(before: Particles, after: Particles) -> Tensor:
@@ -46,8 +51,7 @@ def jump(before: Particles, after: Particles) -> Tensor:
 
 def distinct(points: Tensor) -> float:
     """The effective number of points (..., dimension), given that some are copies."""
-    copies = points[..., 0].unique(return_counts=True)[1].double()
-    return float(copies.sum() ** 2 / copies.square().sum())
+    return kish_size(points[..., 0].unique(return_counts=True)[1].double())
 
 
 def bridge(current: Tensor, proposed: Tensor) -> tuple[float, float]:

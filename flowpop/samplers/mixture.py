@@ -1,7 +1,7 @@
 """Student-t mixtures fitted to particles. The first axis of every tensor counts mixtures."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ _ITERATIONS = 15
 _POINTS_PER_PARAMETER = 3.0
 
 
-@dataclass(frozen=True)
-class Mixture:
+class Mixture(NamedTuple):
     """Weights (M, K), means (M, K, D), and Cholesky factors (M, K, D, D) with their inverses."""
 
     log_weight: Tensor
@@ -25,10 +24,17 @@ class Mixture:
 
     @classmethod
     def from_moments(cls, weight: Tensor, mean: Tensor, covariance: Tensor) -> "Mixture":
-        factor = torch.linalg.cholesky(covariance)
+        # Unlike `cholesky`, this does not wait for the device. Callers keep the matrices positive.
+        factor = torch.linalg.cholesky_ex(covariance).L
         identity = torch.eye(mean.shape[-1], dtype=mean.dtype, device=mean.device)
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         return cls(weight.log(), mean, factor, inverse)
+
+    def joined(self, other: "Mixture") -> "Mixture":
+        """With the components of `other` too, which keep their weights. These share the rest."""
+        rest = (1 - other.log_weight.exp().sum(1, keepdim=True)).log()
+        own = self._replace(log_weight=self.log_weight + rest)
+        return Mixture(*(torch.cat(pair, 1) for pair in zip(own, other, strict=True)))
 
     def components(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each component's weighted log density and squared distance, both (M, N, K)."""

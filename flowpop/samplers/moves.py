@@ -1,14 +1,15 @@
 """Metropolis steps that leave prior × L^β unchanged. None reads a value back from the device."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flowpop.samplers.mixture import DEGREES, Mixture, chi_square, fit, fit_one
+from flowpop.samplers.probit import ProbitLikelihood, log_prior
 from flowpop.samplers.randomness import categorical, normal, uniform
-from flowpop.samplers.target import Target, log_prior
 from flowpop.samplers.warp import Warp
 
 LEAPFROGS = 3
@@ -20,6 +21,11 @@ class Particles(NamedTuple):
     points: Tensor
     log_likelihood: Tensor
 
+    @classmethod
+    def joined(cls, groups: Iterable["Particles"]) -> "Particles":
+        """The particles of all `groups`, island by island."""
+        return cls(*(torch.cat(parts, 1) for parts in zip(*groups, strict=True)))
+
     def take(self, index: Tensor) -> "Particles":
         return Particles(
             self.points.take_along_dim(index[..., None], 1), self.log_likelihood.gather(1, index)
@@ -30,6 +36,7 @@ class Step(NamedTuple):
     """The particles afterwards. A proposal was accepted with odds exp(`proposed` − `current`)."""
 
     particles: Particles
+    proposal: Particles
     accepted: Tensor
     current: Tensor
     proposed: Tensor
@@ -39,7 +46,7 @@ class Step(NamedTuple):
 class Moves:
     """The steps at one temperature. `mixture` lies beyond the `warp`; `whole` is one Gaussian."""
 
-    target: Target
+    likelihood: ProbitLikelihood
     beta: float
     warp: Warp
     mixture: Mixture
@@ -48,12 +55,34 @@ class Moves:
 
     @classmethod
     def fitted(
-        cls, target: Target, beta: float, points: Tensor, size: float, generator: torch.Generator
+        cls,
+        likelihood: ProbitLikelihood,
+        beta: float,
+        points: Tensor,
+        size: float,
+        generator: torch.Generator,
     ) -> "Moves":
         """With proposals shaped like `points`, which are worth `size` draws on each island."""
         warp = Warp.fit(points, size)
         mixture = fit(warp.forward(points)[0], size, generator)
-        return cls(target, beta, warp, mixture, fit_one(points, size), generator)
+        return cls(likelihood, beta, warp, mixture, fit_one(points, size), generator)
+
+    def including(self, peaks: Mixture) -> "Moves":
+        """With further components, which are given in probit coordinates."""
+        slopes = self.warp.slopes(peaks.mean)
+        warped = Mixture(
+            peaks.log_weight,
+            self.warp.forward(peaks.mean)[0],
+            slopes[..., :, None] * peaks.factor,
+            peaks.inverse / slopes[..., None, :],
+        )
+        return replace(self, mixture=self.mixture.joined(warped))
+
+    def log_weight(self, particles: Particles) -> Tensor:
+        """ln(prior × L / the mixture's density). It is high where the mixture is too thin."""
+        points, log_jacobian = self.warp.forward(particles.points)
+        log_posterior = particles.log_likelihood + log_prior(particles.points)
+        return log_posterior - self.mixture.log_density(points) - log_jacobian
 
     def independent(self, particles: Particles) -> Step:
         """Propose a fresh draw from the mixture. The step holds both points' importance weights."""
@@ -88,7 +117,7 @@ class Moves:
         for _ in range(LEAPFROGS):
             position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
             points = mean + position @ factor.mT
-            force = (self.beta * self.target.gradient(points) - points) @ factor + position
+            force = (self.beta * self.likelihood.gradient(points) - points) @ factor + position
             # Capped, so that a steep wall turns a path back instead of flinging it away.
             kick = turn * force
             momentum = momentum + kick * (4 / kick.norm(dim=-1, keepdim=True)).clamp(max=1)
@@ -106,7 +135,7 @@ class Moves:
         return self._judge(particles, proposal, here, there)
 
     def _judge(self, particles: Particles, proposal: Tensor, here: Tensor, there: Tensor) -> Step:
-        log_likelihood = self.target(proposal)
+        log_likelihood = self.likelihood(proposal)
         current = self.beta * particles.log_likelihood + log_prior(particles.points) - here
         proposed = self.beta * log_likelihood + log_prior(proposal) - there
         accepted = uniform(current, self.generator, *current.shape).log() < proposed - current
@@ -114,4 +143,4 @@ class Moves:
             torch.where(accepted[..., None], proposal, particles.points),
             torch.where(accepted, log_likelihood, particles.log_likelihood),
         )
-        return Step(moved, accepted, current, proposed)
+        return Step(moved, Particles(proposal, log_likelihood), accepted, current, proposed)

@@ -25,10 +25,11 @@ from flowpop.samplers.estimates import bridge, distinct
 from flowpop.samplers.journal import Journal
 from flowpop.samplers.moves import Moves, Particles
 from flowpop.samplers.multinest_callbacks import Callbacks
+from flowpop.samplers.probit import LOG_ZERO, ProbitLikelihood, evaluate, to_probit
 from flowpop.samplers.randomness import generator_for, resample, shuffled
-from flowpop.samplers.target import LOG_ZERO, Target, evaluate, to_probit
 from flowpop.samplers.trail import WAYPOINT_SIZE, lay_trail
 from flowpop.sections import Section
+from flowpop.weights import kish_size
 
 logger = logging.getLogger(__name__)
 
@@ -59,10 +60,10 @@ class MultiNest(Section):
             )
         generator = generator_for(problem.seed, "multinest", problem.device)
         local = partial(evaluate, problem.log_likelihood)
-        target = Target(local, problem.dimension, problem.device)
+        likelihood = ProbitLikelihood(local, problem.dimension, problem.device)
 
         # MultiNest redraws points where L = 0, so to it the rest is the whole prior.
-        _, alive, tried = target.draw_prior(2 * self.live_points, generator)
+        _, alive, tried = likelihood.draw_prior(2 * self.live_points, generator)
         support = len(alive) / tried
         run = self._run(library, world, problem, support)
         if not len(run.table):
@@ -72,19 +73,23 @@ class MultiNest(Section):
 
         table = torch.from_numpy(run.table).to(problem.device)
         cube, log_likelihood, weight = table[:, :-2], table[:, -2], table[:, -1]
-        worth = float(1 / weight.square().sum())
+        worth = kish_size(weight)
         chosen = resample(weight.log(), min(_DRAWS, math.ceil(worth)), generator)
         chosen = shuffled(chosen, generator)
         probit = to_probit(cube)
         log_evidence, error = _evidence(
-            target, Particles(probit, log_likelihood), weight, max(len(chosen) // 4, 16), generator
+            likelihood,
+            Particles(probit, log_likelihood),
+            weight,
+            max(len(chosen) // 4, 16),
+            generator,
         )
         nested = run.log_evidence + math.log(support)
         logger.info(
             "ln Z is %.2f by bridge sampling. MultiNest's own is %.2f.", log_evidence, nested
         )
         waypoints = _waypoints(probit, log_likelihood, log_likelihood[chosen].median())
-        trail, density = lay_trail(target, waypoints, probit[chosen], log_evidence, generator)
+        trail, density = lay_trail(likelihood, waypoints, probit[chosen], log_evidence, generator)
         problem.progress("Sampling", 1.0)
         return Draws(
             points=cube[chosen],
@@ -92,10 +97,12 @@ class MultiNest(Section):
             log_evidence=log_evidence,
             log_evidence_error=error,
             effective_size=min(worth, distinct(cube[chosen])),
-            converged=not run.stopped,
-            calls=run.calls + target.calls,
+            calls=run.calls + likelihood.calls,
             trail=trail,
             trail_log_density=density,
+            trouble=f"MultiNest stopped at max_calls = {self.max_calls:,}."
+            if run.stopped
+            else None,
         )
 
     def _run(self, library: ModuleType, world: Any, problem: Problem, support: float) -> Callbacks:
@@ -136,7 +143,11 @@ class MultiNest(Section):
 
 
 def _evidence(
-    target: Target, dead: Particles, weight: Tensor, chains: int, generator: torch.Generator
+    likelihood: ProbitLikelihood,
+    dead: Particles,
+    weight: Tensor,
+    chains: int,
+    generator: torch.Generator,
 ) -> tuple[float, float]:
     """ln Z and its error, by bridge sampling from the posterior that MultiNest found.
 
@@ -147,12 +158,12 @@ def _evidence(
     rows = halves.gather(1, resample(weight.log()[halves], chains, generator))
     particles = Particles(dead.points[rows], dead.log_likelihood[rows])
     others, worth = particles.points.flip(0), distinct(particles.points) / 2
-    moves, weights = Moves.fitted(target, 1.0, others, worth, generator), []
+    moves, weights = Moves.fitted(likelihood, 1.0, others, worth, generator), []
     for _ in range(_BRIDGE_STEPS):
         step = moves.independent(particles)
         particles = step.particles
         weights.append(torch.stack([step.current, step.proposed]).flatten(1))
-    target.check()
+    likelihood.check()
     # The first steps part the copies that resampling made.
     return bridge(*torch.stack(weights[_BRIDGE_STEPS // 2 :]).unbind(1))
 

@@ -11,7 +11,7 @@ import torch
 
 from flowpop.samplers.base import Problem, UndefinedLikelihood
 from flowpop.samplers.journal import Journal
-from flowpop.samplers.target import LOG_ZERO
+from flowpop.samplers.probit import LOG_ZERO
 
 _PLATEAU = 1e9
 

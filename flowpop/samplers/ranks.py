@@ -15,7 +15,7 @@ from torch import Tensor
 from flowpop.devices import join_ranks
 from flowpop.errors import InputError
 from flowpop.samplers.base import Draws, NoSupport, Problem, UndefinedLikelihood
-from flowpop.samplers.target import Evaluate, evaluate
+from flowpop.samplers.probit import Evaluate, evaluate
 
 _VALUES, _GRADIENTS, _RESULT, _ERROR = range(4)
 _ERRORS = (NoSupport, UndefinedLikelihood, InputError)
@@ -47,7 +47,9 @@ def _lead(local: Evaluate, device: torch.device, sample: Callable[[Evaluate], Dr
     _send(_RESULT, torch.column_stack([draws.points, draws.log_likelihood]))
     _send(_RESULT, torch.column_stack([draws.trail, draws.trail_log_density]))
     evidence = draws.log_evidence, draws.log_evidence_error
-    _send(_RESULT, row(*evidence, draws.effective_size, draws.converged, draws.calls))
+    _send(
+        _RESULT, row(*evidence, draws.effective_size, draws.calls, *map(ord, draws.trouble or ""))
+    )
     return draws
 
 
@@ -60,17 +62,17 @@ def _follow(local: Evaluate, device: torch.device) -> Draws:
         kind, *text = table[0].long().tolist()
         raise _ERRORS[kind]("".join(map(chr, text)))
     trail = _receive(device)[1]
-    log_evidence, error, effective_size, converged, calls = _receive(device)[1][0].tolist()
+    log_evidence, error, effective_size, calls, *text = _receive(device)[1][0].tolist()
     return Draws(
         points=table[:, :-1].contiguous(),
         log_likelihood=table[:, -1].contiguous(),
         log_evidence=log_evidence,
         log_evidence_error=error,
         effective_size=effective_size,
-        converged=bool(converged),
         calls=int(calls),
         trail=trail[:, :-1].contiguous(),
         trail_log_density=trail[:, -1].contiguous(),
+        trouble="".join(chr(int(code)) for code in text) or None,
     )
 
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from flowpop.samplers.mixture import fit_one
+from flowpop.samplers.probit import ProbitLikelihood, log_prior, to_cube
 from flowpop.samplers.randomness import normal
-from flowpop.samplers.target import Target, log_prior, to_cube
 
 WAYPOINT_SIZE = 250
 _SHARE = 100
 
 
 def lay_trail(
-    target: Target,
+    likelihood: ProbitLikelihood,
     waypoints: Tensor,
     posterior: Tensor,
     log_evidence: float,
@@ -43,8 +43,8 @@ def lay_trail(
         - math.log(len(waypoints))
         - prior,
         late.log_density(points[None])[0] - prior,
-        target(points) - log_evidence,
+        likelihood(points) - log_evidence,
     ]
-    target.check()
+    likelihood.check()
     shares = prior.new_tensor([len(part) / len(points) for part in parts])
     return to_cube(points), (torch.stack(densities, -1) + shares.log()).logsumexp(-1)

@@ -42,15 +42,24 @@ class Warp:
         """The images of the points, and the log Jacobian."""
         return _interpolate(points, self.knots, self.images)
 
+    def slopes(self, points: Tensor) -> Tensor:
+        """The derivative of each coordinate's map at `points` (island, point, dimension)."""
+        segment = _segment(points.mT.contiguous(), self.knots)
+        return (self.images.diff() / self.knots.diff()).gather(-1, segment).mT
+
     def backward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The points with these images, and the log Jacobian of `forward` there."""
         points, log_jacobian = _interpolate(images, self.images, self.knots)
         return points, -log_jacobian
 
 
+def _segment(columns: Tensor, knots: Tensor) -> Tensor:
+    return torch.searchsorted(knots[..., 1:-1].contiguous(), columns)
+
+
 def _interpolate(points: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     columns = points.mT.contiguous()
-    segment = torch.searchsorted(knots[..., 1:-1].contiguous(), columns)
+    segment = _segment(columns, knots)
     slope = values.diff() / knots.diff()
     offsets = columns - knots.gather(-1, segment)
     mapped = torch.addcmul(values.gather(-1, segment), slope.gather(-1, segment), offsets)

@@ -103,7 +103,8 @@ TARGETS = {
 
 def assert_identical(first, second):
     for name, value in vars(first).items():
-        assert torch.equal(torch.as_tensor(value), torch.as_tensor(getattr(second, name))), name
+        other = getattr(second, name)
+        assert torch.equal(value, other) if torch.is_tensor(value) else value == other, name
 
 
 def assert_matches(draws, known):

@@ -17,9 +17,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from flowpop.samplers import estimates
 from flowpop.samplers.mixture import DEGREES, Mixture, fit
 from flowpop.samplers.moves import Moves, Particles
+from flowpop.samplers.probit import ProbitLikelihood, evaluate, to_cube, to_probit
 from flowpop.samplers.randomness import resample
 from flowpop.samplers.smc import SMC
-from flowpop.samplers.target import Target, evaluate, to_cube, to_probit
 from flowpop.samplers.warp import Warp
 
 STEPS = {
@@ -30,7 +30,7 @@ STEPS = {
 
 
 def target_of(known, device):
-    return Target(lambda *a: evaluate(known.log_likelihood, *a), known.dimension, device)
+    return ProbitLikelihood(lambda *a: evaluate(known.log_likelihood, *a), known.dimension, device)
 
 
 def test_reported_errors_match_the_scatter_between_seeds(device):
@@ -115,7 +115,7 @@ def test_step_stays_on_the_device(name):
         points = torch.empty(2, 50, 4, dtype=torch.float64, device="meta")
         mean, matrices = points[:, :3], points.new_empty(2, 3, 4, 4)
         mixture = Mixture(mean[..., 0], mean, matrices, matrices)
-        whole = Mixture(*(part[:, :1] for part in vars(mixture).values()))
+        whole = Mixture(*(part[:, :1] for part in mixture))
         warp = Warp(*points.new_empty(2, 2, 4, 9))
         moves = Moves(target_of(TARGETS["walled"], points.device), 0.5, warp, mixture, whole, None)
         step = STEPS[name](moves, Particles(points, points[..., 0]))

@@ -49,7 +49,7 @@ def evaluate(log_likelihood: LogLikelihood, points: Tensor, differentiate: bool)
     return torch.cat(gradients)
 
 
-class Target:
+class ProbitLikelihood:
     """Counts calls, and keeps a point where ln L was undefined until `check` may stop for it."""
 
     def __init__(self, evaluate: Evaluate, dimension: int, device: torch.device) -> None:

@@ -1,0 +1,111 @@
+"""The search for narrow modes that the chains have missed.
+
+A mode that fills 10⁻⁴ of the prior can hold most of the posterior, and yet never be entered by a
+chain. Its flanks are wider, so some of the many proposals do land there. Such leads have high
+importance weights. The search climbs from the best of them, measures each peak that it reaches, and
+offers those that matter as further components of the proposal. Metropolis steps then decide, as
+ever, how many chains belong there.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from flowpop.samplers.mixture import Mixture
+from flowpop.samplers.moves import Moves, Particles
+from flowpop.samplers.populations import partners
+from flowpop.samplers.probit import log_prior
+
+_LEADS = 24
+"""Kept on each island. More than are climbed, because a later proposal ranks them differently."""
+_CLIMBERS = 3
+_ROUNDS = 10
+_PROBE = 0.5
+"""The distance of a probe from its climber, in standard deviations of the peak."""
+_DRAWS = 32
+"""For weighing one peak."""
+_THIN_NATS = 4.0
+"""The proposal misses a place if its density there is this far below the posterior's."""
+_LEAST_MASS = 0.005
+"""Of the posterior. A missed peak with less moves ln Z by less than its error."""
+_MOST_WEIGHT = 0.3
+"""Of the proposal, for the peaks of one search."""
+
+
+def best_leads(moves: Moves, calls: Particles) -> Particles:
+    """Those of `calls` where the proposal is thinnest for the posterior, best first."""
+    return calls.take(moves.log_weight(calls).topk(_LEADS).indices)
+
+
+def missed_peaks(moves: Moves, leads: Particles, chains: Particles) -> Mixture | None:
+    """Components in probit coordinates, alike on both islands of a population, or None.
+
+    Each is weighted by the share of the posterior that it covers and `moves` does not.
+    """
+    precision = (moves.whole.inverse.mT @ moves.whole.inverse).expand(-1, _CLIMBERS, -1, -1)
+    curvature = precision.diagonal(dim1=-2, dim2=-1)
+    top, width = _climb(
+        lambda points: moves.likelihood(points) + log_prior(points),
+        best_leads(moves, leads).points[:, :_CLIMBERS],
+        curvature.rsqrt(),
+    )
+    # Shaped like the known posterior, but narrower along the coordinates where the peak is.
+    precision = precision + (width**-2 - curvature).clamp(min=0).diag_embed()
+    covariance = torch.cholesky_inverse(torch.linalg.cholesky_ex(precision).L)
+    mass = _missed_mass(moves, top, covariance, chains)
+    moves.likelihood.check()
+    if not mass.any():
+        return None
+    mass, top, covariance = (torch.cat([own, partners(own)], 1) for own in (mass, top, covariance))
+    weight = _MOST_WEIGHT * mass / mass.sum(1, keepdim=True).clamp(min=_MOST_WEIGHT)
+    return Mixture.from_moments(weight, top, covariance)
+
+
+def _climb(
+    log_density: Callable[[Tensor], Tensor], points: Tensor, widest: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The peaks above `points` (island, climber, dimension), and their widths along each axis.
+
+    Each round probes both ways along every axis, fits a parabola to each pair, and takes the best
+    of the probes and of some steps towards the parabolas' vertices. It needs no gradients.
+    """
+    value, width = log_density(points)[..., None], widest
+    lengths = points.new_tensor([[0.0], [0.3], [1.0]])
+    wanted = _PROBE**2 / 2
+    for _ in range(_ROUNDS):
+        reach = _PROBE * width
+        probes = points[..., None, :] + torch.cat([reach.diag_embed(), -reach.diag_embed()], -2)
+        probed = log_density(probes)
+        ahead, behind = (value - probed).nan_to_num(0, 1e6, -1e6).chunk(2, -1)
+        # Beside a wall, only the open side tells the width.
+        drop = ((ahead + behind) / 2).minimum(wanted + 2 * ahead.minimum(behind).relu())
+        drop = drop.clamp(min=wanted / 4)
+        step = reach * ((behind - ahead) / (4 * drop)).clamp(-4, 4)
+        trials = points[..., None, :] + lengths * step[..., None, :]
+        value, best = torch.cat([log_density(trials), probed], -1).max(-1, keepdim=True)
+        points = torch.cat([trials, probes], -2).take_along_dim(best[..., None], -2)[..., 0, :]
+        width = (width * (wanted / drop).sqrt().clamp(min=0.2)).minimum(widest)
+    return points, width
+
+
+def _missed_mass(moves: Moves, top: Tensor, covariance: Tensor, chains: Particles) -> Tensor:
+    """Each peak's missed share of the posterior, by importance sampling; zero if it is slight."""
+    shape = top.shape[:2]
+    mean, covariance = top.flatten(0, 1)[:, None], covariance.flatten(0, 1)[:, None]
+    peaks = Mixture.from_moments(torch.ones_like(mean[..., 0]), mean, covariance)
+    points = peaks.sample(_DRAWS, moves.generator)
+    log_density = peaks.log_density(points).view(len(top), -1)
+    points = points.view(len(top), -1, top.shape[-1])
+    draws = Particles(points, moves.likelihood(points))
+
+    known = moves.log_weight(chains)
+    # The typical importance weight of a posterior point stands in for the evidence.
+    typical = known.sort().values[:, known.shape[1] // 2, None]
+    thin = moves.log_weight(draws) > typical + _THIN_NATS
+    log_share = draws.log_likelihood + log_prior(points) - log_density - typical
+    mass = torch.where(thin, log_share, -math.inf).view(*shape, -1).exp().mean(-1).clamp(max=1)
+    # Chains that are already in such places show that local steps reach them.
+    reached = (known > typical + _THIN_NATS).double().mean(1, keepdim=True)
+    return mass * (mass > _LEAST_MASS + 2 * reached)
