@@ -120,10 +120,11 @@ def claim(
             try:
                 outputs._require_writable(names)
                 yield outputs
-                remove(work)
-            finally:
+            except BaseException:
                 if not outputs._receipt.exists():
                     remove(work)
+                raise
+            remove(work)
     finally:
         with suppress(OSError):
             for path in made:

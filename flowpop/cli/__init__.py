@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import os
+import sys
 
 import typer
 
@@ -32,8 +34,24 @@ app.add_typer(train.app, name="train")
 
 
 def main() -> None:
-    # Sweeping torch's and matplotlib's objects, on import and at exit, would be a tenth of a run.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
-    with stoppable():
-        app(prog_name="flowpop")
+    """Run the command on the command line, and end the process."""
+    # Python's default would sweep torch's and matplotlib's objects many times as they are imported.
+    gc.set_threshold(50_000)
+    statuses: list[int] = []
+    atexit.register(_skip_teardown, statuses)  # The first to be registered is the last to run.
+    try:
+        with stoppable():
+            app(prog_name="flowpop")
+    except SystemExit as leaving:
+        statuses += [leaving.code] if isinstance(leaving.code, int) else []
+        raise
+
+
+def _skip_teardown(statuses: list[int]) -> None:
+    """Exit without unloading the libraries. A kill in that time would look like unfinished work."""
+    gc.freeze()
+    # MPI says farewell to the other processes only after Python's own teardown.
+    if statuses and "mpi4py.MPI" not in sys.modules:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])

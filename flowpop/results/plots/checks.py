@@ -4,14 +4,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, LABELS, band, panels, plain
+from flowpop.results.plots.style import COLOURS, GREY, LABELS, band, panels, plain, text_length
 
 _MOST_NAMED = 10
 
 
 def observed_and_predicted(result: ResultContents) -> Figure:
     """Cumulative counts of the reweighted events, and of as many found sources of the model."""
-    figure, axes = panels(1, 3)
+    figure, axes = panels(1, 3, between=0.5)
     for panel, (name, label) in zip(axes, LABELS.items(), strict=True):
         for kind, colour in (("predicted", GREY), ("observed", COLOURS[0])):
             band(panel, result.predictive[name], result.predictive[f"{name}_{kind}"], colour, kind)
@@ -23,7 +23,7 @@ def observed_and_predicted(result: ResultContents) -> Figure:
 
 def emulator_accuracy(result: ResultContents) -> Figure:
     """The fast path's error in ln L and in ln VT, at each posterior draw."""
-    figure, axes = panels(1, 2)
+    figure, axes = panels(1, 2, above=0.25, between=1.1)
     for panel, name, label in zip(
         axes, ("log_likelihood", "log_vt"), ("ln L", "ln VT"), strict=True
     ):
@@ -37,7 +37,9 @@ def emulator_accuracy(result: ResultContents) -> Figure:
 
 def variance_budget(result: ResultContents) -> Figure:
     """The Monte Carlo variance of ln L over the posterior, and the terms that make it up."""
-    figure, (spread, terms) = panels(1, 2, height=3.6)
+    worst = result.events.nlargest(_MOST_NAMED, "variance")
+    labels = ["selection", *(plain(name[:30]) for name in worst["name"]), "all other events"]
+    figure, (spread, terms) = panels(1, 2, height=3.6, between=0.4 + text_length(labels, 8))
     kept = result.weights > 0
     variance, selection = (
         np.minimum(result.diagnostics[name][kept], 1e6)
@@ -48,8 +50,6 @@ def variance_budget(result: ResultContents) -> Figure:
         spread.axvline(limit, color=COLOURS[1], label="limit")
         spread.legend(frameon=False)
     spread.set(xlabel="var(ln L)", ylabel="share of the posterior", xlim=(0, None))
-    worst = result.events.nlargest(_MOST_NAMED, "variance")
-    labels = ["selection", *(plain(name[:30]) for name in worst["name"]), "all other events"]
     sizes = [
         result.weights[kept] @ selection,
         *worst["variance"],

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from flowpop.errors import InputError
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, panels, plain
+from flowpop.results.plots.style import COLOURS, GREY, panels, plain, plain_log_ticks, text_length
 
 _MOST_NAMED = 70
 
@@ -33,7 +33,7 @@ def reweighted_events(result: ResultContents) -> Figure:
     label = "reweighted to the population"
     if ifar.notna().all():
         points = panel.scatter(after[0], after[1], s=36, marker="^", c=ifar, label=label)
-        figure.colorbar(points, label="log₁₀ IFAR [yr]", extend="max")
+        figure.colorbar(points, label="log₁₀ IFAR [yr]", extend="max", fraction=0.1, pad=0.03)
     else:
         panel.scatter(after[0], after[1], s=36, marker="^", color=COLOURS[0], label=label)
     panel.set(xlabel="q", ylabel="z")
@@ -43,7 +43,6 @@ def reweighted_events(result: ResultContents) -> Figure:
 
 def p_astro(result: ResultContents) -> Figure:
     """Reference, pipeline and population-informed p_astro, for the least certain events."""
-    figure, (panel,) = panels(1, 1, height=4.6)
     kinds = {
         "p_astro_pipeline": ("the pipeline's", "x", GREY),
         "p_astro_reference": ("under the reference population", "s", COLOURS[1]),
@@ -55,7 +54,9 @@ def p_astro(result: ResultContents) -> Figure:
         .sort_index()
         .sort_values("gps", kind="stable")
     )
-    places = np.arange(len(events))
+    places, names = np.arange(len(events)), [plain(name[:30]) for name in events["name"]]
+    below = 0.2 + text_length(names, 7)
+    figure, (panel,) = panels(1, 1, height=3.7 + below, below=below, above=0.4)
     panel.vlines(places, 0, 1, color="#eeeeee", zorder=0)
     for column, (label, marker, colour) in kinds.items():
         if events[column].notna().any():
@@ -63,9 +64,9 @@ def p_astro(result: ResultContents) -> Figure:
             panel.errorbar(
                 places, events[column], errors, fmt=marker, ms=4.5, color=colour, label=label
             )
-    panel.set_xticks(places, [plain(name[:30]) for name in events["name"]], rotation=90, fontsize=7)
+    panel.set_xticks(places, names, rotation=90, fontsize=7)
     panel.set(ylabel="p_astro", ylim=(-0.03, 1.03), xlim=(-1, len(events)))
-    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    figure.legend(frameon=False, loc="upper center", ncols=3)
     return figure
 
 
@@ -100,5 +101,6 @@ def statistic_densities(result: ResultContents) -> Figure:
         xlim=edges[[0, -1]],
         ylim=(floor, 2 * heights.max()),
     )
+    plain_log_ticks(panel.yaxis)
     panel.legend(frameon=False)
     return figure

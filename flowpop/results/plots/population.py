@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 from flowpop.cosmology import Array
 from flowpop.results.contents import Posterior, ResultContents
-from flowpop.results.plots.style import COLOURS, band, panels, plain
+from flowpop.results.plots.style import COLOURS, band, panels, plain, plain_log_ticks
 from flowpop.results.statistics import LEVELS, quantiles
 from flowpop.results.symbols import symbol
 
@@ -25,7 +25,9 @@ _RATE_LABELS = {
 }
 _MOST_PARAMETERS = 14
 _BINS = 30
+# The share of its square of the corner plot that a cell fills, and the inches left for labels.
 _CELL = 0.92
+_CORNER_MARGIN = 0.8
 
 Posteriors = Posterior | Mapping[str, Posterior]
 
@@ -46,6 +48,7 @@ def rates(posteriors: Posteriors) -> Figure:
         panel.set(xlabel=across, ylabel=up, yscale="log", xmargin=0)
         if axis != "redshift":
             panel.set_ylim(top * (1e-3 if axis == "mass_ratio" else 1e-5), 1.5 * top)
+        plain_log_ticks(panel.yaxis)
     if isinstance(posteriors, Mapping):
         axes[0].legend(frameon=False)
     return figure
@@ -73,7 +76,8 @@ def corner(
     low, high = ends[..., 0].min(0), ends[..., 1].max(0)
     width = np.maximum(high - low, 1e-9)
     side = min(2 + 1.2 * count, 11)
-    figure = Figure(figsize=(side, side), layout="constrained")
+    figure, margin = Figure(figsize=(side, side)), _CORNER_MARGIN / side
+    figure.subplots_adjust(margin, margin, 0.99, 0.99)
     # One set of axes holds every cell: a hundred separate ones would take seconds to draw.
     canvas = figure.add_subplot(xlim=(0, count), ylim=(0, count), frame_on=False, aspect="equal")
     for one, colour in zip(labelled.values(), cycle(COLOURS)):
@@ -152,7 +156,7 @@ def _label_cells(canvas: Axes, names: Sequence[str], low: Array, width: Array) -
 def threshold_trends(results: Sequence[ResultContents]) -> Figure:
     """Each parameter's median and 90% interval against the IFAR threshold."""
     names = list(results[0].draws)[-2 * _MOST_PARAMETERS :]
-    figure, axes = panels(-(-len(names) // 4), 4, height=2.2)
+    figure, axes = panels(-(-len(names) // 4), 4, height=2.2, above=0.35, between=0.65)
     thresholds = [result.provenance["ifar_threshold_yr"] for result in results]
     for panel, name in zip(axes, names, strict=False):
         low, median, high = np.transpose([result.quantiles[name] for result in results])

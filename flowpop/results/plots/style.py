@@ -1,23 +1,75 @@
 """What the plots share. Figures are made without pyplot, so no global state is touched."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextToPath
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from flowpop.cosmology import Array
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#777777"
 LABELS = {"mass_1_source": "m₁ [M☉]", "mass_ratio": "q", "redshift": "z"}
+_PAGE_WIDTH = 10.0
 
 
-def panels(rows: int, columns: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
-    """A page-wide figure and its panels, row by row. Each row is `height` inches high."""
-    figure = Figure(figsize=(10, height * rows), layout="constrained")
-    axes = list(np.ravel(figure.subplots(rows, columns)))
+def panels(
+    rows: int,
+    columns: int,
+    height: float = 3.2,
+    *,
+    below: float = 0.55,
+    above: float = 0.12,
+    between: float = 0.9,
+) -> tuple[Figure, list[Axes]]:
+    """A page-wide figure and its panels, row by row. All lengths are in inches.
+
+    The margins are stated because matplotlib's automatic layout doubles the time to draw.
+
+    Args:
+        rows: The number of rows.
+        columns: The number of panels in a row.
+        height: The height of a row, with its margins.
+        below: The room for labels below each row.
+        above: The room for a title or legend above each row.
+        between: The room for labels between columns.
+    """
+    left, right, tall = 0.9, 0.2, height * rows
+    panel_width = (_PAGE_WIDTH - left - right - between * (columns - 1)) / columns
+    margins = {
+        "left": left / _PAGE_WIDTH,
+        "right": 1 - right / _PAGE_WIDTH,
+        "bottom": below / tall,
+        "top": 1 - above / tall,
+        "wspace": between / panel_width,
+        "hspace": (below + above) / (height - below - above),
+    }
+    figure = Figure(figsize=(_PAGE_WIDTH, tall))
+    axes = list(np.ravel(figure.subplots(rows, columns, gridspec_kw=margins)))
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def text_length(labels: Iterable[str], points: float) -> float:
+    """The length in inches of the longest label, in type of this size."""
+    font = FontProperties(size=points)
+    measure = TextToPath().get_text_width_height_descent
+    return max(measure(label, font, ismath=False)[0] for label in labels) / 72
+
+
+def plain_log_ticks(axis: Axis) -> None:
+    """Label a logarithmic axis in plain text, which draws faster than typeset powers of ten."""
+    axis.set_major_formatter("{x:g}")
+    low, high = axis.get_view_interval()
+    axis.set_minor_locator(NullLocator())
+    if high < 100 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 10 * low else MaxNLocator(5))
 
 
 def band(panel: Axes, x: Array, levels: Array, colour: str, label: str | None = None) -> None:
