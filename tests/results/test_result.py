@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from mocks import command
 from scipy.integrate import trapezoid
 
 from flowpop import InputError, Result
@@ -85,6 +86,15 @@ def test_a_plot_is_a_figure_of_the_result(result):
     )
 
 
+@pytest.mark.parametrize("name", sorted(set(plots.__all__) - {"statistic_densities"}))
+def test_no_label_falls_off_its_figure(oddly_named, name):
+    shown = [oddly_named] * 2 if name == "threshold_trends" else oddly_named
+    figure = getattr(plots, name)(shown)
+    drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+    assert 0 <= drawn.x0 < drawn.x1 <= width
+    assert 0 <= drawn.y0 < drawn.y1 <= height
+
+
 def test_a_result_with_no_draw_inside_the_limit_is_still_reported(analysis):
     hopeless = analysis.replace(inference={"max_variance": 1e-3, "refinements": 0}).run()
     assert hopeless.summary()["log_evidence"] is None
@@ -104,6 +114,28 @@ def test_bayes_factors_only_where_evidences_are_comparable(analysis, result):
     ):
         with pytest.raises(InputError, match=reason):
             comparison.log_bayes_factor(other, result)
+
+
+def with_priors(result, **priors):
+    priors = result.provenance["priors"] | priors
+    return replace(result, provenance=result.provenance | {"priors": priors})
+
+
+def test_a_bayes_factor_names_the_shared_priors_that_differ(result, tmp_path, caplog):
+    first = with_priors(result, rate={"log_uniform": [1, 200]}, mmax=87, alpha={"uniform": (0, 8)})
+    alike = with_priors(first, mmax=87.0, alpha={"uniform": [0.0, 8.0]}, its_own=1.0)
+    other = with_priors(first, rate={"uniform": [1, 200]}, mmax={"uniform": [60, 100]})
+    assert comparison.evidence_remarks({"first": first, "alike": alike}) == []
+    assert set(comparison.differing_priors(other, first)) == {"rate", "mmax"}
+
+    comparison.log_bayes_factor(other, first)
+    other.save(tmp_path / "other")
+    first.save(tmp_path / "first")
+    page = tmp_path / "both.html"
+    printed = command("compare", tmp_path / "first", tmp_path / "other", "--out", page).stdout
+    for text in (caplog.text, printed, page.read_text()):
+        assert "rate, uniform [1, 200] against log_uniform [1, 200]" in text
+        assert "mmax, uniform [60, 100] against fixed at 87" in text
 
 
 def test_lvks_posterior_can_be_overlaid(shared, result):
