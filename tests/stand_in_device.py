@@ -47,6 +47,16 @@ class StandInTensor(torch.Tensor):
         tensor.host = host
         return tensor
 
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        """`Module.double()` replaces a parameter's values in this way."""
+        torch.Tensor.data.__set__(self, other)
+        self.host = other.host
+
     def __repr__(self):
         return f"{NAME}({self.host})"
 

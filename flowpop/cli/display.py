@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def show_table(frame: "pd.DataFrame") -> None:
+    """Print a table, with its first column on the left and the others on the right."""
     table = Table(box=box.SIMPLE_HEAD)
     for index, heading in enumerate(frame.columns):
         table.add_column(str(heading), justify="right" if index else "left", overflow="fold")
@@ -23,6 +24,7 @@ def show_table(frame: "pd.DataFrame") -> None:
 
 
 def show_verdict(result: "Result", label: str = "") -> None:
+    """Print the result's certificate in words. A `label` goes before the headline."""
     from flowpop.results.tables import verdict
 
     found, terminal = verdict(result, label), console()

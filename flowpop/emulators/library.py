@@ -14,10 +14,14 @@ logger = logging.getLogger(__name__)
 
 
 class Stored(Protocol):
-    def save(self, path: str | Path) -> None: ...
+    """An emulator that can be kept in a file."""
+
+    def save(self, path: str | Path) -> None:
+        """Write the emulator to `path`."""
 
     @classmethod
-    def load(cls, name_or_path: str | Path) -> Self: ...
+    def load(cls, name_or_path: str | Path) -> Self:
+        """Read a shipped emulator by its name, or any other from its path."""
 
 
 Emulator = TypeVar("Emulator", bound=Stored)
@@ -26,6 +30,7 @@ _SHIPPED = Path(__file__).parent.parent / "checkpoints"
 
 
 def shipped() -> dict[str, Path]:
+    """The files of the checkpoints that come with the package, by name."""
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.safetensors"))}
 
 

@@ -47,6 +47,8 @@ def test_the_stand_in_keeps_a_gpus_rules_and_a_training_resumes_on_it(stand_in, 
         torch.rand(2, device=stand_in, generator=torch.Generator())
     with pytest.raises(TypeError, match="numpy"):
         values.numpy()
+    layer = torch.nn.Linear(2, 1).to(stand_in).double()
+    assert layer(values.double()).cpu().dtype == torch.float64
 
     with pytest.raises(Killed):
         fit_parabola(stand_in, tmp_path / "state", stop=0.6)
