@@ -1,8 +1,13 @@
 """A record of likelihood calls, from which a seeded one-point sampler replays a killed run."""
 
+import logging
 import os
 import struct
 from pathlib import Path
+
+from flowpop.devices import is_first_rank
+
+logger = logging.getLogger(__name__)
 
 _ENTRY = struct.Struct("<dd")
 
@@ -19,6 +24,8 @@ class Journal:
         self._entries = _ENTRY.iter_unpack(entries[: len(entries) - len(entries) % _ENTRY.size])
         self._position = len(header)
         self._replaying = bool(recorded)
+        if len(entries) >= _ENTRY.size and is_first_rank():
+            logger.info("Resuming from the likelihood calls recorded in %s", path)
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
         self._file = (path or Path(os.devnull)).open("ab" if recorded else "wb")
