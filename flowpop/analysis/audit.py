@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flowpop.analysis.audit_identity import check_identities
-from flowpop.analysis.audit_selection import check_periods, check_threshold
+from flowpop.analysis.audit_selection import check_catalogs, check_periods, check_threshold
 from flowpop.cosmology import Cosmology
 from flowpop.data.columns import within_memory
 from flowpop.data.coverage import check_campaign, has_aligned_spins
+from flowpop.data.event_lists import warn_of_ties
 from flowpop.data.samples import MAX_EVENTS, Event, Injections
 from flowpop.errors import InputError
 
@@ -57,6 +58,8 @@ def audit(
         check_identities(kept)
         check_periods(kept, injections)
         check_threshold(kept, injections)
+    check_catalogs(kept, injections)
+    warn_of_ties([event.name for event in events if event.ifar_yr == threshold_yr], threshold_yr)
     return Audited(kept, injections, campaign)
 
 

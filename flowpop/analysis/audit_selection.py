@@ -1,4 +1,4 @@
-"""Whether events and injections were selected alike, in time and in significance."""
+"""Whether events and injections were selected alike, in time, in significance and by search."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,8 @@ from flowpop.errors import InputError
 _DETECTIONS = {"O1": 3, "O2": 7, "O3a": 36, "O3b": 23, "O4a": 84, "O4b": 104}
 # How unlikely a lack of events must be, by chance, before it is refused.
 _EMPTY_RUN_CHANCE, _NO_WEAK_EVENT_CHANCE = 1e-3, 1e-5
+# The catalogues that rank O4a's events, and the injections that the same searches ran on.
+_INJECTIONS_FOR = {"GWTC-4.0": ("GWTC-4.0",), "GWTC-4.1": ("GWTC-4.1", "GWTC-5.0")}
 
 
 def check_periods(events: Sequence[Event], injections: Injections) -> None:
@@ -117,3 +119,17 @@ def check_threshold(events: Sequence[Event], injections: Injections) -> None:
             "seems cut at a higher threshold, so the rate would come out too low. List the weaker "
             "events, or raise ifar_threshold_yr to the list's own cut."
         )
+
+
+def check_catalogs(events: Sequence[Event], injections: Injections) -> None:
+    """Refuse events and injections of O4a that different versions of the searches ranked."""
+    own = injections.catalog
+    for event in events if own else ():
+        if own not in _INJECTIONS_FOR.get(event.catalog or "", (own,)):
+            fitting = [name for name, served in _INJECTIONS_FOR.items() if own in served]
+            raise InputError(
+                f"{event.name} is ranked as in {event.catalog}, but {injections.source} is taken "
+                f"to be from {own}, whose searches of O4a differ. Take O4a's events from "
+                f"{' or '.join(fitting) or 'that release'}, with 'catalogs' under [events]. If the "
+                "injections are from another release, state it as 'catalog' under [injections]."
+            )

@@ -11,6 +11,7 @@ import torch
 from flowpop.analysis.config import Configuration
 from flowpop.cosmology import Cosmology
 from flowpop.data.coverage import check_campaign
+from flowpop.data.prior_files import read_prior_file
 from flowpop.data.samples import Event
 from flowpop.data.sources import Catalog
 from flowpop.devices import Device, resolve_device
@@ -34,6 +35,16 @@ def read_configuration(
     ):
         if value is not None and isinstance(tables.setdefault(table, {}), dict):
             tables[table][key] = value
+    return _parse(tables, path)
+
+
+def _parse(tables: dict[str, Any], path: Path) -> Configuration:
+    """The configuration, with the priors of a bilby prior file written out under its own."""
+    priors = tables.get("priors")
+    priors = {"file": priors} if isinstance(priors, str) else priors
+    if isinstance(priors, dict) and isinstance(priors.get("file"), str):
+        file = path.parent / Path(priors.pop("file")).expanduser()
+        tables["priors"] = read_prior_file(file, skip=priors) | priors
     return Configuration.parse(tables, str(path), path.parent)
 
 
@@ -42,7 +53,7 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
     cosmology = Cosmology(**config.cosmology.model_dump())
     catalog = config.events.load(cosmology)
     threshold = config.events.ifar_threshold_yr
-    files = [*config.events.files(), *config.injections.files()]
+    files = [*catalog.files, *config.injections.files()]
     # A p_det emulator belongs to the whole campaign, whatever the analysis's threshold.
     inference = config.inference
     cut = None if inference.selection == "neural_pdet" or inference.checkpoint else threshold
@@ -121,7 +132,7 @@ def train_configured_pdet(
     """p_det for a configuration's whole campaign. The file needs no [events]."""
     tables = read_toml(path)
     tables.setdefault("events", {"table": ".", "posteriors": "."})
-    config = Configuration.parse(tables, str(path), path.parent)
+    config = _parse(tables, path)
     cosmology = Cosmology(**config.cosmology.model_dump())
     injections = config.injections.load(cosmology, runs=config.events.runs)
     check_campaign(injections)

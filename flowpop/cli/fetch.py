@@ -8,7 +8,7 @@ from flowpop.cli.common import OutFolder, Overwrite, console, reporting
 
 
 def fetch(
-    name: Annotated[str, typer.Argument(help="gwtc3-compact, o3-compact, gwtc3 or gwtc4.")],
+    name: Annotated[str, typer.Argument(help="gwtc3-compact, o3-compact, gwtc3, gwtc4, gwtc5.")],
     out: OutFolder,
     mirror: Annotated[
         str | None,

@@ -129,6 +129,8 @@ def _stack(parts: list[Injections], time_yr: float) -> Injections:
         gps=np.concatenate(times) if len(times) == len(parts) else None,
         wider_draw=any(part.wider_draw for part in parts)
         or len({(part.mass_min, part.mass_max, part.redshift_max) for part in parts}) > 1,
+        searches=tuple(dict.fromkeys(name for part in parts for name in part.searches)),
+        catalog=next((part.catalog for part in parts if part.catalog), None),
         source=" + ".join(part.source for part in parts),
         secondary_floors=tuple(sorted({floor for p in parts for floor in p.secondary_floors})),
     )

@@ -1,18 +1,15 @@
-"""Reading HDF5 files by column, and noticing columns that were meant to be read."""
+"""Taking numbers from named columns, and noticing columns that were meant to be read."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from difflib import SequenceMatcher
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from flowpop.errors import InputError, closest
-
-MAX_ROWS = 100_000_000
 
 # Other names for an optional column, as patterns of its letters and digits.
 _SYNONYMS = {
@@ -20,30 +17,60 @@ _SYNONYMS = {
     "p_astro": r"(?!.*(err|lower|upper|pipeline|true|truth)).*(pastro|probastro).*|psignal",
     "hubble_constant": r"h0|hubble.*|cosmology",
     "matter_density": r"om0?|omegam(atter)?0?",
-    "weight": r"(ln|log|sample|mixture)?weights?|w",
+    "weight": r"(ln|log|sample|mixture|importance|posterior)?(weights?|wts?)|(ln|log)?w",
 }
+# Names like these stand for another quantity or unit, so that renaming the column would be wrong.
+_OTHER_QUANTITY = {
+    "ifar_yr": r"(min|combined)?far.*|falsealarm.*|.*(hz|days?|fars|sec.*)",
+    "weight": r"(ln|log).*",
+    "prior": r"(ln|log).*",
+    "analysis_time_yr": r".*(times|days?|sec.*)",
+    "mass_1_source": r"mass1(det.*)?",
+    "cos_tilt_1": r"tilt.",
+    "cos_tilt_2": r"tilt.",
+}
+_MEANINGS = {
+    "ifar_yr": "the inverse of the false-alarm rate, in years",
+    "p_astro": "the value under [reference]; call a search's own value 'p_astro_pipeline'",
+    "weight": "a plain weight, not its logarithm",
+    "prior": "a density, not its logarithm",
+    "analysis_time_yr": "a time in years",
+    "mass_1_source": "a source-frame mass in M☉",
+    "cos_tilt_1": "the cosine of the tilt",
+    "cos_tilt_2": "the cosine of the tilt",
+}
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _advice(found: str, wanted: str, if_same_quantity: str) -> str:
+    """What to do about a name `found` in place of `wanted`. It never invites a wrong unit."""
+    meaning = _MEANINGS.get(wanted)
+    if wanted in _OTHER_QUANTITY and re.fullmatch(_OTHER_QUANTITY[wanted], _letters(found)):
+        return f"Do not just rename '{found}', but compute '{wanted}' from it: {meaning}."
+    return if_same_quantity + (f" It must hold {meaning}." if meaning else "")
 
 
 def refuse_lookalikes(present: Collection[str], optional: Collection[str], source: str) -> None:
     """Refuse a column that seems meant as an `optional` one, which would else be left out."""
+    others = {_letters(name): name for name in sorted(set(present) - set(optional))}
+    for wanted in [name for name in optional if name not in present]:
+        target = _letters(wanted)
+        close = get_close_matches(target, others, cutoff=0.8)
+        for short, name in others.items():
+            is_close = short in close and abs(len(short) - len(target)) < 3
+            if is_close or re.fullmatch(_SYNONYMS.get(wanted, target), short):
+                advice = _advice(name, wanted, f"Did you mean '{wanted}'?")
+                raise InputError(f"{source}: '{name}' would be ignored. {advice}")
 
-    def letters(name: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", name.lower())
 
-    for wanted in optional:
-        for name in () if wanted in present else sorted(set(present) - set(optional)):
-            short, target = letters(name), letters(wanted)
-            close = SequenceMatcher(None, short, target).ratio() >= 0.8
-            if (close and abs(len(short) - len(target)) < 3) or re.fullmatch(
-                _SYNONYMS.get(wanted, target), short
-            ):
-                advice = {
-                    "ifar_yr": " It holds the inverse false-alarm rate, in years.",
-                    "p_astro": " If these are a search's own values, call it 'p_astro_pipeline'.",
-                }.get(wanted, "")
-                raise InputError(
-                    f"{source}: '{name}' would be ignored. Did you mean '{wanted}'?{advice}"
-                )
+def missing(kind: str, name: str, present: Collection[str], source: str) -> InputError:
+    """The error for a `kind` of thing, such as a column, that is not among those `present`."""
+    found = closest(name, present)
+    advice = _advice(found, name, f"Is it misspelt as '{found}'?") if found else ""
+    return InputError(f"{source}: {kind} '{name}' is missing. {advice}".strip())
 
 
 @contextmanager
@@ -55,52 +82,8 @@ def within_memory(source: str | Path) -> Iterator[None]:
         raise InputError(f"{source}: too large for the memory that is available.") from None
 
 
-@contextmanager
-def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    if not path.is_file():
-        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
-    try:
-        with within_memory(path), h5py.File(path, "r", locking=False) as file:
-            yield file
-    except (OSError, KeyError, RuntimeError) as error:
-        raise InputError(f"{path} is not HDF5, or is damaged or cut short: {error}") from None
-
-
-class Columns(Mapping[str, np.ndarray]):
-    """A group of datasets or one compound dataset, from which a column is read when asked for."""
-
-    def __init__(self, node: h5py.Group | h5py.Dataset, source: str) -> None:
-        self.node, self.source = node, source
-        self._names = list(node if isinstance(node, h5py.Group) else node.dtype.names or ())
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        dataset = self._dataset(name)
-        return dataset.fields(name)[()] if dataset is self.node else dataset[()]
-
-    def rows(self, name: str) -> int:
-        return len(self._dataset(name))
-
-    def _dataset(self, name: str) -> h5py.Dataset:
-        if name not in self._names:
-            raise missing("column", name, self._names, self.source)
-        dataset = self.node[name] if isinstance(self.node, h5py.Group) else self.node
-        if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1:
-            raise InputError(f"{self.source}: '{name}' is not a column of one dimension.")
-        if dataset.size > MAX_ROWS:
-            raise InputError(f"{self.source}: '{name}' has over {MAX_ROWS:,} rows, the limit.")
-        return dataset
-
-
 def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
+    """A column as an array of floats."""
     if name not in columns:
         raise missing("column", name, columns, source)
     values = columns[name]
@@ -110,16 +93,34 @@ def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
         raise InputError(f"{source}: column '{name}' does not hold numbers.") from None
 
 
+def row_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
+    """The column `weight` or `weights`, or None if the rows count equally."""
+    names = [name for name in ("weight", "weights") if name in columns]
+    if not names:
+        refuse_lookalikes([n for n in map(str, columns) if "w" in n.lower()], ["weight"], source)
+        return None
+    first, *others = (numbers(columns, name, source) for name in names)
+    if others and not np.array_equal(first, others[0]):
+        raise InputError(f"{source}: columns 'weight' and 'weights' differ. Keep one.")
+    return first
+
+
+def draw_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
+    """`row_weights` of a sampler's draws, whose scale is free. They may be stored as logarithms."""
+    logs = [name for name in columns if re.fullmatch(r"(ln|log)_?(weights?|wt?)", str(name))]
+    if not logs or "weight" in columns or "weights" in columns:
+        return row_weights(columns, source)
+    values = numbers(columns, logs[0], source)
+    return np.exp(values - values.max(initial=-np.inf))
+
+
 def as_text(value: object) -> str:
+    """A string that HDF5 may have stored as bytes."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def missing(kind: str, name: str, present: Collection[str], source: str) -> InputError:
-    hint = f" Is it misspelt as '{match}'?" if (match := closest(name, present)) else ""
-    return InputError(f"{source}: {kind} '{name}' is missing.{hint}")
-
-
 def attribute(attributes: Mapping[str, Any], name: str, source: str) -> float:
+    """An attribute that holds one number."""
     if name not in attributes:
         raise missing("attribute", name, list(attributes), source)
     try:

@@ -19,6 +19,7 @@ _STRAY_SHARE = 1e-3
 # A gap counts if it is wider than this share of its position and would have held this many rows.
 _LEAST_GAP, _LEAST_MISSING_ROWS = 0.01, 25
 _EDGE_ROWS, _LEAST_EDGE_ROWS = 100, 30
+_MOST_STRAYS = 10
 _TOY_ROWS = 10_000
 _PROBE_ROWS = 100_000
 # LVK's sets may start in the engineering weeks before a run's official start.
@@ -35,6 +36,7 @@ def check_campaign(campaign: Injections) -> None:
     rows = drawn.samples
     try:
         _check_filled(drawn)
+        _check_filled_in_each_period(drawn)
         _check_efficiency(drawn)
     except InputError as error:
         if len(rows) > _TOY_ROWS or np.ptp(rows.prior) > 0:
@@ -43,24 +45,34 @@ def check_campaign(campaign: Injections) -> None:
         logger.warning(f"{error} These look like toy injections, so the analysis goes ahead.")
 
 
-def abrupt_end(values: Array, bound: float, *, upper: bool) -> float | None:
+def abrupt_end(
+    values: Array, bound: float, *, upper: bool, trust_beyond: bool = False
+) -> float | None:
     """Where positive `values` stop abruptly short of `bound`, or None if they do not.
 
     Found rows thin out gradually where sources become too faint, and that leaves nothing unknown.
-    Where the draw itself ends, the last rows are as dense as those before them.
+    Where the draw itself ends, the last rows are as dense as those before them. A few strays far
+    from the rest do not count, unless `trust_beyond` is set and one lies past the bound.
     """
     count = min(_EDGE_ROWS, len(values) // 10)
     if count < _LEAST_EDGE_ROWS:
         return None
-    sign = -1 if upper else 1
-    outermost = sign * np.sort(np.partition(sign * values, 2 * count)[: 2 * count + 1])
+    sign, size = -1 if upper else 1, 2 * count + _MOST_STRAYS
+    outermost = sign * np.sort(np.partition(sign * values, size)[: size + 1])
     with np.errstate(all="ignore"):
-        edge, middle, inner = sign * np.log(outermost[[0, count, -1]])
-        gap, outer_width, inner_width = edge - sign * np.log(bound), middle - edge, inner - middle
+        # How far each row is inside the bound, in the logarithm, from the outermost inwards.
+        depths = sign * np.log(outermost / bound)
+        if trust_beyond and depths[0] <= 0:
+            return None
+        spacing = (depths[-1] - depths[_MOST_STRAYS]) / (2 * count)
+        is_apart = np.diff(depths[: _MOST_STRAYS + 1]) > 2 * _LEAST_MISSING_ROWS * spacing
+        strays = int(np.flatnonzero(is_apart).max(initial=-1)) + 1
+        gap, middle, inner = depths[[strays, strays + count, strays + 2 * count]]
+        outer_width, inner_width = middle - gap, inner - middle
     # Rows that thin out even linearly make the outer stretch 2.4 times as wide as the inner.
     is_abrupt = 0 < outer_width < 2 * inner_width
     if is_abrupt and gap > _LEAST_GAP and count * gap > _LEAST_MISSING_ROWS * outer_width:
-        return float(outermost[0])
+        return float(outermost[strays])
     return None
 
 
@@ -114,7 +126,8 @@ def _check_filled(campaign: Injections) -> None:
         *((name, 0.998, True, "0.998") for name in ("a_1", "a_2") if rows.has_spins),
     ]
     for name, bound, upper, goal in edges:
-        if (edge := abrupt_end(rows[name], bound, upper=upper)) is not None:
+        edge = abrupt_end(rows[name], bound, upper=upper, trust_beyond=campaign.wider_draw)
+        if edge is not None:
             raise InputError(
                 f"{source}: the rows do not fill the support. They stop abruptly at {name} = "
                 f"{edge:.4g}, short of {goal}, so the sensitivity beyond is unknown."
@@ -138,6 +151,25 @@ def _check_filled(campaign: Injections) -> None:
                 f"'{name}', which ends at z = {draw.redshift_max:g}, short of redshift_max = "
                 f"{campaign.redshift_max:g}."
             )
+
+
+def _check_filled_in_each_period(campaign: Injections) -> None:
+    """Refuse masses that were drawn in some of the periods only, whose VT would lack the rest."""
+    if campaign.gps is None or len(campaign.gps_spans) < 2:
+        return
+    for name, bound, upper in (
+        ("mass_1_source", campaign.mass_max, True),
+        ("mass_2_source", campaign.mass_min, False),
+    ):
+        values = campaign.samples[name]
+        for span in campaign.gps_spans:
+            edge = abrupt_end(values[in_spans(campaign.gps, [span])], bound, upper=upper)
+            if edge and np.sum((values - edge) * (bound - values) > 0) >= _LEAST_EDGE_ROWS:
+                raise InputError(
+                    f"{campaign.source}: from GPS {span[0]:.0f} to {span[1]:.0f} the rows do not "
+                    f"fill the support. They stop abruptly at {name} = {edge:.4g}, short of "
+                    f"{bound:g}, so the sensitivity beyond is unknown for that time."
+                )
 
 
 def has_aligned_spins(rows: Samples) -> bool:

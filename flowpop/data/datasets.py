@@ -2,32 +2,36 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import h5py
 import pandas as pd
 import tomli_w
 
-from flowpop.cosmology import Cosmology
+from flowpop.data.containers import open_file
 from flowpop.data.downloads import Downloader, Remote
 from flowpop.data.event_lists import select_events
+from flowpop.data.frames import LVK
+from flowpop.data.gwpopulation_tables import in_flowpop_columns
+from flowpop.data.injection_files import InjectionSet
 from flowpop.data.matching import match_posteriors
 from flowpop.data.native import write_injections, write_posteriors
-from flowpop.data.posterior_files import Posterior
-from flowpop.data.samples import MASS_REDSHIFT, SPINS, Event, Injections, Samples
-from flowpop.data.sources import EventsSection, InjectionsSection
+from flowpop.data.posterior_files import FoundPosteriors, PosteriorPlace
+from flowpop.data.samples import Event, Injections, Samples
+from flowpop.data.sources import EventsSection
 from flowpop.data.tables import write_table
 from flowpop.data.times import EVENT_NAME, gps_of_name
 from flowpop.errors import InputError, suggestion
-from flowpop.files import atomic_write, require_writable
+from flowpop.outputs import claim
 from flowpop.progress import Progress, silent
 
 _GITHUB = "https://raw.githubusercontent.com"
 _COMPACT_POSTERIORS = "xarray_GWTC3_BBH_69evs_downsampled_1000samps_nospin.h5"
 _OUTPUTS = ("events.csv", "posteriors.h5", "injections.h5", "analysis.toml")
+# GWTC-3's population paper counted these searches, and left cWB out.
+_MODELLED_SEARCHES = ("gstlal", "mbta", "pycbc_bbh", "pycbc_hyperbank")
 
 Data = tuple[list[Event], Injections]
 
@@ -38,6 +42,7 @@ class _Compact:
 
     injections: Remote
     gps_start: float
+    searches: tuple[str, ...]
     model: dict[str, str] = field(default_factory=dict)
 
     def load(self, downloader: Downloader) -> Data:
@@ -49,45 +54,39 @@ class _Compact:
             + _COMPACT_POSTERIORS,
             "sha256:6e7b606f030ab9d16d0bc5358537c12f336c245b823d152cf38b5585c0709a7c",
         )
+        events = []
         with netcdf_file(downloader.get(posteriors), mmap=False) as file:
             names = [b"".join(letters).decode() for letters in file.variables["param"].data]
-            events = [
-                Event(name, _samples(dict(zip(names, rows.data, strict=True))), gps=gps)
-                for name, rows in file.variables.items()
-                if (gps := gps_of_name(name)) and gps > self.gps_start
-            ]
-        with h5py.File(downloader.get(self.injections), "r") as file:
-            total, years = (
-                ("total", "time") if "total" in file else ("total_generated", "analysis_time")
-            )
-            injections = Injections(
-                _samples(file),
-                total_generated=float(file[total][()].item()),
-                analysis_time_yr=float(file[years][()].item()),
-                ifar_threshold_yr=1.0,
-                mass_min=2.0,
-                mass_max=100.0,
-                redshift_max=1.9,
-                gps_spans=((self.gps_start, 1269561618.0),),
-            )
-        return events, injections
-
-
-def _samples(columns: Any) -> Samples:
-    # In these files `mass_1` is in the source frame.
-    names = (*MASS_REDSHIFT, *SPINS, "prior")
-    return Samples.from_columns({name: columns[name.removesuffix("_source")] for name in names})
+            for name, rows in file.variables.items():
+                if (gps := gps_of_name(name)) and gps > self.gps_start:
+                    columns = in_flowpop_columns(dict(zip(names, rows.data, strict=True)), name)
+                    events.append(Event(name, Samples.from_columns(columns, name), gps=gps))
+        campaign = InjectionSet(
+            file=downloader.get(self.injections),
+            ifar_threshold_yr=1.0,
+            mass_min=2.0,
+            mass_max=100.0,
+            redshift_max=1.9,
+            gps_start=self.gps_start,
+            gps_end=1269561618.0,
+        )
+        return events, replace(campaign.load(1.0), searches=self.searches)
 
 
 @dataclass(frozen=True)
 class _Release:
-    """GWOSC's lists, and the Zenodo records of their posteriors and injections."""
+    """GWOSC's lists, and the Zenodo records of their posteriors and injections.
+
+    `model` is the table `[model]` of LVK's default analysis, and `uses_cwb` says whether that
+    counted injections which only the unmodelled search cWB found.
+    """
 
     catalogs: tuple[str, ...]
     posterior_records: tuple[int, ...]
     injection_record: int
     injection_file: str
     mass_max: float = 100.0
+    uses_cwb: bool = True
     model: dict[str, str] = field(default_factory=dict)
 
     def load(self, downloader: Downloader) -> Data:
@@ -102,22 +101,32 @@ class _Release:
                 path.unlink()
             raise
         offered = {
-            Posterior(name[0], Path(remote.name), "flowpop", gps_of_name(name[0])): remote
+            PosteriorPlace(
+                name[0], Path(remote.name), "PESummary", gps=gps_of_name(name[0])
+            ): remote
             for record in self.posterior_records
             for remote in _zenodo_files(record, downloader)
             if re.search(r"(_mixed_(no)?cosmo\.h5|-combined_PEDataRelease\.hdf5)$", remote.name)
             and (name := EVENT_NAME.search(remote.name))
+            and gps_of_name(name[0])
         }
         records = f"Zenodo ({', '.join(map(str, self.posterior_records))})"
-        needed = match_posteriors(table, list(offered), (), "GWOSC", records)
+        needed = match_posteriors(table, FoundPosteriors(list(offered)), (), "GWOSC", records)
         files = {remote.name: remote for remote in _zenodo_files(self.injection_record, downloader)}
         if self.injection_file not in files:
             raise InputError(f"Zenodo record {self.injection_record} lacks {self.injection_file}.")
-        campaign = downloader.get(files[self.injection_file])
-        injections = InjectionsSection(file=campaign, mass_max=self.mass_max).load(Cosmology(), 1.0)
-        posteriors = tuple(downloader.get(offered[posterior]) for posterior in needed)
-        catalog = EventsSection(table=tuple(lists), posteriors=posteriors).load(Cosmology())
+        injections = self._injections(downloader.get(files[self.injection_file]))
+        posteriors = tuple(downloader.get(offered[place]) for place in needed)
+        catalog = EventsSection(table=tuple(lists), posteriors=posteriors).load(LVK)
         return catalog.events, injections
+
+    def _injections(self, path: Path) -> Injections:
+        searches = None
+        if not self.uses_cwb:
+            with open_file(path) as file:
+                stored = [name for name in file.table_at("injections").columns if "cwb" not in name]
+            searches = tuple(name[len("ifar_") :] for name in stored if name.startswith("ifar_"))
+        return InjectionSet(file=path, mass_max=self.mass_max, searches=searches).load(1.0)
 
 
 def _zenodo_files(record: int, downloader: Downloader) -> list[Remote]:
@@ -135,6 +144,7 @@ def _zenodo_files(record: int, downloader: Downloader) -> list[Remote]:
 
 
 _GWTC3_LISTS = ("GWTC-1-confident", "GWTC-2.1-confident", "GWTC-3-confident")
+_O4_MODEL = {"mass": "broken_power_law_two_peaks", "spin": "gwtc4_default"}
 DATASETS: dict[str, _Compact | _Release] = {
     "gwtc3-compact": _Compact(
         Remote(
@@ -144,6 +154,7 @@ DATASETS: dict[str, _Compact | _Release] = {
             "sha256:cb102432cd936ca8ce8d3a34c61f031412c52a15309eb4dd9b5e7f43329a7b7f",
         ),
         gps_start=1126051217.0,
+        searches=_MODELLED_SEARCHES,
     ),
     "o3-compact": _Compact(
         Remote(
@@ -152,12 +163,14 @@ DATASETS: dict[str, _Compact | _Release] = {
             "sha256:5886ef312db698afbda6299d64f4739af0bf7042d876061141d8c1282af34913",
         ),
         gps_start=1238166018.0,
+        searches=("cwb", *_MODELLED_SEARCHES),
     ),
     "gwtc3": _Release(
         _GWTC3_LISTS,
         posterior_records=(6513631, 8177023),
         injection_record=7890398,
         injection_file="o1+o2+o3_bbhpop_real+semianalytic-LIGO-T2100377-v2.hdf5",
+        uses_cwb=False,
     ),
     "gwtc4": _Release(
         (*_GWTC3_LISTS, "GWTC-4.0"),
@@ -165,7 +178,17 @@ DATASETS: dict[str, _Compact | _Release] = {
         injection_record=16740128,
         injection_file="mixture-semi_o1_o2-real_o3_o4a-cartesian_spins_20250503134659UTC.hdf",
         mass_max=300.0,
-        model={"mass": "broken_power_law_two_peaks"},
+        model=_O4_MODEL,
+    ),
+    # GWTC-4.1 ranks O4a's events by the searches that ran on these injections.
+    "gwtc5": _Release(
+        (*_GWTC3_LISTS, "GWTC-4.1", "GWTC-5.0"),
+        posterior_records=(6513631, 8177023, 20275769, 20348005, 20348006),
+        injection_record=19500052,
+        injection_file="mixture-semi_o1_o2-real_o3_o4a_o4b-cartesian_spins_20260410130052UTC"
+        "-clipped.hdf",
+        mass_max=300.0,
+        model=_O4_MODEL,
     ),
 }
 
@@ -178,23 +201,30 @@ def fetch(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Path:
-    """Download a data set, write it to `out` in flowpop's layout, and return its configuration."""
+    """Download a data set, write it in flowpop's layout, and return its configuration's path.
+
+    Args:
+        name: A key of `DATASETS`.
+        out: The folder for the event table, the posteriors, the injections and `analysis.toml`.
+        mirror: The URL of a folder that has every file by name, to use in place of their homes.
+        overwrite: Whether existing files may be replaced.
+    """
     if name not in DATASETS:
         raise InputError(f"There is no data set '{name}'. {suggestion(name, DATASETS)}")
-    table, posteriors, campaign, configuration = paths = [Path(out) / file for file in _OUTPUTS]
-    require_writable(*paths, overwrite=overwrite)
-    events, injections = DATASETS[name].load(Downloader(mirror, progress))
-    facts = ("name", "gps", "ifar_yr", "p_astro_pipeline")
-    rows = pd.DataFrame({fact: [getattr(event, fact) for event in events] for fact in facts})
-    write_posteriors(posteriors, events)
-    write_injections(campaign, injections)
-    write_table(rows.dropna(axis="columns", how="all"), table)
+    table, posteriors, campaign, configuration = _OUTPUTS
     settings: dict[str, Any] = {
-        "events": {"table": table.name, "posteriors": posteriors.name, "ifar_threshold_yr": 1.0},
-        "injections": {"file": campaign.name},
+        "events": {"table": table, "posteriors": posteriors, "ifar_threshold_yr": 1.0},
+        "injections": {"file": campaign},
     }
     if model := DATASETS[name].model:
         settings["model"] = model
-    with atomic_write(configuration) as scratch:
-        scratch.write_text(tomli_w.dumps(settings), encoding="utf-8")
-    return configuration
+    with claim(Path(out), _OUTPUTS, job=f"fetch {name}", overwrite=overwrite) as outputs:
+        events, injections = DATASETS[name].load(Downloader(mirror, progress))
+        facts = ("name", "gps", "ifar_yr", "p_astro_pipeline")
+        rows = pd.DataFrame({fact: [getattr(event, fact) for event in events] for fact in facts})
+        write_posteriors(outputs.staged(posteriors), events)
+        write_injections(outputs.staged(campaign), injections)
+        write_table(rows.dropna(axis="columns", how="all"), outputs.staged(table))
+        outputs.staged(configuration).write_text(tomli_w.dumps(settings), encoding="utf-8")
+        outputs.commit()
+    return Path(out) / configuration

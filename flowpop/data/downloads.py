@@ -9,6 +9,7 @@ from urllib.parse import quote
 import pooch
 import requests
 
+from flowpop import __version__
 from flowpop.errors import InputError
 from flowpop.files import cache_folder
 from flowpop.progress import Progress, silent
@@ -45,6 +46,7 @@ class Downloader:
             raise InputError(f"The mirror '{self.mirror}' must start with http:// or https://.")
 
     def get(self, remote: Remote) -> Path:
+        """The file's path in the cache, after downloading it unless a sound copy is there."""
         url = f"{self.mirror.rstrip('/')}/{quote(remote.name)}" if self.mirror else remote.url
         folder = cache_folder() / "downloads"
         store = pooch.create(
@@ -84,7 +86,9 @@ class Downloader:
 
     def _continue(self, url: str, partial: Path, stage: str) -> None:
         done = partial.stat().st_size if partial.exists() else 0
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
+        # Zenodo refuses programs that do not name themselves.
+        headers = {"User-Agent": f"flowpop/{__version__}", "Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={done}-"} if done else {}
         with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_S) as response:
             if response.status_code == 416:
                 return  # Nothing is left to fetch, and the checksum will judge what is there.

@@ -1,25 +1,22 @@
 """Which candidates to analyse: flowpop's event table, and the public lists as they are."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pandas as pd
 
-from flowpop.data.columns import attribute, open_hdf5, refuse_lookalikes
+from flowpop.data.list_layouts import GWOSC, IAS_OR_OGC, SUMMARY, read_event_list
 from flowpop.data.samples import MAX_EVENTS
-from flowpop.data.tables import numeric_column, read_table, require_columns
-from flowpop.data.times import GPS_NAMES, SAME_EVENT_S, gps_of_name, in_runs
+from flowpop.data.tables import numeric_column
+from flowpop.data.times import SAME_EVENT_S, gps_of_name, in_runs
 from flowpop.errors import InputError, did_you_mean, suggestion
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 100_000_000
-_IAS_HM = {"ifar": "ifar_yr", "pastro": "p_astro_pipeline", "gpstime": "gps"}
-_GWOSC = {"commonname": "name", "catalog.shortname": "gwosc_catalog", "p_astro": "p_astro_pipeline"}
+# The secondary mass (M☉) above which LVK's population papers take a source for two black holes.
+_BLACK_HOLE_MASS = 3.0
 
 
 def select_events(
@@ -31,20 +28,22 @@ def select_events(
     runs: Sequence[str] = (),
     min_secondary_mass: float | None = None,
 ) -> pd.DataFrame:
-    """The rows above the threshold, under flowpop's column names and indexed by line."""
+    """The rows above the threshold, under flowpop's column names and indexed by line.
+
+    The keywords are those of `[events]`.
+    """
     source = " + ".join(map(str, paths))
-    tables = [_read(path) for path in paths]
+    layouts, tables = zip(*map(read_event_list, paths), strict=True)
     for name in ("ifar_yr", "p_astro"):
         if len({name in table for table in tables}) > 1:
             raise InputError(f"{source}: only some of these lists have a column '{name}'.")
     table = pd.concat(tables)
-    if all(map(h5py.is_hdf5, paths)) and (table["p_astro"] == 1).all():
+    if set(layouts) == {SUMMARY} and (table["p_astro"] == 1).all():
         # A summary must store some value, and ones everywhere mean that none was computed.
         table = table.drop(columns="p_astro")
-    gwosc = all(_is_gwosc(part) for part in tables)
-    if gwosc:
+    if gwosc := set(layouts) == {GWOSC}:
         table = _latest_versions(table, catalogs, source)
-    elif catalogs or any(_is_gwosc(part) for part in tables):
+    elif catalogs or GWOSC in layouts:
         raise InputError(f"{source}: GWOSC lists, and 'catalogs', do not mix with other tables.")
     _refuse_repeated_names(table, source)
     for name in set(exclude) - set(table["name"]):
@@ -52,22 +51,25 @@ def select_events(
         raise InputError(f"{source}: '{name}' is to be excluded, but is not listed. {hint}".strip())
     table = table[~table["name"].isin(exclude)]
     if "ifar_yr" in table:
-        table = table[~(table["ifar_yr"] <= threshold_yr)]
+        is_public = set(layouts) <= {GWOSC, IAS_OR_OGC}
+        ifar_yr = numeric_column(
+            table, "ifar_yr", source, low=0, allow_infinite=True, allow_blank=is_public
+        )
+        table = table.assign(ifar_yr=ifar_yr)[~(ifar_yr < threshold_yr)]
     if runs:
         table = _during(table, runs, source)
     if gwosc and min_secondary_mass is None:
-        min_secondary_mass = 3.0
+        min_secondary_mass = _BLACK_HOLE_MASS
     if min_secondary_mass:
         table = _black_holes(table, min_secondary_mass, source)
+    if "ifar_yr" in table:
+        _explain_unranked(table[table["ifar_yr"].isna()], gwosc, source)
+        warn_of_ties(list(table["name"][table["ifar_yr"] == threshold_yr]), threshold_yr)
+        table = table[table["ifar_yr"] > threshold_yr]
     if table.empty:
         raise InputError(f"{source}: no event is left at IFAR > {threshold_yr:g} yr.")
     if len(table) > MAX_EVENTS:
         raise InputError(f"{source} selects {len(table):,} events; the limit is {MAX_EVENTS:,}.")
-    if gwosc and len(unranked := table["name"][table["ifar_yr"].isna()]):
-        raise InputError(
-            f"{source}: column 'far' is blank for {', '.join(unranked)}. Fill it in, or list "
-            "them under 'exclude'."
-        )
     _refuse_repeated_times(table, source)
     table = table.copy()
     if "p_astro" in table:
@@ -76,78 +78,56 @@ def select_events(
 
 
 def event_time(row: dict) -> float | None:
+    """The GPS time of a table's row: its `gps`, or else the time in its name."""
     return float(row["gps"]) if pd.notna(row.get("gps")) else gps_of_name(row["name"])
 
 
-def _is_gwosc(table: pd.DataFrame) -> bool:
-    return "gwosc_catalog" in table
+def warn_of_ties(names: Sequence[str], threshold_yr: float) -> None:
+    """Name the events that are left out because their IFAR is just the threshold."""
+    if names:
+        logger.warning(
+            f"Left out, since the listed IFAR equals the threshold of {threshold_yr:g} yr: "
+            f"{', '.join(names)}. Catalogues round their false-alarm rates, so the true value may "
+            "be on either side. To keep such an event, list it with more digits."
+        )
 
 
-def _read(path: Path) -> pd.DataFrame:
-    source = str(path)
-    if path.is_file() and h5py.is_hdf5(path):
-        table = _read_event_summary(path)
-    elif path.suffix.lower() == ".json":
-        table = _read_gwosc_json(path)
+def _explain_unranked(rows: pd.DataFrame, gwosc: bool, source: str) -> None:
+    """Refuse GWOSC's events without a significance, and name another catalogue's."""
+    if rows.empty:
+        return
+    names = ", ".join(rows["name"])
+    if not gwosc:
+        logger.warning(f"Left out, since {source} gives them no IFAR: {names}.")
+    elif in_runs(rows["gps"].to_numpy(), ["O1", "O2"]).any():
+        raise InputError(
+            f"{source}: column 'far' is blank for {names}. GWOSC gives none for the newest "
+            "versions of O1 and O2 events: it stands in the catalogue GWTC-1-confident. Add that "
+            "list to 'table', from https://gwosc.org/eventapi/csv/GWTC-1-confident/."
+        )
     else:
-        table = read_table(path, max_bytes=MAX_BYTES)
-    if set(_IAS_HM) <= set(table) and not set(_IAS_HM.values()) & set(table):
-        table = table.rename(columns=_IAS_HM)
-    if {"commonname", "catalog.shortname"} <= set(table) and "name" not in table:
-        require_columns(table, ["version", "gps", "far"], source)
-        far = numeric_column(table, "far", source, low=0, allow_blank=True)
-        with np.errstate(divide="ignore"):
-            table = table.rename(columns=_GWOSC).assign(ifar_yr=1 / far)
-        # Here it is a link, and in flowpop's own table it names a population.
-        table = table.drop(columns="reference", errors="ignore")
-    table = table.rename(columns={next((n for n in GPS_NAMES if n in table), "gps"): "gps"})
-    require_columns(table, ["name"], source)
-    refuse_lookalikes(list(table), ["ifar_yr", "p_astro", "gps", "pe_prior", "posterior"], source)
-    if len(blank := table.index[table["name"] == ""]):
-        raise InputError(f"{source}, line {blank[0]}: the name is blank.")
-    if "ifar_yr" in table and not _is_gwosc(table):
-        table["ifar_yr"] = numeric_column(table, "ifar_yr", source, low=0, allow_infinite=True)
-    for name in ("gps", "p_astro_pipeline"):
-        if name in table:
-            table[name] = numeric_column(table, name, source, allow_blank=True)
-    return table
-
-
-def _read_event_summary(path: Path) -> pd.DataFrame:
-    """CogwheelPop's event summary, whose `pastro` is the reference value of Eq. 5."""
-    with open_hdf5(path) as file:
-        if "obs_run" not in file.attrs or not len(file):
-            raise InputError(f"{path} is HDF5, but neither an event table nor an event summary.")
-        rows = [
-            (name, *(attribute(group.attrs, key, f"{path}, {name}") for key in ("ifar", "pastro")))
-            for name, group in file.items()
-        ]
-    return pd.DataFrame(rows, columns=["name", "ifar_yr", "p_astro"])
-
-
-def _read_gwosc_json(path: Path) -> pd.DataFrame:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES:,} bytes")
-        entries = json.loads(path.read_bytes())["events"].values()
-        return pd.DataFrame(list(entries)).rename(columns=str.lower)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} cannot be read as a GWOSC event list: {error}") from None
+        raise InputError(
+            f"{source}: column 'far' is blank for {names}. Add the list of the catalogue that "
+            "first ranked them to 'table'."
+        )
 
 
 def _latest_versions(table: pd.DataFrame, catalogs: Sequence[str], source: str) -> pd.DataFrame:
+    """One row for each event of a GWOSC list: its highest version in the chosen catalogues."""
     known = set(table["gwosc_catalog"])
     for name in set(catalogs) - known:
         raise InputError(f"{source} has no catalogue '{name}'. {suggestion(name, known)}")
-    chosen = catalogs or [name for name in known if name.startswith("GWTC")] or known
-    table = table[table["gwosc_catalog"].isin(chosen)].sort_values("gps", kind="stable")
+    official = [name for name in known if name.startswith("GWTC")] or list(known)
+    table = table[table["gwosc_catalog"].isin([*official, *catalogs])]
+    table = table.sort_values("gps", kind="stable")
     # An event's name can change between versions; its time hardly does.
     event = np.cumsum(np.diff(numeric_column(table, "gps", source), prepend=0) > 1)
     order = np.lexsort((numeric_column(table, "version", source), event))
     table, event = table.iloc[order].copy(), event[order]
     # A version that only adds parameter estimates keeps the significance of the one before.
     table["ifar_yr"] = table["ifar_yr"].groupby(event).ffill().to_numpy()
-    return table[np.diff(event, append=-1) != 0]
+    chosen = table["gwosc_catalog"].isin(catalogs or official).to_numpy()
+    return table[chosen][np.diff(event[chosen], append=-1) != 0]
 
 
 def _during(table: pd.DataFrame, runs: Sequence[str], source: str) -> pd.DataFrame:

@@ -8,6 +8,9 @@ from flowpop.cosmology import Array, Cosmology
 
 LVK = Cosmology()
 """The cosmology of every input that states none."""
+# Those of bilby and PyCBC, and of cogwheel, with their neutrinos counted as matter.
+PLANCK15 = Cosmology(67.74, 0.3089)
+PLANCK18 = Cosmology(67.66, 0.3111)
 
 
 def convert_redshift(redshift: Array | float, old: Cosmology, new: Cosmology) -> Array:

@@ -8,9 +8,10 @@ from difflib import get_close_matches
 import numpy as np
 import pandas as pd
 
-from flowpop.data.columns import numbers
+from flowpop.data.containers import Unrecognised, open_file
 from flowpop.data.event_lists import event_time
-from flowpop.data.posterior_files import Posterior, open_posterior
+from flowpop.data.posterior_files import FoundPosteriors, PosteriorPlace, name_of_path, sampled_time
+from flowpop.data.posterior_layouts import PLAIN_TABLE
 from flowpop.data.times import NAME_TOLERANCE_S
 from flowpop.errors import InputError
 
@@ -18,24 +19,28 @@ _NAMES_SHOWN = 20
 
 
 def match_posteriors(
-    table: pd.DataFrame, posteriors: list[Posterior], labels: Sequence[str], source: str, place: str
-) -> list[Posterior]:
+    table: pd.DataFrame, offered: FoundPosteriors, labels: Sequence[str], source: str, place: str
+) -> list[PosteriorPlace]:
     """One posterior for each row. A `posterior` cell names its group or its file."""
-    rows = table.to_dict("records")
-    matches = _match(rows, posteriors)
+    rows, posteriors = table.to_dict("records"), offered.places
+    matches = _match(rows, posteriors, source)
     if not all(matches):
-        matches = _match(rows, [_with_sampled_time(each, labels) for each in posteriors])
+        matches = _match(rows, [_with_sampled_time(each, labels) for each in posteriors], source)
     if absent := [row["name"] for row, found in zip(rows, matches, strict=True) if not found]:
         unused = {each.name for each in posteriors} - {f.name for found in matches for f in found}
         close = get_close_matches(absent[0], unused, n=1, cutoff=0.85)
         more = f" and {len(absent) - _NAMES_SHOWN} more" if len(absent) > _NAMES_SHOWN else ""
+        unread = [why for path, why in offered.passed_over.items() if name_of_path(path) in absent]
         raise InputError(
             f"{place} has no posterior for {len(absent)} of the {len(rows)} events that {source} "
             f"selects: {', '.join(absent[:_NAMES_SHOWN])}{more}."
             + (f" Is {absent[0]} meant to be {close[0]}?" if close else "")
+            + (f" {unread[0]}" if unread else "")
         )
-    chosen: dict[Posterior, str] = {}
+    chosen: dict[PosteriorPlace, str] = {}
     for row, found in zip(rows, matches, strict=True):
+        # bilby and PESummary also write their samples as bare tables, beside the full result.
+        found = [each for each in found if each.layout != PLAIN_TABLE] or found
         # Of a release's two files for an event, the one that was not resampled has more samples.
         if len({each.path.name.replace("nocosmo", "cosmo") for each in found}) == 1:
             found = [each for each in found if "nocosmo" in each.path.name] or found
@@ -53,17 +58,25 @@ def match_posteriors(
     return list(chosen)
 
 
-def _match(rows: list[dict], posteriors: list[Posterior]) -> list[list[Posterior]]:
+def _match(
+    rows: list[dict], posteriors: list[PosteriorPlace], source: str
+) -> list[list[PosteriorPlace]]:
     by_name = defaultdict(list)
     for posterior in posteriors:
-        by_name[posterior.name].append(posterior)
+        for name in {posterior.name, posterior.key}:
+            by_name[name].append(posterior)
     times = np.array([each.gps for each in posteriors], dtype=float)
 
-    def candidates(row: dict) -> list[Posterior]:
+    def candidates(row: dict) -> list[PosteriorPlace]:
         time = event_time(row)
         found = by_name.get(row["name"], [])
         if time is not None:
-            near = (posteriors[i] for i in np.flatnonzero(np.abs(times - time) < NAME_TOLERANCE_S))
+            near = [posteriors[i] for i in np.flatnonzero(np.abs(times - time) < NAME_TOLERANCE_S)]
+            if near and found and found[0].gps and not set(near) & set(found):
+                raise InputError(
+                    f"{source}: event {row['name']} is listed at GPS {time:.1f}, which is the time "
+                    f"of {near[0].name}. Correct its name or its gps."
+                )
             # Within one file, a name settles it.
             found = found + [each for each in near if all(each.path != f.path for f in found)]
         alias = row.get("posterior")
@@ -77,11 +90,12 @@ def _match(rows: list[dict], posteriors: list[Posterior]) -> list[list[Posterior
     return [candidates(row) for row in rows]
 
 
-def _with_sampled_time(posterior: Posterior, labels: Sequence[str]) -> Posterior:
-    if posterior.gps is not None or posterior.layout in ("flowpop", "CogwheelPop"):
-        return posterior
-    with open_posterior(posterior, labels) as (columns, _):
-        if "geocent_time" not in columns:
-            return posterior
-        time = np.median(numbers(columns, "geocent_time", str(posterior.path)))
-    return replace(posterior, gps=float(time))
+def _with_sampled_time(place: PosteriorPlace, labels: Sequence[str]) -> PosteriorPlace:
+    """A file of one event, with the median of its sampled times if its name tells none."""
+    if place.gps is not None or place.key:
+        return place
+    with open_file(place.path) as file:
+        try:
+            return replace(place, gps=sampled_time(place.read(file, labels), place.source))
+        except Unrecognised:
+            return place

@@ -1,20 +1,18 @@
 """From a parameter-estimation code's columns to flowpop's coordinates and prior density."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flowpop.cosmology import Array, Cosmology
-from flowpop.data.columns import numbers
-from flowpop.data.frames import LVK
-from flowpop.data.samples import Samples, effective_spin
+from flowpop.data.columns import draw_weights, numbers
+from flowpop.data.frames import PLANCK18
+from flowpop.data.hdf5 import Columns
+from flowpop.data.pe_priors import ALIGNED_PRIORS, DISTANCE_PRIORS, MASS_PRIORS, USUAL, PePrior
+from flowpop.data.samples import Samples
 from flowpop.errors import InputError
-
-PePrior = Literal["nocosmo", "cosmo", "comoving", "ias"]
-
-# Planck18, which cogwheel uses, with its neutrinos counted as matter.
-_COGWHEEL = Cosmology(67.66, 0.3111)
 
 # What bilby and PESummary, GWTC-1 and cogwheel call a quantity. `mass_1` is in the detector frame.
 _SPELLINGS = {
@@ -25,28 +23,34 @@ _SPELLINGS = {
     "mass_ratio": ("mass_ratio", "q"),
     "luminosity_distance": ("luminosity_distance", "luminosity_distance_Mpc", "d_luminosity"),
     "redshift": ("redshift", "z"),
-    "weight": ("weights", "weight"),
+    **{name: (name,) for name in ("chirp_mass", "chirp_mass_source", "chi_eff")},
     **{f"a_{i}": (f"a_{i}", f"spin{i}") for i in "12"},
+    **{f"tilt_{i}": (f"tilt_{i}",) for i in "12"},
     **{f"cos_tilt_{i}": (f"cos_tilt_{i}", f"costilt{i}") for i in "12"},
-    **{f"spin_{i}{c}": (f"spin_{i}{c}", f"s{i}{c}_n", f"s{i}{c}") for i in "12" for c in "xyz"},
+    **{f"spin_{i}{c}": (f"spin_{i}{c}", f"s{i}{c}_n", f"s{i}{c}") for i in "12" for c in "xy"},
+    **{f"spin_{i}z": (f"spin_{i}z", f"s{i}z", f"chi_{i}", f"spin{i}z") for i in "12"},
 }
+# So many equal values mean that a parameter was fixed, and not that a chain stalled briefly.
+_LEAST_FIXED_ROWS = 10
 
 
 class _Quantities:
+    """A table's columns under bilby's names, checked as they are taken."""
+
     def __init__(self, columns: Mapping[str, Any], source: str) -> None:
         self.columns, self.source = columns, source
         self._first: tuple[str, int] | None = None
 
-    def _spelling(self, name: str) -> str:
-        return next((key for key in _SPELLINGS.get(name, ()) if key in self.columns), name)
+    def spelling(self, name: str) -> str:
+        return next((key for key in _SPELLINGS[name] if key in self.columns), name)
 
     def __contains__(self, name: str) -> bool:
-        return self._spelling(name) in self.columns
+        return self.spelling(name) in self.columns
 
     def __getitem__(self, name: str) -> Array:
-        key = self._spelling(name)
+        key = self.spelling(name)
         values = numbers(self.columns, key, self.source)
-        signed = name.startswith(("cos_tilt", "spin_", "tilt", "a_", "weight"))
+        signed = name.startswith(("cos_tilt", "spin_", "tilt", "a_", "chi_"))
         if values.ndim != 1 or not (np.isfinite(values) & (signed | (values > 0))).all():
             wanted = "finite" if signed else "finite and positive"
             raise InputError(f"{self.source}: column '{key}' must be {wanted} in every row.")
@@ -56,94 +60,137 @@ class _Quantities:
         return values
 
 
+def has_pe_columns(columns: Mapping[str, Any]) -> bool:
+    """Whether a table has a mass and a distance, under names that some PE code uses."""
+    given = _Quantities(columns, "")
+    masses = ("mass_1", "mass_1_source", "chirp_mass", "chirp_mass_source")
+    distances = ("luminosity_distance", "redshift")
+    return any(name in given for name in masses) and any(name in given for name in distances)
+
+
+def mass_frame(columns: Mapping[str, Any]) -> str:
+    """Which frame's masses `convert_samples` takes from this table: 'detector' or 'source'."""
+    given = _Quantities(columns, "")
+    return "detector" if "mass_1" in given or "chirp_mass" in given else "source"
+
+
 def polar_spin(x: Array, y: Array, z: Array) -> tuple[Array, Array]:
     """A spin's magnitude and the cosine of its tilt."""
     magnitude = np.sqrt(x**2 + y**2 + z**2)
     return magnitude, np.divide(z, magnitude, out=np.ones_like(z), where=magnitude > 0)
 
 
-def convert_samples(
-    columns: Mapping[str, Any], prior: PePrior, cosmology: Cosmology, source: str
-) -> Samples:
-    """Redshifts and source masses in `cosmology`, and the density of `prior` in them."""
-    given = _Quantities(columns, source)
+def convert_samples(columns: Mapping[str, Any], prior: PePrior, source: str) -> Samples:
+    """The samples in the cosmology of `prior`, with its density in flowpop's coordinates.
+
+    `prior` must name its distance part; the others default to `USUAL`. Rows whose second mass is
+    the heavier have their labels swapped.
+    """
+    if "prior" in columns:
+        raise InputError(
+            f"{source} has a column 'prior', but it is not clear in which masses and distance that "
+            "is a density. Drop it, or write the samples in flowpop's layout."
+        )
+    if isinstance(columns, Columns):
+        columns.preload([*(key for keys in _SPELLINGS.values() for key in keys), "weights"])
+    given, prior = _Quantities(columns, source), prior.filled_from(USUAL)
+    assert prior.mass and prior.distance and prior.spin
     if "luminosity_distance" not in given and "redshift" in given:
-        distance = LVK.luminosity_distance(given["redshift"])
+        distance = prior.cosmology.luminosity_distance(given["redshift"])
     else:
         distance = given["luminosity_distance"]
-    mass, ratio = _detector_masses(given, distance)
-    redshift = LVK.redshift(distance)
+    first, second = _detector_masses(given, distance, prior.cosmology)
+    mass, ratio = np.maximum(first, second), np.minimum(first, second) / np.maximum(first, second)
+    spins, spin_density = _spins(given, second > first, ratio, prior.spin)
+    _refuse_fixed({"distance": distance, "mass_1": mass, "mass_ratio": ratio, **spins}, source)
+
+    redshift = prior.cosmology.redshift(distance)
+    density = DISTANCE_PRIORS[prior.distance](distance, redshift, prior.cosmology)
+    density *= MASS_PRIORS[prior.mass](first, second, redshift) * spin_density
+    # The Jacobian from both detector-frame masses to (m1 source, q).
+    density *= mass * (1 + redshift)
     converted = {"mass_1_source": mass / (1 + redshift), "mass_ratio": ratio, "redshift": redshift}
-    converted |= _spins(given, ratio, prior)
-    # Flat in both detector-frame masses is m1 (1+z)² in (m1, q).
-    density = mass * (1 + redshift) * _distance_prior(distance, prior)
-    density *= LVK.distance_derivative(redshift)
-    if prior == "ias":
-        density *= _flat_chi_eff_prior(converted)
+    # The evidence depends on the prior's constant, so it is fixed before any change of cosmology.
     converted["prior"] = density / density.mean() if len(density) else density
-    if "weight" in given:
-        converted["weight"] = given["weight"]
-    # Going by way of LVK's cosmology fixes the prior's constant, on which the evidence depends.
-    return Samples.from_columns(converted, source).in_cosmology(cosmology)
+    if (weight := draw_weights(columns, source)) is not None:
+        converted["weight"] = weight
+    return Samples.from_columns(converted | spins, source, prior.cosmology)
 
 
-def _detector_masses(given: _Quantities, distance: Array) -> tuple[Array, Array]:
+def _refuse_fixed(columns: Mapping[str, Array], source: str) -> None:
+    for name, values in columns.items():
+        if len(values) >= _LEAST_FIXED_ROWS and np.ptp(values) < 1e-12:
+            raise InputError(
+                f"{source}: {name} was fixed at {values[0]:g}, and such samples cannot be "
+                "reweighted to a population in which it varies."
+            )
+
+
+def _detector_masses(
+    given: _Quantities, distance: Array, cosmology: Cosmology
+) -> tuple[Array, Array]:
     if "mass_1" in given and "mass_2" in given:
-        return given["mass_1"], given["mass_2"] / given["mass_1"]
+        return given["mass_1"], given["mass_2"]
     if "mass_1_source" in given and "mass_2_source" in given:
         ratio = given["mass_2_source"] / given["mass_1_source"]
     else:
         ratio = given["mass_ratio"]
-    if "mass_1" in given:
-        return given["mass_1"], ratio
-    if "chirp_mass" in given:
-        return given["chirp_mass"] * (1 + ratio) ** 0.2 / ratio**0.6, ratio
-    from_cogwheel = "redshift" not in given and "d_luminosity" in given.columns
-    redshift = _COGWHEEL.redshift(distance) if from_cogwheel else given["redshift"]
-    return given["mass_1_source"] * (1 + redshift), ratio
+    suffix = "_source" if mass_frame(given.columns) == "source" else ""
+    if f"chirp_mass{suffix}" in given and f"mass_1{suffix}" not in given:
+        first = given[f"chirp_mass{suffix}"] * (1 + ratio) ** 0.2 / ratio**0.6
+    else:
+        first = given[f"mass_1{suffix}"]
+    if suffix:
+        # cogwheel stores no redshift, and takes it from Planck18.
+        own = PLANCK18 if "d_luminosity" in given.columns else cosmology
+        first = first * (1 + (given["redshift"] if "redshift" in given else own.redshift(distance)))
+    return first, first * ratio
 
 
-def _spins(given: _Quantities, ratio: Array, prior: PePrior) -> dict[str, Array]:
-    # `chi_1` is bilby's name for the aligned component of an isotropic spin.
-    if "chi_1" in given or not any(name in given for name in ("spin_1x", "tilt_1", "cos_tilt_1")):
-        effective = effective_spin(given.columns, ratio, given.source)
-        if effective and prior != "ias":
-            return effective
-        raise InputError(
-            f"{given.source} has no spin tilts. Aligned components or chi_eff alone will do only "
-            "if the prior was isotropic, not aligned or flat in chi_eff."
-        )
-    spins: dict[str, Array] = {}
-    for i in "12":
-        if f"spin_{i}x" in given and f"a_{i}" not in given:
-            magnitude, cosine = polar_spin(*(given[f"spin_{i}{axis}"] for axis in "xyz"))
-        elif f"tilt_{i}" in given:
-            magnitude, cosine = given[f"a_{i}"], np.cos(given[f"tilt_{i}"])
-        else:
-            magnitude, cosine = given[f"a_{i}"], given[f"cos_tilt_{i}"]
-        if len(cosine) and (np.abs(cosine) > 1 - 1e-9).all():
+def _spins(
+    given: _Quantities, is_swapped: NDArray[np.bool_], ratio: Array, prior: str
+) -> tuple[dict[str, Array], Array | float]:
+    """The spin coordinates, and the factor that the spin prior adds to `prior`."""
+
+    def in_order(pair: Any) -> Array:
+        return np.where(is_swapped, np.array(pair)[::-1], np.array(pair))
+
+    if any(name in given for name in ("spin_1x", "tilt_1", "cos_tilt_1")):
+        magnitudes, cosines = map(in_order, zip(*(_polar(given, i) for i in "12"), strict=True))
+        aligned = magnitudes * cosines
+        is_aligned = (magnitudes * (1 - np.abs(cosines)) < 1e-9).all(axis=1)
+        if not is_aligned.any():
+            spins = {"a_1": magnitudes[0], "a_2": magnitudes[1]}
+            spins |= {"cos_tilt_1": cosines[0], "cos_tilt_2": cosines[1]}
+            if prior == "isotropic":
+                return spins, 1.0
+            discs = np.prod(2 * magnitudes**2 / (1 - aligned**2), axis=0)
+            return spins, ALIGNED_PRIORS[prior](aligned, ratio) * discs
+        if not is_aligned.all():
             raise InputError(
-                f"{given.source}: the spins are aligned, and such samples cannot be reweighted "
-                "to a population with tilted spins."
+                f"{given.source}: one object's spins are aligned and the other's are not, and such "
+                "samples cannot be reweighted to a population."
             )
-        spins |= {f"a_{i}": magnitude, f"cos_tilt_{i}": cosine}
-    return spins
+    elif "spin_1z" in given:
+        aligned = in_order([given["spin_1z"], given["spin_2z"]])
+    elif "chi_eff" in given and prior == "isotropic":
+        return {"chi_eff": given["chi_eff"]}, 1.0
+    else:
+        raise InputError(
+            f"{given.source} has neither spin tilts nor aligned spin components. chi_eff alone "
+            "will do only if the spin prior was isotropic."
+        )
+    spins = {"chi_eff": (aligned[0] + ratio * aligned[1]) / (1 + ratio)}
+    if prior == "isotropic":
+        return spins, 1.0
+    # Samples without tilts stand for isotropic spins, whose components have the density −ln|s| / 2.
+    isotropic = np.prod(-np.log(np.abs(aligned).clip(1e-12, 1 - 1e-12)) / 2, axis=0)
+    return spins, ALIGNED_PRIORS[prior](aligned, ratio) / isotropic
 
 
-def _distance_prior(distance: Array, prior: PePrior) -> Array:
-    """The density in luminosity distance, which no later choice of cosmology changes."""
-    if prior in ("nocosmo", "ias"):
-        return distance**2
-    redshift = LVK.redshift(distance)
-    comoving = LVK.differential_volume(redshift) / LVK.distance_derivative(redshift)
-    return comoving / (1 + redshift) if prior == "cosmo" else comoving
-
-
-def _flat_chi_eff_prior(columns: Mapping[str, Array]) -> Array:
-    """cogwheel's IASPrior: flat in χ_eff, then in the spin difference, then in each spin's disc."""
-    ratio = columns["mass_ratio"]
-    magnitudes = np.array([columns["a_1"], columns["a_2"]])
-    aligned = magnitudes * [columns["cos_tilt_1"], columns["cos_tilt_2"]]
-    total = aligned[0] + ratio * aligned[1]
-    width = np.minimum(1, total + ratio) - np.maximum(-1, total - ratio)
-    return ratio / (2 * (1 + ratio) * width) * np.prod(2 * magnitudes**2 / (1 - aligned**2), axis=0)
+def _polar(given: _Quantities, i: str) -> tuple[Array, Array]:
+    if f"a_{i}" in given and f"cos_tilt_{i}" in given:
+        return given[f"a_{i}"], given[f"cos_tilt_{i}"]
+    if f"spin_{i}x" in given and not (f"a_{i}" in given and f"tilt_{i}" in given):
+        return polar_spin(*(given[f"spin_{i}{axis}"] for axis in "xyz"))
+    return given[f"a_{i}"], np.cos(given[f"tilt_{i}"])

@@ -1,174 +1,162 @@
-"""Telling posterior files apart by their content, and opening an event's columns in each."""
+"""Finding events' posteriors in files and folders, and settling the prior of each."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import h5py
 import numpy as np
 
-from flowpop.data.columns import Columns, as_text, open_hdf5
-from flowpop.data.pe_samples import PePrior
+from flowpop.data.columns import numbers
+from flowpop.data.containers import HDF5_ENDINGS, DataFile, Unrecognised, contents_hint, open_file
+from flowpop.data.pe_priors import PRESETS, USUAL, PePrior
+from flowpop.data.pe_samples import convert_samples
+from flowpop.data.posterior_layouts import LAYOUTS, Reading
+from flowpop.data.samples import Samples
 from flowpop.data.times import EVENT_NAME, gps_of_name
 from flowpop.errors import InputError
 
-DEFAULT_LABELS = (
-    "C00:NRSur7dq4",
-    "C00:Mixed",
-    "C01:Mixed",
-    "C00:IMRPhenomXPHM-SpinTaylor",
-    "C01:IMRPhenomXPHM",
-    "Overall_posterior",
-    "IMRPhenomPv2_posterior",
-)
 _MAX_FILES = 100_000
-_MAX_JSON_BYTES = 2_000_000_000
-_ENDINGS = (".h5", ".hdf5", ".hdf", "result.json", ".feather")
-_SUMMARY_PRIORS: dict[str, PePrior] = {
-    "LVCPrior(cosmo)": "cosmo",
-    "LVCPrior(nocosmo)": "nocosmo",
-    "LVCPrior": "nocosmo",
-    "IASPrior": "ias",
-}
+# In a folder, these are opened. The last four only so that a message can say why they do not count.
+_ENDINGS = (
+    *(*HDF5_ENDINGS, ".json", ".gz", ".feather", ".parquet", ".pq", ".csv", ".dat", ".txt"),
+    *(".npy", ".npz", ".pkl", ".pickle"),
+)
+_NONE_HERE = "holds no posterior samples in a layout that flowpop reads."
+# Names of a file or a table that say nothing of its event.
+_GENERIC_NAMES = ("", "samples", "posterior", "posterior_samples", "df", "data")
 
 
 @dataclass(frozen=True)
-class Posterior:
-    """Where one event's samples are, and the time and prior that the file itself settles."""
+class PosteriorPlace:
+    """Where one event's samples are: under `key` in a file of this `layout`."""
 
     name: str
     path: Path
     layout: str
+    key: str = ""
     gps: float | None = None
-    prior: PePrior | None = None
+
+    @property
+    def source(self) -> str:
+        """How messages name it."""
+        return f"{self.path}, event {self.name}"
+
+    def read(self, file: DataFile, labels: Sequence[str]) -> Reading:
+        """The event's columns in its open `file`, from the first of `labels` that is present."""
+        return LAYOUTS[self.layout].read(file, self.key, labels)
 
 
-def find_posteriors(places: Sequence[Path]) -> list[Posterior]:
+@dataclass(frozen=True)
+class FoundPosteriors:
+    """The posteriors in some files and folders, and why each other file there was passed over."""
+
+    places: list[PosteriorPlace]
+    passed_over: dict[Path, str] = field(default_factory=dict)
+
+
+def find_posteriors(paths: Sequence[Path]) -> FoundPosteriors:
     """The posteriors in these files, and in these folders and those below them."""
-    found = []
-    for place in places:
-        if not place.exists():
-            raise InputError(f"{place} does not exist.")
-        paths = sorted(islice(place.rglob("*"), _MAX_FILES + 1)) if place.is_dir() else []
-        if len(paths) > _MAX_FILES:
-            raise InputError(f"{place} holds over {_MAX_FILES:,} files, the limit.")
-        paths = [p for p in paths if p.name.lower().endswith(_ENDINGS) and p.name[0] != "."]
-        here = [p for path in (paths if place.is_dir() else [place]) for p in _recognise(path)]
+    places, passed_over = [], {}
+    for path in paths:
+        here = []
+        for each in _files_below(path) if path.is_dir() else [path]:
+            try:
+                with open_file(each) as file:
+                    here += posteriors_in(file, explain=each == path)
+            except Unrecognised as error:
+                if each == path:
+                    raise
+                passed_over[each] = str(error)
         if not here:
-            raise InputError(f"{place} holds no posterior samples in a layout that flowpop reads.")
-        found += here
-    return list(dict.fromkeys(found))
+            reason = next(iter(passed_over.values()), "")
+            raise InputError(f"{path} {_NONE_HERE} {reason}".strip())
+        places += here
+    return FoundPosteriors(list(dict.fromkeys(places)), passed_over)
 
 
-def prior_of_release_file(name: str) -> PePrior | None:
-    # The priors recorded inside a cosmo file are those from before it was resampled.
-    if "nocosmo" in name:
-        return "nocosmo"
-    return "cosmo" if "_cosmo" in name or "-combined_PEDataRelease" in name else None
+def _files_below(folder: Path) -> list[Path]:
+    paths = sorted(islice(folder.rglob("*"), _MAX_FILES + 1))
+    if len(paths) > _MAX_FILES:
+        raise InputError(f"{folder} holds over {_MAX_FILES:,} files, the limit.")
+    named = (path for path in paths if path.name.lower().endswith(_ENDINGS))
+    return [path for path in named if path.name[0] != "." and not path.is_dir()]
 
 
-def _recognise(path: Path) -> list[Posterior]:
-    def single(layout: str, prior: PePrior | None = None) -> list[Posterior]:
-        in_path = (EVENT_NAME.search(part) for part in path.parts[:-5:-1])
-        plain = path.parent.name if path.stem == "samples" else path.stem.removesuffix("_result")
-        name = next((match[0] for match in in_path if match), plain)
-        return [Posterior(name, path, layout, gps_of_name(name), prior)]
-
-    with path.open("rb") as stream:
-        start = stream.read(64)
-    if start.startswith(b"ARROW1"):
-        return single("cogwheel")
-    if start.lstrip().startswith(b"{"):
-        return single("bilby JSON")
-    with open_hdf5(path) as file:
-        if "obs_run" in file.attrs and "prior" in file.attrs:
-            prior = _SUMMARY_PRIORS.get(as_text(file.attrs["prior"]))
-            return [Posterior(name, path, "CogwheelPop", gps_of_name(name), prior) for name in file]
-        if analyses := _analyses(file):
-            if isinstance(file[analyses[0]], h5py.Dataset):
-                return single("GWTC-1", "nocosmo")
-            return single("PESummary", prior_of_release_file(path.name))
-        if isinstance(file.get("posterior"), h5py.Group) and "prior" not in file["posterior"]:
-            return single("bilby")
-        return list(_native_events(file, path))
+def posteriors_in(file: DataFile, explain: bool = False) -> list[PosteriorPlace]:
+    """A file's posteriors. If it has none, `Unrecognised` says so and, with `explain`, more."""
+    for name, layout in LAYOUTS.items():
+        if keys := layout.find(file):
+            return [_place(file, name, key, len(keys) == 1) for key in keys]
+    raise Unrecognised(f"{file.path} {_NONE_HERE} {contents_hint(file) if explain else ''}".strip())
 
 
-def _native_events(parent: h5py.Group, path: Path) -> Iterator[Posterior]:
-    for group in parent.values():
-        if not isinstance(group, h5py.Group):
-            continue
-        name = group.name[1:]
-        if any(column in group for column in ("mass_1_source", "mass_ratio", "prior")):
-            gps = group.attrs.get("gps")
-            gps = float(gps) if isinstance(gps, np.number) else gps_of_name(name)
-            yield Posterior(name, path, "flowpop", gps)
-        elif name.count("/") < 10:
-            # A slash in an event's name nests its group.
-            yield from _native_events(group, path)
+def _place(file: DataFile, layout: str, key: str, is_alone: bool) -> PosteriorPlace:
+    name = name_of_path(file.path) if not key or (is_alone and key in _GENERIC_NAMES) else key
+    gps = file.tables[key].attributes.get("gps") if layout in ("flowpop", "gwpopulation") else None
+    gps = float(gps) if isinstance(gps, np.number) else gps_of_name(name)
+    return PosteriorPlace(name, file.path, layout, key, gps)
 
 
-def _analyses(file: h5py.File) -> list[str]:
-    def holds_samples(name: str, node: object) -> bool:
-        if isinstance(node, h5py.Dataset):
-            return name != "prior" and "m1_detector_frame_Msun" in (node.dtype.names or ())
-        return isinstance(node, h5py.Group) and "posterior_samples" in node
-
-    return [name for name, node in file.items() if holds_samples(name, node)]
-
-
-@contextmanager
-def open_posterior(
-    posterior: Posterior, labels: Sequence[str]
-) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """The event's columns, and which of the file's analyses they belong to."""
-    if posterior.layout == "cogwheel":
-        yield _read_feather(posterior.path), ""
-    elif posterior.layout == "bilby JSON":
-        yield _read_json(posterior.path), ""
-    else:
-        with open_hdf5(posterior.path) as file:
-            source = f"{posterior.path}, event {posterior.name}"
-            if posterior.layout not in ("PESummary", "GWTC-1"):
-                group = file["posterior" if posterior.layout == "bilby" else posterior.name]
-                yield Columns(group, source), ""
-                return
-            label = _choose(_analyses(file), labels, posterior.path)
-            node = file[label if posterior.layout == "GWTC-1" else f"{label}/posterior_samples"]
-            if isinstance(node, h5py.Group) and "parameter_names" in node:
-                names = map(as_text, node["parameter_names"][()])
-                yield dict(zip(names, node["samples"][()].T, strict=False)), label
-            else:
-                yield Columns(node, source), label
+def name_of_path(path: Path) -> str:
+    """The event that a file of one event is named for, or else the folder that holds it."""
+    for part in path.parts[:-5:-1]:
+        if match := EVENT_NAME.search(part):
+            return match[0]
+    stem = Path(path.name.removesuffix(".gz")).stem
+    if stem in _GENERIC_NAMES:
+        is_run = re.fullmatch(r"run_\d+", path.parent.name)
+        return (path.parent.parent if is_run else path.parent).name
+    return re.sub(r"_(result|posterior_samples)$", "", stem)
 
 
-def _choose(present: list[str], labels: Sequence[str], path: Path) -> str:
-    for label in labels or (present if len(present) == 1 else DEFAULT_LABELS):
-        if label in present:
-            return label
-    raise InputError(f"{path} holds the analyses {', '.join(present)}. Name one under 'labels'.")
+def sampled_time(reading: Reading, source: str) -> float | None:
+    """The median of the samples' GPS times, if they have any."""
+    if "geocent_time" not in reading.columns:
+        return None
+    return float(np.median(numbers(reading.columns, "geocent_time", source)))
 
 
-def _read_feather(path: Path) -> Mapping[str, Any]:
-    import pyarrow
-    from pyarrow import feather
+def settle_prior(
+    reading: Reading, own: PePrior | None, shared: PePrior | None, source: str
+) -> PePrior | None:
+    """The PE prior of samples that do not hold its density, or None if it must still be stated.
 
-    try:
-        table = feather.read_table(path, memory_map=True)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is damaged or cut short: {error}") from None
-    return {name: table[name] for name in table.column_names}
+    Args:
+        own: What the event's row of the table states.
+        shared: What `[events]` states for all files that do not settle it.
+    """
+    stated, recorded = own or reading.implied or shared or PePrior(), reading.recorded()
+    if stated.contradicts(recorded):
+        raise InputError(
+            f"{source} records the prior {recorded}, which contradicts pe_prior = "
+            f"{stated}. Remove pe_prior, and the recorded prior is used."
+        )
+    if not own and reading.suggested and stated.contradicts(reading.suggested):
+        raise InputError(
+            f"{source} lies in a folder named for the prior {reading.suggested}, which contradicts "
+            f"pe_prior = {stated}. If the folder is misnamed, state it in a column 'pe_prior'."
+        )
+    prior = recorded.filled_from(stated).filled_from(reading.implied or PePrior())
+    if prior.distance is None:
+        return None
+    return prior.filled_from(reading.suggested or USUAL)
 
 
-def _read_json(path: Path) -> Mapping[str, Any]:
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise InputError(f"{path} is over {_MAX_JSON_BYTES:,} bytes, the limit for JSON.")
-    try:
-        return dict(json.loads(path.read_bytes())["posterior"]["content"])
-    except (KeyError, TypeError):
-        raise InputError(f"{path} is JSON, but not a bilby result with a posterior.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is damaged or cut short: {error}") from None
+def request_for_prior(reading: Reading) -> str:
+    """A sentence that says how to state a prior that `settle_prior` left open."""
+    choices = f"{', '.join(PRESETS)}, or a table of its mass, distance and spin parts"
+    advice = f"its folder is named for {reading.suggested}" if reading.suggested else choices
+    return f"State it as pe_prior, under [events] or in a column of the table: {advice}."
+
+
+def samples_of(reading: Reading, prior: PePrior | None, source: str) -> Samples:
+    """The checked samples, in their own cosmology. `prior` is what `settle_prior` gave."""
+    if reading.cosmology:
+        return Samples.from_columns(reading.columns, source, reading.cosmology)
+    if prior is None:
+        raise InputError(
+            f"{source} does not settle the prior of its samples. {request_for_prior(reading)}"
+        )
+    return convert_samples(reading.columns, prior, source)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from flowpop.cosmology import Array, Cosmology
-from flowpop.data.columns import missing, numbers, refuse_lookalikes
+from flowpop.data.columns import missing, numbers, refuse_lookalikes, row_weights
 from flowpop.data.frames import LVK, convert_redshift, convert_sources
 from flowpop.data.repeats import merge_rows
 from flowpop.data.times import Spans, clip_to_runs, duration_yr, gps_of_name, in_runs, runs_of_spans
@@ -66,20 +66,17 @@ class Samples:
         place of `SPINS` it takes `chi_eff`, or the aligned components, such as `chi_1` and `chi_2`.
         """
         present = [str(name) for name in columns]
-        weight_name = "weights" if "weights" in columns and "weight" not in columns else "weight"
-        refuse_lookalikes([n for n in present if n != weight_name], (*SPINS, "weight"), source)
+        refuse_lookalikes(present, SPINS, source)
+        weight = row_weights(columns, source)
         names = (*MASS_REDSHIFT, *(SPINS if any(name in columns for name in SPINS) else ()))
         for name in (*names, "prior"):
             if name not in columns:
                 raise missing("column", name, set(present) - set(_ALLOWED), source)
         arrays = {name: _checked(columns, name, source) for name in (*names, "prior")}
-        if weight_name in columns:
-            arrays["weight"] = numbers(columns, weight_name, source)
         if SPINS[0] not in names:
-            arrays |= effective_spin(columns, arrays["mass_ratio"], source)
+            arrays |= _effective_spin(columns, arrays["mass_ratio"], source)
         prior = arrays.pop("prior")
-        weight = arrays.pop("weight") if "weight" in arrays else np.ones_like(prior)
-        samples = cls(arrays, prior, weight, cosmology)
+        samples = cls(arrays, prior, np.ones_like(prior) if weight is None else weight, cosmology)
         samples.check(source)
         return samples
 
@@ -150,7 +147,7 @@ class Samples:
         return self if merged is None else replace(self.select(merged[0]), weight=merged[1])
 
 
-def effective_spin(columns: Mapping[str, Any], ratio: Array, source: str) -> dict[str, Array]:
+def _effective_spin(columns: Mapping[str, Any], ratio: Array, source: str) -> dict[str, Array]:
     """`chi_eff` as a column, if `columns` hold it or both spins' aligned components."""
     if "chi_eff" in columns:
         return {"chi_eff": numbers(columns, "chi_eff", source)}
@@ -184,6 +181,7 @@ class Event:
 
     `p_astro` is its probability of being a signal under the reference population; without one the
     event counts as real. `p_astro_pipeline` is a catalogue's own value and is only ever displayed.
+    `ifar_yr` is its inverse false-alarm rate, and `catalog` the GWOSC catalogue that gave that.
     """
 
     name: str
@@ -192,6 +190,7 @@ class Event:
     gps: float | None = None
     p_astro: float | None = None
     p_astro_pipeline: float | None = None
+    catalog: str | None = None
 
     def __post_init__(self) -> None:
         if self.p_astro is not None and not 0 <= self.p_astro <= 1:
@@ -214,7 +213,8 @@ class Injections:
     `total_generated` counts every draw, found or missed, over `analysis_time_yr`.
     `ifar_threshold_yr` is the cut already applied, and `gps_spans` lists the (start, end) of each
     period covered. `ifar_yr` and `gps` give each row's significance and time, which further cuts
-    need. The cosmology is that of `samples`.
+    need. The cosmology is that of `samples`. Where they are known, `searches` names the searches
+    that found the rows, and `catalog` the catalogue for which those ran, such as "GWTC-4.0".
 
     `mass_min`, `mass_max` (M☉, source frame) and `redshift_max` bound the draw's support. With
     `wider_draw` they are only the part of it that is to be used, so rows may lie beyond them.
@@ -237,6 +237,8 @@ class Injections:
     gps: Array | None = None
     wider_draw: bool = False
     drawn_in: Cosmology | None = None
+    searches: tuple[str, ...] = ()
+    catalog: str | None = None
     # Merging identical rows leaves the campaign, and so its emulators, the same.
     _unmerged: "Injections | None" = field(default=None, init=False, repr=False)
 

@@ -1,15 +1,16 @@
 """The [events] and [injections] tables of a configuration, and the data that they stand for."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
 from pydantic import (
     NonNegativeFloat,
+    PlainValidator,
     PositiveFloat,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -17,18 +18,19 @@ from pydantic import (
 )
 
 from flowpop.cosmology import Cosmology
-from flowpop.data import native
 from flowpop.data.campaigns import combine_injections
-from flowpop.data.columns import Columns, within_memory
+from flowpop.data.columns import within_memory
+from flowpop.data.containers import open_file
 from flowpop.data.coverage import check_campaign
 from flowpop.data.event_lists import event_time, select_events
-from flowpop.data.injection_files import InjectionFacts, InjectionSet
+from flowpop.data.injection_facts import InjectionFacts
+from flowpop.data.injection_files import InjectionSet
 from flowpop.data.matching import match_posteriors
-from flowpop.data.pe_samples import PePrior, convert_samples
-from flowpop.data.posterior_files import Posterior, find_posteriors, open_posterior
+from flowpop.data.pe_priors import PePrior, parse_pe_prior
+from flowpop.data.posterior_files import PosteriorPlace, find_posteriors, samples_of, settle_prior
 from flowpop.data.samples import Event, Injections
 from flowpop.data.times import clip_to_runs
-from flowpop.errors import InputError, suggestion
+from flowpop.errors import InputError
 from flowpop.sections import RelativePath, Section
 
 logger = logging.getLogger(__name__)
@@ -54,14 +56,20 @@ def _named(paths: Path | tuple[Path, ...]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """The events above the threshold, and their rows of the table, indexed by line number."""
+    """The events above the threshold, and their rows of the table, indexed by line number.
+
+    `source` names the table, and `files` lists all that were read: of a folder, the events' own.
+    """
 
     events: list[Event]
     table: pd.DataFrame
     source: str
+    files: list[Path]
 
 
 class EventsSection(Section):
+    """The table `[events]`: which events to analyse, and their posteriors. See docs/data.md."""
+
     table: Paths
     posteriors: Paths
     ifar_threshold_yr: PositiveFloat = 1.0
@@ -71,37 +79,37 @@ class EventsSection(Section):
     runs: tuple[Literal["O1", "O2", "O3", "O3a", "O3b", "O4", "O4a", "O4b"], ...] = ()
     min_secondary_mass: NonNegativeFloat | None = None
     labels: tuple[str, ...] = ()
-    pe_prior: PePrior | None = None
-
-    def files(self) -> list[Path]:
-        """The files that `load` reads: of a folder, those of the selected events."""
-        paths = _listed(self.posteriors)
-        if any(path.is_dir() for path in paths):
-            paths = [posterior.path for posterior in self._select()[1]]
-        return list(dict.fromkeys(_listed(self.table) + paths))
+    pe_prior: Annotated[PePrior, PlainValidator(parse_pe_prior)] | None = None
 
     def load(self, cosmology: Cosmology) -> Catalog:
-        table, posteriors = self._select()
-        rows = table.to_dict("records")
-        events, origins = [], Counter[str]()
-        priors = self._priors(rows, posteriors)
-        for row, posterior, prior in zip(rows, posteriors, priors, strict=True):
-            source = f"{posterior.path}, event {posterior.name}"
-            with within_memory(source), open_posterior(posterior, self.labels) as (columns, label):
-                if prior is None:
-                    assert isinstance(columns, Columns)
-                    samples = native.read_samples(columns, source).in_cosmology(cosmology)
-                else:
-                    samples = convert_samples(columns, prior, cosmology, source)
-                    origins[f"{posterior.layout} {label}".strip() + f", prior '{prior}'"] += 1
-            facts = ("ifar_yr", "p_astro", "p_astro_pipeline")
-            known = {key: row[key] for key in facts if pd.notna(row.get(key))}
-            events.append(Event(row["name"], samples, gps=event_time(row), **known))
-        for origin, count in origins.items():
-            logger.info(f"Posteriors from {origin}: {count}.")
-        return Catalog(events, table, _named(self.table))
+        """The selected events, with their samples in `cosmology`."""
+        table, places = self._select()
+        rows, by_file = table.to_dict("records"), defaultdict(list)
+        for row, place in zip(rows, places, strict=True):
+            by_file[place.path].append((row, place))
+        events, origins = {}, Counter[tuple[str, PePrior]]()
+        for path, members in by_file.items():
+            with open_file(path) as file:
+                for row, place in members:
+                    reading, prior = place.read(file, self.labels), None
+                    if reading.cosmology is None:
+                        own = self._own_prior(row)
+                        prior = settle_prior(reading, own, self.pe_prior, place.source)
+                    samples = samples_of(reading, prior, place.source).in_cosmology(cosmology)
+                    if prior:
+                        origins[f"{place.layout} {reading.label}".strip(), prior] += 1
+                    events[place] = Event(row["name"], samples, gps=event_time(row), **_facts(row))
+        if self.pe_prior and all(self.pe_prior.contradicts(prior) for _, prior in origins):
+            raise InputError(
+                f"{_named(self.posteriors)}: pe_prior = {self.pe_prior} would apply to no event, "
+                "since each has its own. Remove it, or overrule a file in a column 'pe_prior'."
+            )
+        for (origin, prior), count in origins.items():
+            logger.info(f"Posteriors from {origin}, prior {prior}: {count}.")
+        files = list(dict.fromkeys([*_listed(self.table), *by_file]))
+        return Catalog([events[place] for place in places], table, _named(self.table), files)
 
-    def _select(self) -> tuple[pd.DataFrame, list[Posterior]]:
+    def _select(self) -> tuple[pd.DataFrame, list[PosteriorPlace]]:
         table = select_events(
             _listed(self.table),
             self.ifar_threshold_yr,
@@ -121,34 +129,28 @@ class EventsSection(Section):
             table, posteriors, self.labels, source, _named(self.posteriors)
         )
 
-    def _priors(self, rows: list[dict], posteriors: list[Posterior]) -> list[PePrior | None]:
-        """Each event's PE prior, or None where the file holds the density itself."""
-        names = get_args(PePrior)
-        priors: list[PePrior | None] = []
-        for row, posterior in zip(rows, posteriors, strict=True):
-            own = row["pe_prior"] if pd.notna(row.get("pe_prior")) else None
-            if own and own not in names:
-                raise InputError(
-                    f"{_named(self.table)}: event {row['name']} has the unknown pe_prior "
-                    f"'{own}'. {suggestion(own, names)}"
-                )
-            prior = own or posterior.prior or self.pe_prior
-            if prior is None and posterior.layout != "flowpop":
-                raise InputError(
-                    f"{posterior.path} does not settle the prior of its samples. State it as "
-                    f"pe_prior, under [events] or in a column of the table: {', '.join(names)}."
-                )
-            priors.append(None if posterior.layout == "flowpop" else prior)
-        if self.pe_prior and self.pe_prior not in priors:
-            raise InputError(
-                f"{_named(self.posteriors)}: pe_prior = '{self.pe_prior}' would apply to no event, "
-                "since each has its own. Remove it, or overrule a file in a column 'pe_prior'."
-            )
-        return priors
+    def _own_prior(self, row: dict) -> PePrior | None:
+        if pd.isna(cell := row.get("pe_prior")) or not cell:
+            return None
+        try:
+            return parse_pe_prior(cell)
+        except InputError as error:
+            place = f"{_named(self.table)}: the pe_prior of event {row['name']}"
+            raise InputError(f"{place}: {error}") from None
+
+
+def _facts(row: dict) -> dict[str, Any]:
+    """What a row of the table tells of its event, by the names of `Event`'s fields."""
+    fields = {key: key for key in ("ifar_yr", "p_astro", "p_astro_pipeline")}
+    fields["catalog"] = "gwosc_catalog"
+    return {name: row[key] for name, key in fields.items() if pd.notna(row.get(key))}
 
 
 class InjectionsSection(InjectionFacts):
-    """One file, a list of files that share what is stated here, or `sets` that each state it."""
+    """The table `[injections]`. See docs/data.md.
+
+    It has one `file`, a list of files that share what is stated here, or `sets` that each state it.
+    """
 
     file: Paths | None = None
     sets: tuple[InjectionSet, ...] = ()
@@ -162,6 +164,7 @@ class InjectionsSection(InjectionFacts):
         return self
 
     def files(self) -> list[Path]:
+        """The files that `load` reads."""
         return [each.file for each in self._sets()]
 
     def load(

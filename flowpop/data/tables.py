@@ -3,23 +3,27 @@
 import csv
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
 
 from flowpop.cosmology import Array
-from flowpop.data.columns import within_memory
-from flowpop.errors import InputError, suggestion
+from flowpop.data.columns import missing, within_memory
+from flowpop.errors import InputError, closest
 from flowpop.files import atomic_write
 
 MAX_TABLE_BYTES = 2_000_000_000
 _HEAD_LINES = 1000
 _MAX_LINE = 100_000
 _CHUNK_ROWS = 20_000
-_SEPARATORS = (",", ";", "\t", "|")
-_KEYS = ("name", "commonname", "statistic")
+# In order of preference: a heading may well hold a space or a comma, but hardly a tab.
+_SEPARATORS = "\t;|, "
+# A line with one of these headings is the header, whatever titles and comments stand above it.
+_KEYS = ("name", "commonname", "statistic", "mass_1", "mass_1_source", "m1", "alpha")
 _TEXT = ("name", "commonname", "reference", "posterior", "pe_prior")
 _NUMBER = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity|nan)"
 _COMMA_NUMBER = r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?"
@@ -31,39 +35,59 @@ _ESCAPED = r"([=+\-@#'\t\r])"
 
 
 def read_table(
-    path: str | Path, *, text: Collection[str] = (), max_bytes: int = MAX_TABLE_BYTES
+    path: str | Path,
+    *,
+    text: Collection[str] = (),
+    used: Collection[str] | None = None,
+    max_bytes: int = MAX_TABLE_BYTES,
 ) -> pd.DataFrame:
     """Read a UTF-8 table. Its index holds line numbers, and its headers are in lower case.
 
     A column of numbers and blanks becomes numeric. Any other column, the names, and the columns
-    in `text` stay as written. The header is the line that has `name` or `statistic`, or else the
-    first that is no comment.
+    in `text` stay as written. The header is the line that has a heading such as `name` or
+    `statistic`, or else the first that is no comment. A heading that appears twice is an error,
+    unless `used` lists the columns that matter and it is not among them: then both are left out.
     """
     path = Path(path)
-    try:
+    with _open_text(path) as file:
         if path.stat().st_size > max_bytes:
             raise InputError(f"{path} is over {max_bytes:,} bytes, the limit for this table.")
-        with within_memory(path), path.open(encoding="utf-8-sig") as file:
-            head = list(islice(iter(lambda: file.readline(_MAX_LINE), ""), _HEAD_LINES))
-            start, separator, header = _find_header(head, path)
-            file.seek(0)
-            rows = _rows(islice(file, start, None), start, separator, header, path)
-            chunks = []
-            while chunk := dict(islice(rows, _CHUNK_ROWS)):
-                cells = pd.DataFrame(list(chunk.values()), index=list(chunk), columns=header)
-                chunks.append(cells.astype("string[pyarrow]"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        start, separator, header = _find_header(file, path)
+        repeated = [name for name in header if name and header.count(name) > 1]
+        for name in repeated:
+            if used is None or name in used:
+                raise InputError(f"{path}, line {start}: column '{name}' appears twice.")
+        file.seek(0)
+        rows = _rows(islice(file, start, None), start, separator, header, path)
+        chunks = []
+        while chunk := dict(islice(rows, _CHUNK_ROWS)):
+            cells = pd.DataFrame(list(chunk.values()), index=list(chunk), columns=header)
+            chunks.append(cells.astype("string[pyarrow]"))
     if not chunks:
         raise InputError(f"{path} has a header but no rows.")
     table = pd.concat(chunks).rename_axis("line")
-    columns = {name: table[name].str.strip() for name in header if name}
+    columns = {name: table[name].str.strip() for name in header if name and name not in repeated}
     numeric = [name for name in columns if name not in (*_TEXT, *text)]
     if separator != ",":
         columns |= _with_decimal_points({name: columns[name] for name in numeric}, path)
     return pd.DataFrame({name: _typed(cells, name in numeric) for name, cells in columns.items()})
+
+
+def read_header(path: Path) -> list[str]:
+    """The names of the columns that `read_table` would give, without reading the rows."""
+    with _open_text(path) as file:
+        return [name for name in _find_header(file, path)[2] if name]
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with within_memory(path), path.open(encoding="utf-8-sig") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
 def numeric_column(
@@ -100,11 +124,12 @@ def numeric_column(
 
 
 def require_columns(table: pd.DataFrame, names: Iterable[str], source: str | Path) -> None:
+    """Refuse a table that lacks one of these columns."""
     for name in names:
         if name not in table:
-            hint = suggestion(name, table.columns).replace("Choose from:", "The columns are:")
-            hint = hint.replace("Did you mean", "Is it misspelt as")
-            raise InputError(f"{source}: column '{name}' is missing. {hint}")
+            present = sorted(map(str, table.columns))
+            listed = "" if closest(name, present) else f" The columns are: {', '.join(present)}."
+            raise InputError(f"{missing('column', name, present, str(source))}{listed}")
 
 
 def write_table(frame: pd.DataFrame, path: str | Path) -> None:
@@ -132,11 +157,22 @@ def _names(line: str, separator: str) -> list[str]:
     return ["_".join(re.sub(f"^'{_ESCAPED}", r"\1", cell).lower().split()) for cell in cells]
 
 
-def _find_header(head: list[str], path: Path) -> tuple[int, str, list[str]]:
+def _separator(line: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        # Quotation marks would only let it take a space inside a heading for the separator.
+        return sniffer.sniff(re.sub(r"[\"']", "", line).strip("# \n"), _SEPARATORS).delimiter
+    except csv.Error:
+        return ","  # The line has a single heading.
+
+
+def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
     """The header's line number, the separator of the rows below it, and the column names."""
+    head = list(islice(iter(lambda: file.readline(_MAX_LINE), ""), _HEAD_LINES))
     if any("\0" in line or len(line) >= _MAX_LINE for line in head):
         raise InputError(f"{path} is not a table in UTF-8 text. Save it as 'CSV UTF-8'.")
-    filled = {n: line for n, line in enumerate(head, 1) if line.strip(' \n",;\t|')}
+    filled = {n: line for n, line in enumerate(head, 1) if line.strip(f'\n"{_SEPARATORS}')}
     plain = {n: line for n, line in filled.items() if not _is_comment(line)}
     if not plain:
         raise InputError(f"{path} is empty.")
@@ -144,25 +180,20 @@ def _find_header(head: list[str], path: Path) -> tuple[int, str, list[str]]:
     def next_row(number: int) -> str:
         return next((line for n, line in plain.items() if n > number), "")
 
-    def fit(number: int, separator: str) -> tuple[bool, bool, bool, int, int]:
+    def rank(number: int) -> tuple[bool, bool, int]:
+        separator = _separator(filled[number])
         names = _names(filled[number], separator)
-        keyed = any(key in names for key in _KEYS)
-        marked = separator != " "
-        aligned = marked or len(names) == len(_names(next_row(number), " "))
-        return keyed and aligned, keyed and marked, number in plain, -number, len(names) * aligned
+        # A title is words with spaces too, but seldom as many as the next row has cells.
+        fits = separator != " " or len(names) == len(_names(next_row(number), " "))
+        return fits and any(key in names for key in _KEYS), number in plain, -number
 
     likely = [n for n, line in filled.items() if any(key in line.lower() for key in _KEYS)]
-    choices = [(n, s) for n in (min(plain), *likely) for s in (*_SEPARATORS, " ")]
-    number, separator = max(choices, key=lambda choice: fit(*choice))
-    if separator == " " and not fit(number, " ")[0]:
-        # Spaces around another separator are padding.
-        separator = next((s for s in _SEPARATORS if s in filled[number]), " ")
+    number = max([min(plain), *likely], key=rank)
+    separator = _separator(filled[number])
     header = _names(filled[number], separator)
+    # The IAS-HM and OGC catalogues put commas in a commented header, and spaces in the rows.
     if len(header) > 1 and number not in plain and separator not in next_row(number):
         separator = " "
-    for name in filter(None, header):
-        if header.count(name) > 1:
-            raise InputError(f"{path}, line {number}: column '{name}' appears twice.")
     for n, line in plain.items():
         cells = _names(line, separator) if n < number else []
         if len(cells) == len(header) > 1 and all(cells) and re.fullmatch(_NUMBER, cells[-1]):

@@ -17,8 +17,8 @@ GPS_NAMES = ("gps", "gps_time", "gpstime", "gps_s", "geocent_time", "time_geocen
 SAME_EVENT_S = 0.15
 # A name gives its time only to the second, and catalogues round it either way.
 NAME_TOLERANCE_S = 1.5
-# A capital after the date, as in GW170817A, marks another event of that day.
-EVENT_NAME = re.compile(r"GW\d{6}(?:_\d{6}|[A-Z](?![A-Za-z]))?(?!\d)")
+# A letter after the date, as in GW170817A, marks another event of that day.
+EVENT_NAME = re.compile(r"GW\d{6}(?:_\d{6}|[A-Za-z](?![A-Za-z]))?(?!\d)")
 OBSERVING_RUNS = {
     "O1": (1126051217.0, 1137254417.0),
     "O2": (1164556817.0, 1187733618.0),

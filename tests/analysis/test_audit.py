@@ -160,6 +160,15 @@ def without_masses(campaign, low, high):
     return campaign.select((mass < low) | (mass > high))
 
 
+def with_a_stray(campaign, mass):
+    masses = np.r_[mass, campaign.samples["mass_1_source"][1:]]
+    return replace(with_columns(campaign, mass_1_source=masses), mass_max=300)
+
+
+def without_late_heavy_rows(campaign):
+    return campaign.select((campaign.gps < O3B[0]) | (campaign.samples["mass_1_source"] < 50))
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -168,6 +177,9 @@ def without_masses(campaign, low, high):
         (lambda c: replace(c, redshift_max=1), "outside the stated support, past redshift_max"),
         (lambda c: replace(c, mass_max=300), "do not fill.*mass_max = 300"),
         (lambda c: replace(c, mass_max=110), "do not fill.*mass_max = 110"),
+        (lambda c: with_a_stray(c, 299), "do not fill.*mass_max = 300"),
+        (lambda c: with_a_stray(c, 900), "do not fill.*mass_max = 300"),
+        (without_late_heavy_rows, "from GPS 1256655618 .*do not fill"),
         (lambda c: replace(c, mass_min=1), "do not fill.*mass_min = 1"),
         (lambda c: replace(c, redshift_max=2.3), "do not fill.*redshift_max = 2.3"),
         (lambda c: drawn_campaign(mass=(10, 100)), "do not fill.*mass_min = 2"),
@@ -202,6 +214,12 @@ def test_a_list_cut_at_a_higher_threshold_is_refused(events, campaign):
     with pytest.raises(InputError, match="seems cut at a higher threshold"):
         audited(loud, campaign)
     assert len(audited(loud, campaign, threshold_yr=10).events) == len(events)
+
+
+def test_an_event_at_the_threshold_is_named(events, campaign, caplog):
+    kept = audited([replace(events[0], ifar_yr=1.0), *events[1:]], campaign).events
+    assert len(kept) == len(events) - 1
+    assert "equals the threshold of 1 yr: E0." in caplog.text
 
 
 def test_repeated_rows_are_one_sample_with_a_weight(events, campaign):

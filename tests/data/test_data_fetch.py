@@ -31,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         server, name = self.server, unquote(self.path[1:])
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.resumes else 0
         server.asked.append((name, start))
+        server.agent = self.headers["User-Agent"]
         fault = server.faults.pop(0) if server.faults else None
         if name not in server.files or fault == "busy":
             self.send_error(429 if fault else 404)
@@ -89,6 +90,7 @@ def test_a_rate_limit_is_waited_out(server):
     server.faults = ["busy"]
     assert Downloader(server.url).get(REMOTE).read_bytes() == BODY
     assert 60 in server.pauses
+    assert server.agent == f"flowpop/{flowpop.__version__}"
 
 
 def test_bad_requests_get_one_message_and_write_nothing(server, tmp_path):
@@ -128,7 +130,7 @@ def test_the_compact_sets_are_the_reference_analyses(server, shared, tmp_path, n
     assert (again.exit_code, "--overwrite" in again.output) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["gwtc3", "gwtc4"])
+@pytest.mark.parametrize("name", ["gwtc3", "gwtc4", "gwtc5"])
 def test_zenodo_releases(server, shared, tmp_path, name):
     release, files = DATASETS[name], tmp_path / "files"
     files.mkdir()
@@ -149,7 +151,10 @@ def test_zenodo_releases(server, shared, tmp_path, name):
     if name == "gwtc3":
         writers.write_o3(files / release.injection_file, drawn, 7e7, 2, semianalytic=True)
     else:
-        drawn["mass_1_source"][0] = 900
+        # Every fifth row becomes heavy, with a secondary of 10 M☉ or more, as in O3's mixture.
+        rng, heavy = np.random.default_rng(0), slice(None, None, 5)
+        mass = drawn["mass_1_source"][heavy] = rng.uniform(90, 600, len(drawn["prior"][heavy]))
+        drawn["mass_ratio"][heavy], drawn["prior"][heavy] = (10 / mass) ** rng.random(len(mass)), 1
         writers.write_o4(files / release.injection_file, drawn, 7e7, 2, "cartesian", True)
     server.files = {path.name: path.read_bytes() for path in files.iterdir()}
     entries = [
@@ -163,7 +168,7 @@ def test_zenodo_releases(server, shared, tmp_path, name):
         {"files": entries}
     ).encode()
     listed = pd.read_csv(shared / "data/gwosc_events.csv").set_index("commonName")
-    for catalog, event in zip(release.catalogs, [*names[:3], "GW190814"], strict=False):
+    for catalog, event in zip(release.catalogs, [*names[:3], *["GW190814"] * 2], strict=False):
         server.files[f"{catalog}.csv"] = listed.loc[[event, "GW190403_051519"]].to_csv().encode()
 
     result = fetch(server, name, tmp_path / "out")
@@ -177,9 +182,17 @@ def test_zenodo_releases(server, shared, tmp_path, name):
         np.testing.assert_allclose(event.samples["redshift"], rows[event.name]["redshift"], 1e-6)
         assert event.p_astro is None
     injections = InjectionsSection(file=out / "injections.h5").load(Cosmology(), 1.0)
-    np.testing.assert_allclose(injections.samples.prior / injections.samples.weight, drawn["prior"])
+    # GWTC-3 leaves out what cWB alone found: here the odd rows, unless they are of O1 or O2.
+    index = np.arange(len(drawn["prior"]))
+    kept = (index % 2 == 0) | (index % 3 == 0) | (name != "gwtc3")
+    density = injections.samples.prior / injections.samples.weight
+    np.testing.assert_allclose(density, drawn["prior"][kept])
+    assert injections.searches == (("gstlal",) if name == "gwtc3" else ("cwb-bbh", "pycbc"))
     assert {asked for asked, _ in server.asked if "PEDataRelease" in asked} == set(stems[:3])
-    assert (
-        flowpop.Analysis.from_toml(out / "analysis.toml", device="cpu").injections.mass_max
-        == release.mass_max
-    )
+    analysis = flowpop.Analysis.from_toml(out / "analysis.toml", device="cpu")
+    if name == "gwtc3":
+        assert (analysis.injections.mass_max, analysis.injections.secondary_floors) == (100, ())
+    else:
+        assert (analysis.mass, analysis.spin) == ("broken_power_law_two_peaks", "gwtc4_default")
+        assert analysis.injections.mass_max == 300
+        np.testing.assert_allclose(analysis.injections.secondary_floors, [(100, 10)], rtol=0.01)

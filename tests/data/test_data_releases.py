@@ -15,6 +15,7 @@ import flowpop
 from flowpop.cosmology import Cosmology
 from flowpop.data.draws import DRAWS
 from flowpop.data.native import write_injections
+from flowpop.data.pe_priors import PRESETS
 from flowpop.data.pe_samples import convert_samples
 from flowpop.data.sources import EventsSection, InjectionsSection
 from flowpop.errors import InputError
@@ -195,8 +196,9 @@ def test_posterior_layouts(
     for event, rows in posteriors.items():
         write(tmp_path / name.format(long_names.get(event, event)), rows)
     section = EventsSection(table=shared / "data/o3_events.csv", posteriors=tmp_path, **keys)
-    assert len(section.files()) == 60
-    for event in section.load(COSMOLOGY).events:
+    catalog = section.load(COSMOLOGY)
+    assert len(catalog.files) == 60
+    for event in catalog.events:
         for column, values in event.samples.coordinates.items():
             np.testing.assert_allclose(values[:1000], posteriors[event.name][column], 1e-6, 1e-9)
     # The stored prior was computed in astropy's Planck15, which moves it by up to 0.3%.
@@ -256,12 +258,12 @@ def test_nocosmo_is_preferred_and_other_doubles_are_refused(tmp_path, posteriors
     table = tmp_path / "events.csv"
     table.write_text("name,ifar_yr\nGW190412,10\n")
     section = EventsSection(table=table, posteriors=tmp_path)
-    assert section.files()[1].name == "GW190412_mixed_nocosmo.h5"
+    assert section.load(COSMOLOGY).files[1].name == "GW190412_mixed_nocosmo.h5"
     writers.write_gwtc1(tmp_path / "GW190412_053044.hdf5", posteriors["GW190412"])
     with pytest.raises(InputError, match="has 3 posteriors"):
-        section.files()
+        section.load(COSMOLOGY)
     table.write_text("name,ifar_yr,posterior\nGW190412,10,GW190412_053044.hdf5\n")
-    assert section.files()[1].name == "GW190412_053044.hdf5"
+    assert section.load(COSMOLOGY).files[1].name == "GW190412_053044.hdf5"
 
 
 @pytest.mark.parametrize(
@@ -269,15 +271,16 @@ def test_nocosmo_is_preferred_and_other_doubles_are_refused(tmp_path, posteriors
     [
         ({"m2": [20.0]}, "'m2' and 'd_luminosity' differ in length"),
         ({"m1": [30, np.nan]}, "'m1' must be finite and positive"),
-        ({"m1": [10.0, 10.0]}, "'mass_ratio' must be"),
+        ({"prior": [1.0, 2.0]}, "has a column 'prior'"),
+        ({"sample_weight": [1.0, 2.0]}, "'sample_weight' would be ignored"),
         ({"s1x": [0, 0]}, "spins are aligned"),
     ],
 )
 def test_faults_in_a_codes_samples(change, cause):
     columns = {"m1": [30, 31], "m2": [20, 21], "d_luminosity": [500, 600]}
     columns |= {f"s{i}{c}": [0.1 * (c != "y")] * 2 for i in "12" for c in "xyz"}
-    with pytest.raises(InputError, match=f"^file, event: .*{cause}"):
-        convert_samples(columns | change, "nocosmo", COSMOLOGY, "file, event")
+    with pytest.raises(InputError, match=f"^file, event.*{cause}"):
+        convert_samples(columns | change, PRESETS["nocosmo"], "file, event")
 
 
 @pytest.mark.parametrize("cosmology", [COSMOLOGY, Cosmology(75, 0.25)])
@@ -292,7 +295,7 @@ def test_dividing_by_the_ias_prior_leaves_flat_coordinates(cosmology):
     for i, z in aligned.items():
         in_plane = np.sqrt(rng.uniform(size=count) * (1 - z**2))
         columns |= {f"s{i}z": z, f"s{i}x": in_plane, f"s{i}y": 0 * z}
-    samples = convert_samples(columns, "ias", cosmology, "draws")
+    samples = convert_samples(columns, PRESETS["ias"], "draws").in_cosmology(cosmology)
     box = {"mass_1_source": (40, 120), "mass_ratio": (0.4, 1), "redshift": (0.2, 0.6)}
     box |= {"a_1": (0.2, 1), "a_2": (0.2, 1), "cos_tilt_1": (-1, 1), "cos_tilt_2": (-1, 1)}
     units = np.array([(samples[name] - low) / (high - low) for name, (low, high) in box.items()])

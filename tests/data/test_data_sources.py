@@ -71,6 +71,7 @@ def test_events_match_by_time_or_alias_and_never_by_prefix(folder):
         ("name\n007\n007\n", "007 is listed twice, on lines 2 and 3"),
         ("name\nGW190521\nGW190521_030229\n", "one event, listed twice"),
         ("name,gps\n007,1.2e9\nGW190521,1.2e9\n", "both at GPS"),
+        ("name,gps\nGW190521,1242459857.4\n", "which is the time of GW190521_074359"),
         ("name\nGW190521_074395\n", "meant to be GW190521_074359"),
         ("name,ifar_yr\n007,0.5\n", "no event is left"),
         ("name,ifar_yr\n007,\n", "line 2: column 'ifar_yr' is blank"),
@@ -78,9 +79,10 @@ def test_events_match_by_time_or_alias_and_never_by_prefix(folder):
         ("name,p_astro\n007,87\n", "from 0 to 1"),
         ("name,gps\n,1\n", "name is blank"),
         ("nmae\n007\n", "'name' is missing.*'nmae'"),
+        *[(f"name,{c}\n007,2\n", "mean 'ifar_yr'") for c in ("ifar", "IFAR (yr)", "ifra_yr")],
         *[
-            (f"name,{c}\n007,2\n", "mean 'ifar_yr'")
-            for c in ("ifar", "FAR", "IFAR (yr)", "ifra_yr")
+            (f"name,{c}\n007,2\n", "Do not just rename.*inverse of the false-alarm rate")
+            for c in ("FAR", "far_yr", "far_hz", "ifar_days", "false_alarm_rate")
         ],
         *[(f"name,{c}\n007,1\n", "mean 'p_astro'") for c in ("pastro", "p_astr", "p_astro_ref")],
     ],
@@ -113,7 +115,7 @@ def test_a_bad_sample_names_file_event_and_column(folder, column, value):
         injections(folder)
 
 
-@pytest.mark.parametrize(("old", "new"), [("weight", "log_weight"), ("ifar_yr", "ifar")])
+@pytest.mark.parametrize(("old", "new"), [("weight", "wieght"), ("ifar_yr", "ifar")])
 def test_a_misspelt_optional_dataset_is_not_ignored(folder, old, new):
     with h5py.File(folder / "injections.h5", "a") as file:
         file.move(old, new)

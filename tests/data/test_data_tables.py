@@ -24,6 +24,7 @@ def read(tmp_path, text, **options):
         CLEAN.replace(",", "   "),
         CLEAN.replace(",", " , "),
         CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", " | "),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("name,gps,ifar_yr", " Name ,GPS,IFAR yr"),
         CLEAN.replace("\n", ",,\n\n,,\n"),
@@ -60,6 +61,12 @@ def test_ordinary_forms_give_the_same_table(tmp_path, text):
 def test_faults_are_named(tmp_path, text, cause):
     with pytest.raises(InputError, match=rf"table\.csv.*{cause}"):
         read(tmp_path, text)
+
+
+def test_a_heading_may_hold_another_separator(tmp_path):
+    for text in ("name;mass, in Msun\na b;1\n", 'name,"mass, in Msun"\na b,1\n'):
+        assert read(tmp_path, text).to_dict("list") == {"name": ["a b"], "mass,_in_msun": [1]}
+    assert read(tmp_path, "Name\nmy event\n").to_dict("list") == {"name": ["my event"]}
 
 
 def test_a_spreadsheets_error_value_is_no_comment(tmp_path):

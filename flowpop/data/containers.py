@@ -1,0 +1,276 @@
+"""File formats, all opened as named tables. What a table means is left to the layouts."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pandas as pd
+
+from flowpop.data.columns import as_text, within_memory
+from flowpop.data.hdf5 import Columns, open_hdf5
+from flowpop.data.tables import read_header, read_table
+from flowpop.errors import InputError
+
+MAX_JSON_BYTES = 2_000_000_000
+HDF5_ENDINGS = (".h5", ".hdf5", ".hdf")
+# The first bytes of a file, and its format.
+_SIGNATURES = {b"ARROW1": "feather", b"PAR1": "parquet"}
+_UNSUPPORTED = {
+    b"\x93NUMPY": "a NumPy .npy file",
+    b"PK\x03\x04": "a zip archive, such as a .npz or .xlsx file",
+    b"CDF": "a NetCDF-3 file",
+    **{bytes([0x80, protocol]): "a pickle, which could run any code" for protocol in range(2, 6)},
+}
+_GZIP = b"\x1f\x8b"
+_EVENT_COLUMNS = ("event", "event_name", "name")
+_MAX_DEPTH = 10
+
+
+class Unrecognised(InputError):
+    """A file that is sound, as far as one can tell, but not in a form that flowpop reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Named columns, and the attributes that the table or its file carries."""
+
+    columns: Mapping[str, Any]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def has_any(self, *names: str) -> bool:
+        """Whether one of these columns is present."""
+        return any(name in self.columns for name in names)
+
+
+class _LazyColumns(Mapping[str, Any]):
+    """Columns whose names are known, and which are all read when the first is asked for."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[], pd.DataFrame]) -> None:
+        self._names, self._read = list(names), read
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        return self._read()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._frame[name].to_numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class DataFile:
+    """An open file. `format` is 'HDF5', 'JSON', 'feather', 'parquet' or 'text'."""
+
+    path: Path
+    format: str
+    hdf5: h5py.File | None = None
+
+    @property
+    def root(self) -> Mapping[str, Any]:
+        """The top-level groups and datasets of an HDF5 file. Other formats have none."""
+        return {} if self.hdf5 is None else self.hdf5
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes of an HDF5 file's root."""
+        return {} if self.hdf5 is None else dict(self.hdf5.attrs)
+
+    def table_at(self, key: str) -> Table:
+        """The HDF5 group or compound dataset at this path, which is empty for the root."""
+        return self._table(self.root[key or "/"], key)
+
+    def _table(self, node: h5py.Group | h5py.Dataset, key: str) -> Table:
+        columns: Mapping[str, Any] = Columns(node, f"{self.path}, {key}" if key else str(self.path))
+        if "block0_items" in columns:
+            columns = _pandas_blocks(node)
+        return Table(columns, self.attributes | dict(node.attrs))
+
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        """Every table, by its HDF5 path or the event that its rows name. '' is the whole file."""
+        if self.hdf5 is not None:
+            return dict(self._walk(self.hdf5, ""))
+        if self.format == "JSON":
+            return {}
+        columns = self._text_columns() if self.format == "text" else self._arrow_columns()
+        label = next((name for name in _EVENT_COLUMNS if name in columns), None)
+        # In a list of injections or of events, such a column does not divide the rows.
+        if label is None or "prior" not in columns or "total_generated" in columns:
+            return {"": Table(columns)}
+        frame = pd.DataFrame(dict(columns))
+        return {str(name): Table(rows) for name, rows in frame.groupby(label, sort=False)}
+
+    def _walk(self, group: h5py.Group, key: str) -> Iterator[tuple[str, Table]]:
+        table = self._table(group, key)
+        yield key, table
+        if (key and table.has_any("mass_ratio", "redshift")) or key.count("/") >= _MAX_DEPTH:
+            return
+        for name, node in group.items():
+            inner = f"{key}/{name}" if key else name
+            if isinstance(node, h5py.Group):
+                yield from self._walk(node, inner)
+            elif isinstance(node, h5py.Dataset) and node.dtype.names:
+                yield inner, self._table(node, inner)
+
+    def _text_columns(self) -> Mapping[str, Any]:
+        try:
+            names = read_header(self.path)
+        except InputError as error:
+            raise Unrecognised(str(error)) from None
+        return _LazyColumns(names, lambda: read_table(self.path, text=_EVENT_COLUMNS))
+
+    def _arrow_columns(self) -> Mapping[str, Any]:
+        import pyarrow
+        from pyarrow import parquet
+
+        def read(function: Callable[[Path], Any]) -> Any:
+            try:
+                return function(self.path)
+            except MemoryError:
+                raise
+            except (pyarrow.ArrowException, OSError) as error:
+                raise InputError(f"{self.path} is damaged or cut short: {error}") from None
+
+        if self.format == "parquet":
+            return _LazyColumns(read(parquet.read_schema).names, lambda: read(self._parquet))
+        names = read(lambda path: pyarrow.ipc.open_file(path).schema.names)
+        return _LazyColumns(names, lambda: read(self._feather))
+
+    @staticmethod
+    def _parquet(path: Path) -> pd.DataFrame:
+        from pyarrow import parquet
+
+        return parquet.read_table(path).to_pandas(ignore_metadata=True)
+
+    @staticmethod
+    def _feather(path: Path) -> pd.DataFrame:
+        from pyarrow import feather
+
+        return feather.read_table(path).to_pandas(ignore_metadata=True)
+
+    def mentions(self, key: str) -> bool:
+        """Whether this is JSON with an object under this key. That is far quicker than parsing."""
+        pattern = rb'"%s"\s*:\s*\{' % key.encode()
+        return self.format == "JSON" and bool(re.search(pattern, self._json_bytes))
+
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        """The content of a JSON file."""
+        try:
+            return dict(json.loads(self._json_bytes))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.path} is damaged or cut short: {error}") from None
+
+    @cached_property
+    def _json_bytes(self) -> bytes:
+        content = _start(self.path, MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
+            raise InputError(f"{self.path} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON.")
+        return content
+
+
+def _pandas_blocks(group: h5py.Group) -> dict[str, np.ndarray]:
+    """The numeric columns of `DataFrame.to_hdf`, which keeps a matrix for each type."""
+    columns: dict[str, np.ndarray] = {}
+    for key in [name for name in group if name.endswith("_items")]:
+        values = group[key.replace("_items", "_values")]
+        if values.dtype.kind in "fiu" and values.ndim == 2:
+            columns |= dict(zip(map(as_text, group[key][()]), values[()].T, strict=False))
+    return columns
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(len(_GZIP)) == _GZIP
+
+
+def _start(path: Path, size: int) -> bytes:
+    """The first bytes of a file, unpacked if it is compressed with gzip."""
+    try:
+        if not _is_gzip(path):
+            with path.open("rb") as stream:
+                return stream.read(min(size, path.stat().st_size))
+        content = bytearray()
+        with gzip.open(path) as unpacked:
+            while len(content) < size and (block := unpacked.read(min(size, 2**24))):
+                content += block
+        return bytes(content)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _format_of(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    start = _start(path, 1024)
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+        return "JSON"
+    if _is_gzip(path):
+        raise Unrecognised(f"{path} is compressed with gzip. Unpack it first.")
+    for signature, name in _SIGNATURES.items():
+        if start.startswith(signature):
+            return name
+    for signature, kind in _UNSUPPORTED.items():
+        if start.startswith(signature):
+            raise Unrecognised(
+                f"{path} is {kind}. That format is not supported: save the columns, with their "
+                "names, as HDF5, feather, parquet or CSV."
+            )
+    if start.startswith(b"version https://git-lfs"):
+        raise Unrecognised(f"{path} is only a Git LFS pointer. Run 'git lfs pull' to get the data.")
+    return "HDF5" if h5py.is_hdf5(path) or path.suffix.lower() in HDF5_ENDINGS else "text"
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[DataFile]:
+    """Open a data file in whichever format its first bytes show."""
+    with within_memory(path):
+        if (name := _format_of(path)) == "HDF5":
+            with open_hdf5(path) as file:
+                yield DataFile(path, name, file)
+        else:
+            yield DataFile(path, name)
+
+
+def bilby_posterior(file: DataFile) -> Mapping[str, Any]:
+    """The posterior table of a bilby result in JSON or HDF5."""
+    if file.hdf5 is not None:
+        return file.table_at("posterior").columns
+    content = file.json
+    try:
+        return dict(content["posterior"]["content"])
+    except (KeyError, TypeError, ValueError):
+        raise Unrecognised(
+            f"{file.path} is JSON, but not a bilby result with a posterior."
+        ) from None
+
+
+def contents_hint(file: DataFile) -> str:
+    """A sentence that lists what a file holds, for the message that it is not recognised."""
+    names = list(file.json if file.format == "JSON" else file.root)
+    if file.format not in ("JSON", "HDF5"):
+        names = list(next(iter(file.tables.values()), Table({})).columns)
+    shown = ", ".join(name[:40] for name in names[:15]) + (" and more" if len(names) > 15 else "")
+    return f"It is {file.format} with: {shown or 'nothing'}."

@@ -1,0 +1,96 @@
+"""Opening HDF5 files, and reading their tables by column."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from flowpop.data.columns import missing, within_memory
+from flowpop.errors import InputError
+
+MAX_ROWS = 100_000_000
+# Records are read in blocks, so that a second copy of a large table is never held.
+_BLOCK_ROWS = 50_000
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open a file for reading. Damage that shows inside the block becomes an `InputError` too."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    try:
+        with within_memory(path), _open(path) as file:
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        raise InputError(f"{path} is not HDF5, or is damaged or cut short: {error}") from None
+
+
+def _open(path: Path) -> h5py.File:
+    # Many cluster file systems have no locks. But if the caller has the file open already, HDF5
+    # insists on the caller's setting, and offers no way to ask for it.
+    for locking in (False, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking=True)
+
+
+class Columns(Mapping[str, np.ndarray]):
+    """A group of datasets or one compound dataset, from which a column is read when asked for."""
+
+    def __init__(self, node: h5py.Group | h5py.Dataset, source: str) -> None:
+        self.node, self.source = node, source
+        self._names = list(node if isinstance(node, h5py.Group) else node.dtype.names or ())
+        self._fields: dict[str, np.ndarray] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        dataset = self._dataset(name)
+        self.preload([name])
+        return self._fields[name] if dataset is self.node else dataset[()]
+
+    def preload(self, names: Iterable[str]) -> None:
+        """Read those of these columns that a compound dataset has, together.
+
+        It is stored row by row, so reading each column alone would pass over all of it each time.
+        """
+        wanted = [name for name in names if name in self._names and name not in self._fields]
+        if isinstance(self.node, h5py.Group) or not wanted:
+            return
+        records = self._dataset(wanted[0])
+        types, selection = records.dtype, records.fields(wanted)
+        fields = {name: np.empty(len(records), types[name]) for name in wanted}
+        # Blocks end where compressed chunks do, or those would be unpacked twice.
+        chunk = records.chunks[0] if records.chunks else 1
+        step = chunk * (1 + _BLOCK_ROWS // chunk)
+        for start in range(0, len(records), step):
+            block = selection[start : start + step]
+            for name, values in fields.items():
+                values[start : start + step] = block[name]
+        self._fields |= fields
+
+    def rows(self, name: str) -> int:
+        """The length of a column, without reading it."""
+        return len(self._dataset(name))
+
+    def _dataset(self, name: str) -> h5py.Dataset:
+        if name not in self._names:
+            raise missing("column", name, self._names, self.source)
+        dataset = self.node[name] if isinstance(self.node, h5py.Group) else self.node
+        if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1:
+            raise InputError(f"{self.source}: '{name}' is not a column of one dimension.")
+        if dataset.size > MAX_ROWS:
+            raise InputError(f"{self.source}: '{name}' has over {MAX_ROWS:,} rows, the limit.")
+        return dataset

@@ -1,0 +1,120 @@
+"""The layouts of event lists. To add one, write its two functions and list it in `LAYOUTS`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from flowpop.data.columns import attribute, refuse_lookalikes
+from flowpop.data.containers import DataFile, Unrecognised, contents_hint, open_file
+from flowpop.data.tables import numeric_column, read_table, require_columns
+from flowpop.data.times import GPS_NAMES
+from flowpop.errors import InputError
+
+MAX_BYTES = 100_000_000
+SUMMARY, IAS_OR_OGC, GWOSC = "CogwheelPop event summary", "IAS-HM or OGC catalogue", "GWOSC list"
+
+_OPTIONAL = ("ifar_yr", "p_astro", "gps", "pe_prior", "posterior")
+_IAS_NAMES = {"ifar": "ifar_yr", "pastro": "p_astro_pipeline", "gpstime": "gps"}
+_GWOSC_NAMES = {"commonname": "name", "catalog.shortname": "catalog"}
+_USED = {"name", "far", "version", "mass_2_source", "reference", *_OPTIONAL, *GPS_NAMES}
+_USED |= {*_IAS_NAMES, *_IAS_NAMES.values(), *_GWOSC_NAMES, *_GWOSC_NAMES.values()}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`holds` tells a list by its column names, and `convert` gives it flowpop's."""
+
+    holds: Callable[[set[str]], bool]
+    convert: Callable[[pd.DataFrame, str], pd.DataFrame]
+
+
+def _is_gwosc(names: set[str]) -> bool:
+    is_first_api = set(_GWOSC_NAMES) <= names and "name" not in names
+    return is_first_api or ({"name", "shortname", "catalog"} <= names and "ifar_yr" not in names)
+
+
+def _from_gwosc(table: pd.DataFrame, source: str) -> pd.DataFrame:
+    require_columns(table, ["version", "gps", "far"], source)
+    for unit in set(table["far_unit"].dropna()) if "far_unit" in table else ():
+        if unit and not re.search("yr|year", str(unit)):
+            raise InputError(f"{source}: 'far' is in {unit}, but must be per year.")
+    far = numeric_column(table, "far", source, low=0, allow_blank=True)
+    # `reference` is a link here, and in flowpop's own table it names a population.
+    unused = [name for name in table if name.endswith("_unit") or name == "reference"]
+    table = table.drop(columns=unused).rename(columns=_GWOSC_NAMES)
+    table = table.rename(columns={"catalog": "gwosc_catalog", "p_astro": "p_astro_pipeline"})
+    with np.errstate(divide="ignore"):
+        return table.assign(ifar_yr=1 / far)
+
+
+def _is_ias(names: set[str]) -> bool:
+    return set(_IAS_NAMES) <= names and not set(_IAS_NAMES.values()) & names
+
+
+def _from_ias(table: pd.DataFrame, source: str) -> pd.DataFrame:
+    # −1 marks a candidate that the search did not rank.
+    ifar_yr = numeric_column(table, "ifar", source, low=-1, allow_infinite=True)
+    return table.rename(columns=_IAS_NAMES).assign(ifar_yr=np.where(ifar_yr < 0, np.nan, ifar_yr))
+
+
+LAYOUTS = {
+    GWOSC: Layout(_is_gwosc, _from_gwosc),
+    IAS_OR_OGC: Layout(_is_ias, _from_ias),
+    "flowpop": Layout(lambda names: True, lambda table, source: table),
+}
+"""A list is in the first of these that holds."""
+
+
+def read_event_list(path: Path) -> tuple[str, pd.DataFrame]:
+    """The name of a list's layout, and all its rows under flowpop's column names."""
+    source = str(path)
+    with open_file(path) as file:
+        if file.hdf5 is not None:
+            return SUMMARY, _read_event_summary(file)
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, the limit for this table.")
+        if file.format not in ("JSON", "text"):
+            raise Unrecognised(f"{path} is {file.format}, but an event list must be text or JSON.")
+        table = _read_gwosc_json(file) if file.format == "JSON" else read_table(path, used=_USED)
+    name = next(name for name, layout in LAYOUTS.items() if layout.holds(set(table)))
+    table = LAYOUTS[name].convert(table, source)
+    table = table.rename(columns={next((n for n in GPS_NAMES if n in table), "gps"): "gps"})
+    require_columns(table, ["name"], source)
+    refuse_lookalikes(list(table), _OPTIONAL, source)
+    if len(blank := table.index[table["name"] == ""]):
+        raise InputError(f"{source}, line {blank[0]}: the name is blank.")
+    for column in ("gps", "p_astro_pipeline"):
+        if column in table:
+            table[column] = numeric_column(table, column, source, allow_blank=True)
+    return name, table
+
+
+def _read_event_summary(file: DataFile) -> pd.DataFrame:
+    """CogwheelPop's event summary, whose `pastro` is the reference value of Eq. 5."""
+    if "obs_run" not in file.attributes or not file.root:
+        raise Unrecognised(f"{file.path} is HDF5, but neither an event table nor an event summary.")
+    rows = [
+        (name, *(attribute(group.attrs, key, f"{file.path}, {name}") for key in ("ifar", "pastro")))
+        for name, group in file.root.items()
+    ]
+    return pd.DataFrame(rows, columns=["name", "ifar_yr", "p_astro"])
+
+
+def _read_gwosc_json(file: DataFile) -> pd.DataFrame:
+    content = file.json
+    if content.get("next") or content.get("previous"):
+        raise InputError(f"{file.path} is one page of a longer list. Download all of it as CSV.")
+    try:
+        entries = content["results"] if "results" in content else content["events"].values()
+        # The second version of the API keeps the parameters in a list of their own.
+        rows = [
+            entry | {each["name"]: each["best"] for each in entry.get("default_parameters") or ()}
+            for entry in entries
+        ]
+        return pd.DataFrame(rows).rename(columns=str.lower)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Unrecognised(f"{file.path} is no GWOSC event list. {contents_hint(file)}") from None

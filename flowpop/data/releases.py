@@ -1,0 +1,356 @@
+"""What all released injection sets share: missed rows beside found ones, and several searches."""
+
+import re
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowpop.cosmology import Array
+from flowpop.data.columns import as_text, attribute, numbers
+from flowpop.data.containers import Table
+from flowpop.data.coverage import abrupt_end
+from flowpop.data.draws import DRAWS
+from flowpop.data.frames import LVK
+from flowpop.data.hdf5 import Columns
+from flowpop.data.injection_facts import SUPPORT_KEYS, InjectionFacts
+from flowpop.data.pe_samples import polar_spin
+from flowpop.data.samples import Injections, Samples
+from flowpop.data.times import (
+    GPS_NAMES,
+    OBSERVING_RUNS,
+    Spans,
+    in_runs,
+    in_spans,
+    spans_of_runs,
+    spans_of_times,
+)
+from flowpop.errors import InputError, suggestion
+
+Rows = NDArray[np.bool_] | slice
+
+# Searches report little below this, so a file cannot be trusted to be complete there.
+_LOWEST_CUT_YR = 0.01
+# The SNR that LVK takes to stand for an IFAR of 1 yr.
+_USUAL_SNR = 10.0
+_SNR_NAMES = ("semianalytic_observed_phase_maximized_snr_net", "snr")
+
+
+class Release(ABC):
+    """A reader of a released set: see `InjectionReader`. A layout says where it keeps things.
+
+    Attributes:
+        searches: The column of each search that counts, by the search's name.
+        ifar_yr: Each stored row's best IFAR. It is infinite for rows that are found by SNR.
+        volume: What normalises the draw's redshift density, in Gpc³, where the file states it.
+    """
+
+    mass_names = ("mass1_source", "mass2_source")
+    spin_prefix = "spin"
+    volume = 1.0
+
+    def __init__(self, table: Table, source: str, facts: InjectionFacts) -> None:
+        assert isinstance(table.columns, Columns)
+        self.stored, self.attributes = table.columns, table.attributes
+        self.source, self.facts = source, facts
+        for name in ("total_generated", "analysis_time_yr"):
+            if getattr(facts, name) is not None:
+                raise InputError(f"{source} states its own {name}. Remove it from [injections].")
+        self.total_generated, self.analysis_time_yr = self._exposure()
+        self.searches = self._chosen_searches()
+        self.stored.preload([*self.searches.values(), *self._other_columns()])
+        self.ifar_yr = self._best_ifar()
+        snr = self._semianalytic_snr()
+        self._early = snr > 0
+        self.gps_spans = self._spans(~self._early)
+        self.cut_yr = max(self._cut(self.ifar_yr[~self._early]), facts.ifar_threshold_yr or 0)
+        self.ifar_yr[snr > (facts.snr_threshold or _USUAL_SNR)] = np.inf
+        if self._early.any():
+            self._require_stored(snr[self._early], facts.snr_threshold)
+
+    @abstractmethod
+    def _exposure(self) -> tuple[float, float]:
+        """The number of draws, and the years that they cover."""
+
+    @abstractmethod
+    def _density_names(self) -> list[str]:
+        """The columns of the draw's density. There are none if the user must name the draw."""
+
+    @abstractmethod
+    def _density(self, rows: Rows, columns: dict[str, Array]) -> dict[str, Array]:
+        """The `prior` and `weight` of these rows, as far as the file has them."""
+
+    def all_searches(self) -> dict[str, str]:
+        """The column of each search's IFAR (yr) or FAR (1/yr), by the search's name."""
+        if "ifar" in self.stored:
+            return {"ifar": "ifar"}
+        for prefix in ("ifar_", "far_"):
+            if names := [name for name in self.stored if name.startswith(prefix)]:
+                return {name.removeprefix(prefix): name for name in names}
+        return {"far": "far"} if "far" in self.stored else {}
+
+    def open_keys(self) -> list[str]:
+        """The draw and the support, unless the file's densities and rows show them."""
+        keys = [key for key, value in zip(SUPPORT_KEYS, self._support(), strict=True) if not value]
+        return keys if self._density_names() or self.facts.draw else ["draw", *keys]
+
+    def describe(self) -> dict[str, str]:
+        """The frame, the density, the counts and how far the rows reach."""
+        found = f"{len(self.ifar_yr):,}, of which {(self.ifar_yr > 1).sum():,} have IFAR > 1 yr"
+        early = f"; O1 and O2 rows count above SNR {_USUAL_SNR:g}" if self._early.any() else ""
+        return {
+            "Masses": "source frame",
+            "Prior": " + ".join(self._density_names()) or "not stored",
+            "Rows": found + early,
+            "Rows reach": self._reach(),
+            "Searches": ", ".join(self.searches),
+            "States": f"total_generated = {self.total_generated:g}, "
+            f"analysis_time_yr = {self.analysis_time_yr:g}",
+        }
+
+    def load(self, threshold_yr: float | None) -> Injections:
+        """The rows found above the threshold."""
+        cut = self.cut_yr
+        # O1 and O2 rows have no IFAR, and an SNR of 10 stands in for 1 yr only.
+        has_one_threshold = self._early.any() and self.facts.snr_threshold is None
+        if has_one_threshold:
+            if threshold_yr not in (None, 1):
+                raise InputError(
+                    f"{self.source} finds O1 and O2 injections by SNR > 10, which stands for IFAR "
+                    f"> 1 yr. For {threshold_yr:g} yr, state the 'snr_threshold' that goes with it."
+                )
+            cut = max(cut, 1.0)
+        cut = max(cut, threshold_yr or 0)
+        found = self.ifar_yr > cut
+        if not found.any():
+            raise InputError(f"{self.source}: no injection has IFAR > {cut:g} yr.")
+        floors = self._floors()
+        for primary, secondary in floors:
+            first, second = map(self._read, self.mass_names)
+            found &= (first <= primary) | (second >= secondary)
+        with np.errstate(all="ignore"):
+            columns = self._columns(found)
+        samples = Samples.from_columns(columns, f"{self.source}, among the found injections")
+        mass_min, mass_max, redshift_max = self._checked_support()
+        _, lightest, heaviest, farthest = self._extent
+        is_wider = lightest < 0.999 * mass_min or heaviest > 1.001 * mass_max
+        return Injections(
+            samples,
+            self.total_generated,
+            self.analysis_time_yr,
+            cut,
+            mass_min,
+            mass_max,
+            redshift_max,
+            None if has_one_threshold else self.ifar_yr[found],
+            self.gps_spans,
+            self.source,
+            floors,
+            gps=self._times(found),
+            wider_draw=bool(is_wider or farthest > 1.01 * redshift_max),
+            searches=tuple(name for name in self.searches if name not in ("ifar", "far")),
+        )
+
+    def _other_columns(self) -> list[str]:
+        parts = ("x", "y", "z", "_magnitude", "_polar_angle")
+        spins = [f"spin{i}{part}" for i in "12" for part in parts]
+        extras = ["redshift", "z", "weights", self._first(*GPS_NAMES), *_SNR_NAMES]
+        return [*self.mass_names, *spins, *extras, *self._density_names()]
+
+    def _read(self, name: str, rows: Rows = slice(None)) -> Array:
+        self._require_full(name)
+        return numbers(self.stored, name, self.source)[rows]
+
+    def _require_full(self, name: str) -> None:
+        if self.stored.rows(name) != self.stored.rows(mass := self.mass_names[0]):
+            raise InputError(f"{self.source}: columns '{name}' and '{mass}' differ in length.")
+
+    def _first(self, *names: str) -> str:
+        return next((name for name in names if name in self.stored), names[0])
+
+    def _number(self, *names: str) -> float:
+        name = next((name for name in names if name in self.attributes), names[0])
+        return attribute(self.attributes, name, self.source)
+
+    # Which rows count as found.
+
+    def _chosen_searches(self) -> dict[str, str]:
+        if not (present := self.all_searches()):
+            raise InputError(f"{self.source} has no column of a search's false-alarm rates.")
+        chosen: dict[str, str] = {}
+        for wanted in self.facts.searches or ():
+            # 'pycbc' stands for pycbc_bbh, o4a_pycbc and the like.
+            pattern = re.compile(rf"(^|[_-]){re.escape(wanted)}($|[_-])", re.IGNORECASE)
+            if not (named := {name: key for name, key in present.items() if pattern.search(name)}):
+                hint = suggestion(wanted, present)
+                raise InputError(f"{self.source} has no search '{wanted}'. {hint}")
+            chosen |= named
+        return chosen or present
+
+    def _best_ifar(self) -> Array:
+        best = np.zeros(self.stored.rows(self.mass_names[0]))
+        for name in self.searches.values():
+            with np.errstate(divide="ignore"):
+                is_inverse = name.startswith("ifar")
+                np.fmax(best, self._read(name) if is_inverse else 1 / self._read(name), out=best)
+        return best
+
+    def _semianalytic_snr(self) -> Array:
+        """The SNR of rows from O1 and O2, where no search ran, and zero for all others."""
+        if "name" in self.stored:
+            early = np.isin(self._run_names, [b"o1", b"o2"])
+            return np.where(early, self._read("optimal_snr_net") if early.any() else 0.0, 0.0)
+        name = self._first(*_SNR_NAMES)
+        if name in self.stored and "ifar" not in self.stored:
+            return np.nan_to_num(self._read(name))
+        return np.zeros_like(self.ifar_yr)
+
+    def _require_stored(self, snr: Array, threshold: float | None) -> None:
+        too_low = threshold is not None and threshold < 0.99 * snr.min()
+        if too_low or abrupt_end(snr, threshold or _USUAL_SNR, upper=False):
+            raise InputError(
+                f"{self.source} stores O1 and O2 injections only above SNR {snr.min():.3g}, so it "
+                f"cannot serve snr_threshold = {threshold or _USUAL_SNR:g}."
+            )
+
+    def _cut(self, ifar_yr: Array) -> float:
+        """The cut already applied, as the lowest IFAR to two figures."""
+        lowest = ifar_yr.min(initial=np.inf)
+        if lowest >= 1:
+            return 1.0
+        unit = 10 ** np.floor(np.log10(max(lowest, _LOWEST_CUT_YR)) - 1)
+        return max(round(float(np.floor(lowest / unit + 1e-4) * unit), 6), _LOWEST_CUT_YR)
+
+    # When the rows were observed.
+
+    @cached_property
+    def _run_names(self) -> NDArray[np.bytes_]:
+        self._require_full("name")
+        return np.char.lower(self.stored["name"].astype("S"))
+
+    def _spans(self, searched: Rows) -> Spans:
+        clock = self._first(*GPS_NAMES)
+        spans = spans_of_times(self._read(clock, searched)) if clock in self.stored else ()
+        if not spans and "name" in self.stored:
+            spans = spans_of_runs(" ".join(map(as_text, np.unique(self._run_names))))
+        spans = spans or spans_of_runs(as_text(self.attributes.get("obs_run", "")))
+        early = spans_of_runs("O1 O2")
+        return early + spans if self._early.any() and spans and spans[0] > early[-1] else spans
+
+    def _times(self, rows: Rows) -> Array | None:
+        """The rows' GPS times, or None unless each is known at least to its run."""
+        clock, early = self._first(*GPS_NAMES), self._early[rows]
+        gps = self._read(clock, rows) if clock in self.stored else np.full(len(early), np.nan)
+        # No search ran on O1 and O2 rows, and their times may be mere placeholders.
+        unknown = ~(gps > 1e9) | (early & ~in_runs(gps, ["O1", "O2"]))
+        if unknown.any() and "name" in self.stored:
+            for run, span in OBSERVING_RUNS.items():
+                named = unknown & (self._run_names[rows] == run.lower().encode())
+                gps, unknown = np.where(named, np.mean(span), gps), unknown & ~named
+        return None if unknown.any() else gps
+
+    # The rows' parameters and density.
+
+    def _columns(self, rows: Rows) -> dict[str, Array]:
+        primary, secondary = (self._read(name, rows) for name in self.mass_names)
+        columns = {"mass_1_source": primary, "mass_ratio": secondary / primary}
+        columns["redshift"] = self._redshift(rows)
+        for i in "12":
+            if f"spin{i}_magnitude" in self.stored:
+                magnitude = self._read(f"spin{i}_magnitude", rows)
+                cosine = np.cos(self._read(f"spin{i}_polar_angle", rows))
+            else:
+                names = (f"{self.spin_prefix}{i}{axis}" for axis in "xyz")
+                parts = (self._read(self._first(name, f"{name}_n"), rows) for name in names)
+                magnitude, cosine = polar_spin(*parts)
+            columns |= {f"a_{i}": magnitude, f"cos_tilt_{i}": cosine}
+        columns |= self._density(rows, columns)
+        return columns if "prior" in columns else columns | {"prior": self._draw_density(columns)}
+
+    def _redshift(self, rows: Rows) -> Array:
+        name = self._first("redshift", "z", "d_luminosity")
+        values = self._read(name, rows)
+        return LVK.redshift(values) if name == "d_luminosity" else values
+
+    @staticmethod
+    def _from_cartesian(columns: dict[str, Array]) -> Array:
+        """d(m2, Cartesian spins) / d(q, magnitudes, cosines), over both azimuths."""
+        return columns["mass_1_source"] * (2 * np.pi * columns["a_1"] * columns["a_2"]) ** 2
+
+    def _draw_density(self, columns: dict[str, Array]) -> Array:
+        if (name := self.facts.draw) is None:
+            raise InputError(
+                f"{self.source} has no 'sampling_pdf', so it does not say what its injections were "
+                f"drawn from. State it as 'draw': {' or '.join(DRAWS)}."
+            )
+        draw, rows = DRAWS[name], (columns["mass_1_source"], columns["mass_ratio"])
+        if not draw.holds(*rows, columns["redshift"]):
+            raise InputError(f"{self.source} has injections outside the draw '{name}'.")
+        if self.volume != 1 and abs(self.volume / draw.volume(LVK) - 1) > 0.02:
+            raise InputError(
+                f"{self.source} has Z = {self.volume:g} Gpc³, but the draw '{name}' fills "
+                f"{draw.volume(LVK):.2f} Gpc³. It is another campaign."
+            )
+        return draw.density(*rows, columns["redshift"], LVK)
+
+    # The support, which no release records.
+
+    @cached_property
+    def _extent(self) -> tuple[float, float, float, float]:
+        """The lightest primary and secondary, the heaviest primary and the highest redshift."""
+        primary, secondary = map(self._read, self.mass_names)
+        farthest = np.nanmax(self._redshift(slice(None)))
+        return np.nanmin(primary), np.nanmin(secondary), np.nanmax(primary), farthest
+
+    def _reach(self) -> str:
+        _, lightest, heaviest, farthest = self._extent
+        return f"masses of {lightest:.3g} to {heaviest:.3g} M☉ and z up to {farthest:.3g}"
+
+    def _usual_support(self) -> tuple[float, float, float]:
+        """That of the stated draw, or of one that reaches as far as the rows do. Else zeros."""
+        lightest_primary, lightest, heaviest, farthest = self._extent
+        draw = DRAWS[self.facts.draw] if self.facts.draw else None
+        if draw is None and farthest > 1.5:
+            if lightest < 2.5 and heaviest > 95:
+                # Every LVK campaign for black holes covers this, whatever else it adds.
+                draw = DRAWS["o3_bbh"]
+            elif 89.9 < lightest_primary < 95 and 550 < heaviest < 600.1:
+                draw = DRAWS["o3_imbh"]
+        return (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (0.0, 0.0, 0.0)
+
+    def _support(self) -> list[float]:
+        pairs = zip(SUPPORT_KEYS, self._usual_support(), strict=True)
+        return [getattr(self.facts, key) or usual for key, usual in pairs]
+
+    def _checked_support(self) -> list[float]:
+        support, (_, lightest, heaviest, farthest) = self._support(), self._extent
+        if not all(support):
+            raise InputError(
+                f"{self.source} holds {self._reach()}, which is no draw that flowpop knows. State "
+                "the draw's mass_min, mass_max and redshift_max."
+            )
+        # A release keeps its missed rows too, so they come close to every bound of the draw.
+        too_far = support[2] > max(1.15 * farthest, self._usual_support()[2])
+        if support[0] < lightest / 1.15 or support[1] > 1.15 * heaviest or too_far:
+            stated = ", ".join(f"{n} = {v:g}" for n, v in zip(SUPPORT_KEYS, support, strict=True))
+            raise InputError(
+                f"{self.source} holds {self._reach()}, so its rows do not fill {stated}."
+            )
+        return support
+
+    def _floors(self) -> tuple[tuple[float, float], ...]:
+        """The corner of heavy primaries and light secondaries, if some run drew nothing there.
+
+        Above the BBH draw, O3's mixtures have only the IMBH draw, whose secondaries start at 10 M☉.
+        """
+        (mass_min, mass_max, _), seam = self._support(), DRAWS["o3_bbh"].mass_max
+        if not 0 < mass_min < seam < mass_max or mass_min >= DRAWS["o3_imbh"].secondary_min:
+            return ()
+        primary, secondary = map(self._read, self.mass_names)
+        heavy = (primary > seam) & (primary <= mass_max)
+        secondary, gps = secondary[heavy], self._times(heavy)
+        runs: list[Rows] = [] if gps is None else [in_spans(gps, [span]) for span in self.gps_spans]
+        ends = [abrupt_end(secondary[run], mass_min, upper=False) for run in runs or [slice(None)]]
+        floor = max((end for end in ends if end), default=None)
+        return ((seam, float(f"{floor:.3g}")),) if floor else ()
