@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import reading
 import recovery
 import scaling
 import speed
@@ -27,6 +28,7 @@ PARTS = {
         *(speed.speed, speed.single, speed.models),
         *(whole_runs.default_run, whole_runs.selections, whole_runs.multinest),
         *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large),
+        *(reading.audit_cost, reading.conversion),
         *(recovery.spins, recovery.spline, recovery.pdet),
     )
 }

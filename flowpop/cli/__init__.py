@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flowpop.cli import fetch, infer, pastro, review, simulate, train
+from flowpop.cli import fetch, infer, inspect, pastro, review, simulate, train
 from flowpop.cli.signals import stoppable
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     pastro.pastro,
     simulate.simulate,
     fetch.fetch,
+    inspect.inspect,
     review.compare,
     review.influence,
     review.export,

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pandas as pd
 
+from flowpop.data.containers import open_file
 from flowpop.data.hyperposteriors import read_hyperposterior
 from flowpop.errors import InputError
 from flowpop.population.model import PopulationModel
@@ -25,29 +25,25 @@ logger = logging.getLogger(__name__)
 
 
 def load_posterior(path: str | Path) -> Posterior:
-    """A flowpop result, or a Power Law + Peak hyper-posterior as LVK releases them."""
+    """A flowpop result, or a Power Law + Peak hyper-posterior such as LVK or OGC release."""
     path = Path(path)
     if path.is_dir() or not path.exists():
         return Result.load(path)
-    if h5py.is_hdf5(path):
-        try:
-            with h5py.File(path) as file:
-                is_result = "format_version" in file.attrs
-        except (OSError, KeyError, RuntimeError) as error:
-            raise InputError(f"{path} is damaged or cut short ({error}).") from None
-        if is_result:
-            return Result.load(path)
-    draws, model = read_hyperposterior(path), PopulationModel()
+    with open_file(path) as file:
+        is_result = "format_version" in file.attributes
+    if is_result:
+        return Result.load(path)
+    (draws, weights), model = read_hyperposterior(path), PopulationModel()
     if missing := [name for name in model.default_priors if name not in draws]:
         raise InputError(
-            f"{path} is not a Power Law + Peak posterior: it has no {', '.join(missing)}."
+            f"{path} is not a Power Law + Peak posterior: it has no {', '.join(missing)}. Its "
+            f"columns are: {', '.join(draws)}."
         )
     spins = PopulationModel(spin="gwtc3_default").default_priors
     draws = {name: draws[name] for name in spins if name in draws}
     draws["rate_z0p2"] = (
         draws["rate"] * model.evolution(np.array([REFERENCE_REDSHIFT]), draws)[0].numpy()
     )
-    weights = np.ones(len(draws["rate"]))
     shown = equally_weighted(weights, 300)
     return Posterior(
         draws, weights, rate_curves(model, {name: v[shown] for name, v in draws.items()})

@@ -15,7 +15,6 @@ from flowpop.data.tables import write_table
 from flowpop.errors import InputError, suggestion
 from flowpop.files import atomic_write, require_writable
 from flowpop.results.contents import ResultContents
-from flowpop.results.curves import AXES
 
 logger = logging.getLogger(__name__)
 
@@ -46,24 +45,34 @@ def _facts(result: ResultContents) -> dict[str, Any]:
 
 
 def _popsummary(result: ResultContents, path: Path) -> None:
+    """LVK's layout: every grid has a row for each hypersample, and its rates are at z = 0."""
     _library("popsummary")
-    posterior, model, shown = result.posterior, result.provenance["model"], result.curves["draw"]
+    curves, model, priors = result.curves, result.provenance["model"], result.provenance["priors"]
+    columns = {**result.draws, "log_likelihood": result.diagnostics["log_likelihood"]}
+    # LVK's scripts look up `lamb` and the like whether or not they were sampled.
+    fixed = {name: value for name, value in priors.items() if isinstance(value, int | float)}
+    draws = pd.DataFrame(columns).iloc[curves["draw"]].assign(**fixed)
     # It announces the scratch file's name.
     with redirect_stdout(None):
         file = import_module("popsummary.popresult").PopulationResult(
             fname=str(path),
-            hyperparameters=list(posterior),
+            hyperparameters=list(draws),
             events=list(result.events["name"]),
-            model_names=[model["mass"], model["spin"], model["redshift"]],
+            model_names=[str(model[role]) for role in ("mass", "spin", "redshift")],
         )
-    # The draws that have rate curves are a subset of the posterior; row k of a grid is `rows[k]`.
-    rows = np.searchsorted(posterior.index, shown)
-    file.set_hyperparameter_samples(posterior.to_numpy())
+    file.set_hyperparameter_samples(draws.to_numpy())
     for name, value in _facts(result).items():
         file.set_metadata(name, value)
-    for axis in AXES:
-        positions, rates = result.curves[axis][None], result.curves[f"{axis}_rate"]
-        file.set_rates_on_grids(axis, axis, positions, rates, hyperparameter_sample_idx_map=rows)
+    to_local = (draws["rate"] / draws["rate_z0p2"]).to_numpy()[:, None]
+    grids = dict.fromkeys(("redshift", "rate_vs_redshift"), ("redshift", curves["redshift_rate"]))
+    for axis in ("mass_1", "mass_2", "mass_ratio"):
+        grids[axis] = axis, curves[f"{axis}_rate"] * to_local
+        grids[f"rate_vs_{axis}_at_z0-2"] = axis, curves[f"{axis}_rate"]
+    for key, (axis, rates) in grids.items():
+        rows = np.arange(len(draws))
+        file.set_rates_on_grids(
+            key, axis, curves[axis][None], rates, hyperparameter_sample_idx_map=rows
+        )
 
 
 def _bilby(result: ResultContents, path: Path) -> None:
