@@ -89,8 +89,8 @@ def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
     values = columns[name]
     try:
         return np.asarray(values, dtype=float)
-    except (TypeError, ValueError):
-        raise InputError(f"{source}: column '{name}' does not hold numbers.") from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source}: column '{name}' does not hold numbers: {error}.") from None
 
 
 def row_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:

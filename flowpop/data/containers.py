@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import zlib
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -91,9 +92,9 @@ class DataFile:
         return {} if self.hdf5 is None else self.hdf5
 
     @cached_property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> Mapping[str, Any]:
         """The attributes of an HDF5 file's root."""
-        return {} if self.hdf5 is None else dict(self.hdf5.attrs)
+        return {} if self.hdf5 is None else self.hdf5.attrs
 
     def table_at(self, key: str) -> Table:
         """The HDF5 group or compound dataset at this path, which is empty for the root."""
@@ -103,7 +104,13 @@ class DataFile:
         columns: Mapping[str, Any] = Columns(node, f"{self.path}, {key}" if key else str(self.path))
         if "block0_items" in columns:
             columns = _pandas_blocks(node)
-        return Table(columns, self.attributes | dict(node.attrs))
+        elif "values_block_0" in columns:
+            raise Unrecognised(
+                f"{self.path} was written by pandas with format='table', which keeps the columns' "
+                "names in a pickle. Write it with format='fixed', or with to_parquet."
+            )
+        # Attributes are read only when asked for, since h5py cannot read every kind.
+        return Table(columns, ChainMap(node.attrs, node.file.attrs))
 
     @cached_property
     def tables(self) -> dict[str, Table]:

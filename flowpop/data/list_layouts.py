@@ -34,7 +34,8 @@ class Layout:
 
 def _is_gwosc(names: set[str]) -> bool:
     is_first_api = set(_GWOSC_NAMES) <= names and "name" not in names
-    return is_first_api or ({"name", "shortname", "catalog"} <= names and "ifar_yr" not in names)
+    is_second_api = {"name", "catalog"} <= names and bool({"shortname", "short_name"} & names)
+    return is_first_api or (is_second_api and "ifar_yr" not in names)
 
 
 def _from_gwosc(table: pd.DataFrame, source: str) -> pd.DataFrame:

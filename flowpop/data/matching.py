@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -64,12 +65,13 @@ def _match(
     by_name = defaultdict(list)
     for posterior in posteriors:
         for name in {posterior.name, posterior.key}:
-            by_name[name].append(posterior)
+            # macOS stores an accent in a file's name as a character of its own.
+            by_name[normalize("NFC", name)].append(posterior)
     times = np.array([each.gps for each in posteriors], dtype=float)
 
     def candidates(row: dict) -> list[PosteriorPlace]:
         time = event_time(row)
-        found = by_name.get(row["name"], [])
+        found = by_name.get(normalize("NFC", row["name"]), [])
         if time is not None:
             near = [posteriors[i] for i in np.flatnonzero(np.abs(times - time) < NAME_TOLERANCE_S)]
             if near and found and found[0].gps and not set(near) & set(found):

@@ -187,7 +187,7 @@ def _read_pycbc(file: DataFile, key: str, labels: Sequence[str]) -> Reading:
 
 
 def _find_in_summary(file: DataFile) -> list[str]:
-    return list(file.root) if {"obs_run", "prior"} <= set(file.attributes) else []
+    return list(file.root) if "obs_run" in file.attributes and "prior" in file.attributes else []
 
 
 def _read_summary(file: DataFile, key: str, labels: Sequence[str]) -> Reading:
