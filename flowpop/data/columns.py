@@ -1,7 +1,7 @@
 """Taking numbers from named columns, and noticing columns that were meant to be read."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,6 +39,22 @@ _MEANINGS = {
     "cos_tilt_1": "the cosine of the tilt",
     "cos_tilt_2": "the cosine of the tilt",
 }
+
+
+class NamedColumns(Mapping[str, np.ndarray]):
+    """The base of tables whose names can be listed and tested without reading any column."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
 
 def _letters(name: str) -> str:

@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from flowpop.data.columns import as_text, within_memory
+from flowpop.data.columns import NamedColumns, as_text, within_memory
 from flowpop.data.hdf5 import Columns, open_hdf5
 from flowpop.data.tables import read_header, read_table
 from flowpop.errors import InputError
@@ -55,24 +55,16 @@ class Table:
         return any(name in self.columns for name in names)
 
 
-class _LazyColumns(Mapping[str, Any]):
+class _LazyColumns(NamedColumns):
     """Columns whose names are known, and which are all read when the first is asked for."""
 
     def __init__(self, names: Iterable[str], read: Callable[[], pd.DataFrame]) -> None:
-        self._names, self._read = list(names), read
+        super().__init__(names)
+        self._read = read
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
         return self._read()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._frame[name].to_numpy()
@@ -276,8 +268,8 @@ def bilby_posterior(file: DataFile) -> Mapping[str, Any]:
 
 def contents_hint(file: DataFile) -> str:
     """A sentence that lists what a file holds, for the message that it is not recognised."""
-    names = list(file.json if file.format == "JSON" else file.root)
+    tables, names = file.tables, list(file.json if file.format == "JSON" else file.root)
     if file.format not in ("JSON", "HDF5"):
-        names = list(next(iter(file.tables.values()), Table({})).columns)
+        names = list(next(iter(tables.values()), Table({})).columns)
     shown = ", ".join(name[:40] for name in names[:15]) + (" and more" if len(names) > 15 else "")
     return f"It is {file.format} with: {shown or 'nothing'}."

@@ -1,13 +1,13 @@
 """Opening HDF5 files, and reading their tables by column."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from flowpop.data.columns import missing, within_memory
+from flowpop.data.columns import NamedColumns, missing, within_memory
 from flowpop.errors import InputError
 
 MAX_ROWS = 100_000_000
@@ -39,22 +39,13 @@ def _open(path: Path) -> h5py.File:
     return h5py.File(path, "r", locking=True)
 
 
-class Columns(Mapping[str, np.ndarray]):
+class Columns(NamedColumns):
     """A group of datasets or one compound dataset, from which a column is read when asked for."""
 
     def __init__(self, node: h5py.Group | h5py.Dataset, source: str) -> None:
+        super().__init__(node if isinstance(node, h5py.Group) else node.dtype.names or ())
         self.node, self.source = node, source
-        self._names = list(node if isinstance(node, h5py.Group) else node.dtype.names or ())
         self._fields: dict[str, np.ndarray] = {}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
 
     def __getitem__(self, name: str) -> np.ndarray:
         dataset = self._dataset(name)

@@ -16,6 +16,7 @@ from flowpop.data.frames import LVK
 from flowpop.data.hdf5 import Columns
 from flowpop.data.injection_facts import SUPPORT_KEYS, InjectionFacts
 from flowpop.data.pe_samples import polar_spin
+from flowpop.data.release_support import SEAM, Extent, secondary_floors
 from flowpop.data.samples import Injections, Samples
 from flowpop.data.times import (
     GPS_NAMES,
@@ -92,7 +93,8 @@ class Release(ABC):
 
     def open_keys(self) -> list[str]:
         """The draw and the support, unless the file's densities and rows show them."""
-        keys = [key for key, value in zip(SUPPORT_KEYS, self._support(), strict=True) if not value]
+        support = self._extent.support(self.facts)
+        keys = [key for key, value in zip(SUPPORT_KEYS, support, strict=True) if not value]
         return keys if self._density_names() or self.facts.draw else ["draw", *keys]
 
     def describe(self) -> dict[str, str]:
@@ -103,7 +105,7 @@ class Release(ABC):
             "Masses": "source frame",
             "Prior": " + ".join(self._density_names()) or "not stored",
             "Rows": found + early,
-            "Rows reach": self._reach(),
+            "Rows reach": str(self._extent),
             "Searches": ", ".join(self.searches),
             "States": f"total_generated = {self.total_generated:g}, "
             f"analysis_time_yr = {self.analysis_time_yr:g}",
@@ -132,9 +134,7 @@ class Release(ABC):
         with np.errstate(all="ignore"):
             columns = self._columns(found)
         samples = Samples.from_columns(columns, f"{self.source}, among the found injections")
-        mass_min, mass_max, redshift_max = self._checked_support()
-        _, lightest, heaviest, farthest = self._extent
-        is_wider = lightest < 0.999 * mass_min or heaviest > 1.001 * mass_max
+        mass_min, mass_max, redshift_max = self._extent.checked_support(self.facts, self.source)
         return Injections(
             samples,
             self.total_generated,
@@ -148,7 +148,7 @@ class Release(ABC):
             self.source,
             floors,
             gps=self._times(found),
-            wider_draw=bool(is_wider or farthest > 1.01 * redshift_max),
+            wider_draw=self._extent.exceeds(mass_min, mass_max, redshift_max),
             searches=tuple(name for name in self.searches if name not in ("ifar", "far")),
         )
 
@@ -294,63 +294,19 @@ class Release(ABC):
             )
         return draw.density(*rows, columns["redshift"], LVK)
 
-    # The support, which no release records.
+    # The support.
 
     @cached_property
-    def _extent(self) -> tuple[float, float, float, float]:
-        """The lightest primary and secondary, the heaviest primary and the highest redshift."""
+    def _extent(self) -> Extent:
         primary, secondary = map(self._read, self.mass_names)
-        farthest = np.nanmax(self._redshift(slice(None)))
-        return np.nanmin(primary), np.nanmin(secondary), np.nanmax(primary), farthest
-
-    def _reach(self) -> str:
-        _, lightest, heaviest, farthest = self._extent
-        return f"masses of {lightest:.3g} to {heaviest:.3g} M☉ and z up to {farthest:.3g}"
-
-    def _usual_support(self) -> tuple[float, float, float]:
-        """That of the stated draw, or of one that reaches as far as the rows do. Else zeros."""
-        lightest_primary, lightest, heaviest, farthest = self._extent
-        draw = DRAWS[self.facts.draw] if self.facts.draw else None
-        if draw is None and farthest > 1.5:
-            if lightest < 2.5 and heaviest > 95:
-                # Every LVK campaign for black holes covers this, whatever else it adds.
-                draw = DRAWS["o3_bbh"]
-            elif 89.9 < lightest_primary < 95 and 550 < heaviest < 600.1:
-                draw = DRAWS["o3_imbh"]
-        return (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (0.0, 0.0, 0.0)
-
-    def _support(self) -> list[float]:
-        pairs = zip(SUPPORT_KEYS, self._usual_support(), strict=True)
-        return [getattr(self.facts, key) or usual for key, usual in pairs]
-
-    def _checked_support(self) -> list[float]:
-        support, (_, lightest, heaviest, farthest) = self._support(), self._extent
-        if not all(support):
-            raise InputError(
-                f"{self.source} holds {self._reach()}, which is no draw that flowpop knows. State "
-                "the draw's mass_min, mass_max and redshift_max."
-            )
-        # A release keeps its missed rows too, so they come close to every bound of the draw.
-        too_far = support[2] > max(1.15 * farthest, self._usual_support()[2])
-        if support[0] < lightest / 1.15 or support[1] > 1.15 * heaviest or too_far:
-            stated = ", ".join(f"{n} = {v:g}" for n, v in zip(SUPPORT_KEYS, support, strict=True))
-            raise InputError(
-                f"{self.source} holds {self._reach()}, so its rows do not fill {stated}."
-            )
-        return support
+        return Extent.of(primary, secondary, self._redshift(slice(None)))
 
     def _floors(self) -> tuple[tuple[float, float], ...]:
-        """The corner of heavy primaries and light secondaries, if some run drew nothing there.
-
-        Above the BBH draw, O3's mixtures have only the IMBH draw, whose secondaries start at 10 M☉.
-        """
-        (mass_min, mass_max, _), seam = self._support(), DRAWS["o3_bbh"].mass_max
-        if not 0 < mass_min < seam < mass_max or mass_min >= DRAWS["o3_imbh"].secondary_min:
+        mass_min, mass_max, _ = self._extent.support(self.facts)
+        if mass_max <= SEAM or not 0 < mass_min < DRAWS["o3_imbh"].secondary_min:
             return ()
         primary, secondary = map(self._read, self.mass_names)
-        heavy = (primary > seam) & (primary <= mass_max)
-        secondary, gps = secondary[heavy], self._times(heavy)
-        runs: list[Rows] = [] if gps is None else [in_spans(gps, [span]) for span in self.gps_spans]
-        ends = [abrupt_end(secondary[run], mass_min, upper=False) for run in runs or [slice(None)]]
-        floor = max((end for end in ends if end), default=None)
-        return ((seam, float(f"{floor:.3g}")),) if floor else ()
+        heavy = (primary > SEAM) & (primary <= mass_max)
+        masses, gps = secondary[heavy], self._times(heavy)
+        runs = [] if gps is None else [masses[in_spans(gps, [span])] for span in self.gps_spans]
+        return secondary_floors(runs or [masses], mass_min)

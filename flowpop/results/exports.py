@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def export(result: ResultContents, path: str | Path, kind: str, *, overwrite: bool = False) -> None:
+    """Write `result` to `path` as 'csv', 'events', 'popsummary', 'bilby' or 'arviz'."""
     if kind.lower() not in _WRITERS:
         raise InputError(f"There is no export format '{kind}'. {suggestion(kind, _WRITERS)}")
     require_writable(Path(path), overwrite=overwrite)
@@ -63,6 +65,9 @@ def _popsummary(result: ResultContents, path: Path) -> None:
     file.set_hyperparameter_samples(draws.to_numpy())
     for name, value in _facts(result).items():
         file.set_metadata(name, value)
+    # Only some draws have rate curves. The rest are kept beside them, in the same columns.
+    with h5py.File(path, "a") as raw:
+        raw["posterior/all_hyperparameter_samples"] = result.posterior.assign(**fixed).to_numpy()
     to_local = (draws["rate"] / draws["rate_z0p2"]).to_numpy()[:, None]
     grids = dict.fromkeys(("redshift", "rate_vs_redshift"), ("redshift", curves["redshift_rate"]))
     for axis in ("mass_1", "mass_2", "mass_ratio"):

@@ -64,6 +64,9 @@ def test_lvks_plotting_convention_recovers_the_curves(result, tmp_path):
         np.testing.assert_allclose(rates * 1.2**lamb, result.curves[f"{axis}_rate"], rtol=1e-6)
         at_reference = file.get_rates_on_grids(f"rate_vs_{axis}_at_z0-2")[1]
         np.testing.assert_allclose(at_reference, result.curves[f"{axis}_rate"])
+    with h5py.File(tmp_path / "population.h5") as raw:
+        whole = raw["posterior/all_hyperparameter_samples"][:, : result.posterior.shape[1]]
+    np.testing.assert_array_equal(whole, result.posterior)
     # The fixed parameters are there too, so the file is a whole posterior of the model.
     again = load_posterior(tmp_path / "population.h5").quantiles
     np.testing.assert_allclose(again["rate_z0p2"], result.quantiles["rate_z0p2"], rtol=0.1)
