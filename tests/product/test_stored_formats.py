@@ -12,7 +12,8 @@ from flowpop.pastro import FlowModel
 from flowpop.population.model import as_hyper
 from flowpop.results.report import render_report
 
-VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
+# tests/pastro checks the folders that hold only a p_astro model.
+VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/expected.json"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
