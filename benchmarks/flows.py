@@ -1,8 +1,10 @@
 """Flow p_astro against the KDE and the closed-form truth, and its cost against campaign size.
 
-    python benchmarks/flows.py [--seed N] [shared edges bank turnover match scaling]
+    python benchmarks/flows.py [--seed N] [--quick] [CAMPAIGN ... | match | scaling]
 
-`shared` and `match` read $FLOWPOP_DATA/data. Times are CPU seconds.
+The campaigns are the mock searches of tests/pastro/closed_form_campaigns.py, `shared`, and `shared`
+with each defect of tests/pastro/defects.py. All but the first kind, and `match`, read
+$FLOWPOP_DATA/data. Times are CPU seconds. It exits with 1 if the default flows miss a target.
 """
 
 import argparse
@@ -10,73 +12,83 @@ import multiprocessing
 import os
 import resource
 import runpy
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from flowpop.data.triggers import Triggers, read_triggers
-from flowpop.pastro import Campaign, FlowModel, KdeModel
+from flowpop.data.triggers import Triggers
+from flowpop.pastro import QUICK, Campaign, FlowModel, FlowSettings, KdeModel
 
-MOCKS = runpy.run_path(str(Path(__file__).parents[1] / "tests/pastro/closed_form_campaigns.py"))
+TESTS = Path(__file__).parents[1] / "tests/pastro"
+MOCKS = runpy.run_path(str(TESTS / "closed_form_campaigns.py"))
+DEFECTS = runpy.run_path(str(TESTS / "defects.py"))["DEFECTS"]
 DATA = Path(os.environ.get("FLOWPOP_DATA", ".")) / "data"
+
+# The largest rms error of each campaign, and the least share of truths within two errors.
+DEFECTIVE = "vetoed", "stray", "faded", "trailing", "two_cuts", "rescaled", "all_at_once"
+TARGETS = {"shared": 0.021, "edges": 0.021, "bank": 0.03, "turnover": 0.019}
+TARGETS |= dict.fromkeys(DEFECTIVE, 0.03)
+LEAST_COVERED = 0.85
 
 
 def load(name, seed=0, size=1.0):
-    """A campaign, its candidates with 0.05 < p_astro < 0.95, and their true values."""
-    if name == "shared":
-        folder = DATA / "triggers"
-        sets = (read_triggers(folder / f"{kind}.csv") for kind in ("foreground", "background"))
-        candidates = pd.read_csv(folder / "candidates.csv")
-        truth = pd.read_csv(folder / "truth.csv")["p_astro"].to_numpy()
-    else:
+    """A campaign, and its candidates whose `truth` is between 0.05 and 0.95."""
+    if name in MOCKS["SEARCHES"]:
         search = MOCKS["SEARCHES"][name]()
-        sets = map(Triggers, search.triggers(seed, size))
         candidates, truth = search.candidates()
-    marginal = (truth > 0.05) & (truth < 0.95)
-    return Campaign.of(*sets), candidates[marginal], truth[marginal]
+        tables = *search.triggers(seed, size), candidates.assign(truth=truth)
+    else:
+        files = "foreground", "background", "candidates", "truth"
+        *tables, candidates, truth = (pd.read_csv(DATA / f"triggers/{f}.csv") for f in files)
+        tables = *tables, candidates.assign(truth=truth["p_astro"])
+        tables = tables if name == "shared" else DEFECTS[name](*tables)
+    *triggers, candidates = tables
+    marginal = candidates[candidates["truth"].between(0.05, 0.95)]
+    return Campaign.of(*map(Triggers, triggers)), marginal
 
 
-def score(model, candidates, truth):
+def score(model, candidates):
     result = model.predict(candidates)
-    error = result["p_astro"] - truth
+    error = result["p_astro"] - result["truth"]
     return {
         "rms": np.sqrt((error**2).mean()),
         "mean": error.mean(),
-        "median p_astro_error": result["p_astro_error"].median(),
-        "within two errors": (error.abs() < 2 * result["p_astro_error"]).mean(),
+        "covered": (error.abs() < 2 * result["p_astro_error"]).mean(),
     }
 
 
-def accuracy(name, seed):
-    campaign, candidates, truth = load(name, seed)
+def accuracy(name, seed, settings):
+    campaign, candidates = load(name, seed)
     start = time.process_time()
-    model = FlowModel.train(campaign, seed=seed)
-    row = {"training s": time.process_time() - start, **score(model, candidates, truth)}
-    row["KDE rms"] = score(KdeModel(campaign), candidates, truth)["rms"]
-    row["rms / KDE rms"] = row["rms"] / row["KDE rms"]
-    if name != "bank":  # A discrete bank has no density to integrate.
+    model = FlowModel.train(campaign, settings, seed=seed, rates=False)
+    row = {"s": time.process_time() - start, **score(model, candidates)}
+    kde = score(KdeModel(campaign), candidates)
+    row |= {"KDE rms": kde["rms"], "KDE covered": kde["covered"]}
+    row |= {"fitted": sum(model.coverage.fitted), "left out": sum(model.coverage.left_out)}
+    if name in ("shared", "edges", "turnover"):  # A discrete bank has no density to integrate.
+        start = time.process_time()
+        model.train_rates(campaign, seed=seed)
+        row["rates s"] = time.process_time() - start
         row["count error"] = np.abs(MOCKS["integrals"](model) / model.counts - 1).max()
-    loud = np.geomspace(model.loudest, 1e4, 50)
-    curves = np.array(
-        [model.predict(candidates[:200].assign(statistic=s))["p_astro"] for s in loud]
-    )
-    return row | {"least step": np.diff(curves, axis=0).min(), "least at 1e4": curves[-1].min()}
+    return row
 
 
 def match():
-    campaign, candidates, truth = load("shared")
+    campaign, candidates = load("shared")
     start = time.process_time()
-    row = score(KdeModel(campaign, DATA / "asd_o3a.npy"), candidates, truth)
+    row = score(KdeModel(campaign, DATA / "asd_o3a.npy"), candidates)
     return {"s": time.process_time() - start, **row}
 
 
 def cost(size, seed):
     start = time.process_time()
-    campaign, candidates, truth = load("edges", seed, size)
-    rms = score(FlowModel.train(campaign, seed=seed), candidates, truth)["rms"]
+    campaign, candidates = load("edges", seed, size)
+    rms = score(FlowModel.train(campaign, seed=seed, rates=False), candidates)["rms"]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     return pd.Series({"s": time.process_time() - start, "peak MB": peak, "rms": rms})
 
@@ -91,16 +103,24 @@ def scaling(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    real = ["shared", "match"] if "FLOWPOP_DATA" in os.environ else []
-    parser.add_argument("parts", nargs="*", default=[*real, *MOCKS["SEARCHES"], "scaling"])
+    real = ["shared", *DEFECTS, "match"] if "FLOWPOP_DATA" in os.environ else []
+    parser.add_argument("parts", nargs="*", default=[*MOCKS["SEARCHES"], *real, "scaling"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="train the small flows")
     options = parser.parse_args()
+    import_module("flowpop.pastro.training")  # So that no campaign's time includes Lightning's.
+    missed = []
     for part in options.parts:
         if part == "scaling":
-            table = scaling(options.seed)
-        else:
-            table = pd.Series(match() if part == "match" else accuracy(part, options.seed))
-        print(f"\n{part}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
+            print(scaling(options.seed).to_string(float_format="{:.4f}".format))
+            continue
+        settings = QUICK if options.quick else FlowSettings()
+        row = match() if part == "match" else accuracy(part, options.seed, settings)
+        print(f"{part}:", ", ".join(f"{k} {round(v, 4)}" for k, v in row.items()), flush=True)
+        if part in TARGETS and (row["rms"] > TARGETS[part] or row["covered"] < LEAST_COVERED):
+            missed.append(part)
+    if missed and not options.quick:
+        sys.exit(f"Missed the target: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

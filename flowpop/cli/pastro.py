@@ -32,6 +32,10 @@ def pastro(
         list[str] | None,
         typer.Option(help="A template column. Repeat it. Default: those that the triggers share."),
     ] = None,
+    least_statistic: Annotated[
+        float | None,
+        typer.Option(help="Fit the triggers from here up. Default: above any vetoed rows."),
+    ] = None,
     model: Annotated[Path | None, typer.Option(help="Use this trained model.")] = None,
     save_model: Annotated[Path | None, typer.Option(help="Save the trained model here.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Train a small, rough model.")] = False,
@@ -54,7 +58,7 @@ def pastro(
         from flowpop.data.tables import require_columns, write_table
         from flowpop.data.triggers import read_trigger_table
         from flowpop.devices import is_first_rank
-        from flowpop.pastro import QUICK, FlowModel, FlowSettings, TriggersSection
+        from flowpop.pastro import QUICK, FlowSettings, TriggersSection
 
         terms = {
             "rate": rate,
@@ -69,6 +73,7 @@ def pastro(
             "candidates": candidates,
             "reference": reference or [],
             "templates": template or [],
+            "least_statistic": least_statistic,
             "method": method,
             "checkpoint": model,
             "noise_curve": noise_curve,
@@ -90,11 +95,11 @@ def pastro(
 
         source = str(candidates)
         estimator = section.estimator(
-            table, source, seed=seed or 0, device=device, progress=progress
+            table, source, seed=seed or 0, device=device, rates=bool(save_model), progress=progress
         )
         if not is_first_rank():
             return
-        if save_model and isinstance(estimator, FlowModel):
+        if save_model:
             estimator.save(claimed[1].staged(save_model.name))
         result = estimator.predict(table, source)
         write_table(result, claimed[0].staged(out.name))

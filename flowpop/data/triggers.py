@@ -44,9 +44,10 @@ class Triggers:
     def __post_init__(self) -> None:
         if len(self) > MAX_ROWS:
             raise InputError(f"{self.source} has over {MAX_ROWS:,} triggers, which is the limit.")
-        numeric_column(self.table, "statistic", self.source)
-        if not self.weight.any():
-            raise InputError(f"{self.source}: there is no trigger with a positive weight.")
+        if not self.weight[np.isfinite(self.statistic)].any():
+            raise InputError(
+                f"{self.source}: there is no trigger with a positive weight and a finite statistic."
+            )
 
     @classmethod
     def from_columns(
@@ -78,10 +79,12 @@ class Triggers:
 
     @property
     def statistic(self) -> Array:
-        return numeric_column(self.table, "statistic", self.source)
+        """The ranking statistic of each row. A search may mark a vetoed row with −inf."""
+        return numeric_column(self.table, "statistic", self.source, allow_infinite=True)
 
     @property
     def weight(self) -> Array:
+        """The expected count that each row stands for."""
         return numeric_column(self.table, "weight", self.source, low=0)
 
 

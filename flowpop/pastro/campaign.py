@@ -1,80 +1,48 @@
 """Foreground and background triggers, checked and brought to one threshold and template space."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 import numpy as np
-import pandas as pd
 
 from flowpop.cosmology import Array
-from flowpop.data.tables import numeric_column
 from flowpop.data.triggers import Triggers
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
+from flowpop.pastro.coverage import Coverage
+from flowpop.pastro.cuts import cut_bounds
+from flowpop.pastro.ranking import Ranking
+from flowpop.pastro.rows import Rows
 from flowpop.pastro.templates import MAX_COLUMNS, TemplateSpace, template_columns
+from flowpop.pastro.threshold import find_threshold, least_slack
 from flowpop.population.reference import Reference
 
-logger = logging.getLogger(__name__)
-
 MIN_TRIGGERS = 100
+"""The fewest triggers of each class that p_astro is computed from."""
+
 _BINS = 60
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """One class of triggers as arrays, from the quietest to the loudest."""
-
-    templates: Array
-    statistic: Array
-    weight: Array
-
-    def __len__(self) -> int:
-        return len(self.weight)
-
-    @property
-    def median(self) -> float:
-        cumulative = np.cumsum(self.weight)
-        return float(self.statistic[np.searchsorted(cumulative, cumulative[-1] / 2)])
-
-    @property
-    def effective_size(self) -> float:
-        return float(self.weight.sum() ** 2 / (self.weight**2).sum())
-
-
-@dataclass(frozen=True, eq=False)
-class Domain:
-    """Where p_astro is defined. `slack` is how far below `threshold` the true cut may lie."""
-
-    columns: tuple[str, ...]
-    space: TemplateSpace
-    threshold: float
-    slack: float
-
-    def read(self, candidates: pd.DataFrame, source: str) -> tuple[Array, Array]:
-        """The candidates' templates and their statistic's excess over the threshold."""
-        statistic = numeric_column(candidates, "statistic", source)
-        templates = np.column_stack(
-            [numeric_column(candidates, name, source) for name in self.columns]
-        )
-        if (quiet := np.flatnonzero(statistic < self.threshold - self.slack)).size:
-            name = candidates["name"].iloc[quiet[0]] if "name" in candidates else "a candidate"
-            raise InputError(
-                f"{source}: {name} has statistic {statistic[quiet[0]]:g}, "
-                f"below the triggers' threshold of {self.threshold:g}, where p_astro is unknown "
-                f"({len(quiet)} of {len(statistic)} rows are). Remove them, or use triggers that "
-                "reach lower."
-            )
-        return templates, np.maximum(statistic - self.threshold, 0)
-
-
-@dataclass(frozen=True, eq=False)
 class Campaign:
+    """A search's triggers, ready to be fitted. Build one with `Campaign.of`.
+
+    Attributes:
+        foreground: The injection triggers that are fitted.
+        background: The time-slide triggers that are fitted.
+        coverage: Their templates and range of the statistic, and how many rows were left out.
+        ranking: The map from the statistic to a standard scale.
+        cuts: For each row, foreground first, a statistic above which its template is not cut.
+        reference: The population that the foreground stands for, if it is known.
+    """
+
     foreground: Rows
     background: Rows
-    domain: Domain
+    coverage: Coverage
+    ranking: Ranking
+    cuts: Array
     reference: Reference | None
 
     @classmethod
@@ -83,8 +51,18 @@ class Campaign:
         foreground: Triggers | Sequence[Triggers],
         background: Triggers,
         templates: Sequence[str] | None = None,
+        least_statistic: float | None = None,
     ) -> "Campaign":
-        """Several foreground sets add up (Eq. 15), as do the populations that they stand for."""
+        """Check the triggers, and leave out the quiet rows that cannot be fitted.
+
+        Args:
+            foreground: One or more sets of injection triggers. They add up (Eq. 15), as do the
+                populations that they stand for.
+            background: The time-slide triggers.
+            templates: The template columns. By default, those that all sets share.
+            least_statistic: Fit the triggers from here up. By default the fit starts above any
+                vetoed rows and above the cut of every set.
+        """
         signals = [foreground] if isinstance(foreground, Triggers) else list(foreground)
         sets = [*signals, background]
         columns = tuple(dict.fromkeys(templates)) if templates else template_columns(sets)
@@ -94,35 +72,65 @@ class Campaign:
                 f"{MAX_COLUMNS}, without 'statistic' and 'weight'. Name the ones to use."
             )
         _refuse_repeats(sets)
-        threshold, slack = _common_threshold(sets)
-        classes = _rows(signals, columns, threshold), _rows([background], columns, threshold)
-        if classes[0].median < classes[1].median:
-            raise InputError(
-                f"The foreground {signals[0].source} is quieter than the background "
-                f"{background.source}. Are they swapped?"
-            )
-        space = TemplateSpace.covering(*(rows.templates for rows in classes))
+        sources = " and ".join(part.source for part in signals), background.source
+        found, noise = Rows.of(signals, columns), Rows.of([background], columns)
+        _require_enough((found, noise), sources)
+        _refuse_swap(found, noise, sources)
+        if least_statistic is None:
+            each = [np.sort(part.statistic[part.weight > 0]) for part in signals]
+            threshold, slack = find_threshold(found, noise, [s[np.isfinite(s)] for s in each])
+        else:
+            threshold, slack = least_statistic, least_slack(found, noise, least_statistic)
+        found, noise = found.starting_at(threshold), noise.starting_at(threshold)
+        _require_enough((found, noise), sources, f" above the common threshold of {threshold:g}")
+        space = TemplateSpace.covering(found.templates, noise.templates)
         if not (space.high > space.low).any():
             raise InputError(f"{background.source}: every trigger has the same template.")
-        return cls(*classes, Domain(columns, space, threshold, slack), _reference(signals))
+        cuts = cut_bounds(
+            space.features(np.concatenate([found.templates, noise.templates])),
+            np.concatenate([found.statistic, noise.statistic]),
+            np.arange(len(found) + len(noise)) >= len(found),
+        )
+        ranking = Ranking.of(found, noise, cuts[: len(found)])
+        coverage = Coverage(
+            columns,
+            space,
+            threshold=float(ranking.knots[0]),
+            slack=slack,
+            highest=float(ranking.knots[-1]),
+            fitted=(len(found), len(noise)),
+            left_out=(sum(map(len, signals)) - len(found), len(background) - len(noise)),
+        )
+        return cls(found, noise, coverage, ranking, cuts, _reference(signals))
+
+    @property
+    def classes(self) -> tuple[Rows, Rows]:
+        """The foreground and the background."""
+        return self.foreground, self.background
 
     def fingerprint(self) -> str:
-        classes = self.foreground, self.background
-        arrays = [array for rows in classes for array in vars(rows).values()]
-        return fingerprint(*arrays, self.domain.columns)
+        """A hash of the fitted rows, which does not depend on their order in the files."""
+        arrays = [array for rows in self.classes for array in vars(rows).values()]
+        return fingerprint(*arrays, self.coverage.columns)
 
     def histograms(self) -> dict[str, Array]:
-        """Expected counts per unit ρ̃², in bins that resolve the background and the loud signals."""
-        threshold, noise = self.domain.threshold, self.background.statistic
-        scale = np.average(noise - threshold, weights=self.background.weight)
-        top = max(np.quantile(self.foreground.statistic, 0.99), noise[-1]) - threshold
-        edges = threshold + scale * np.expm1(np.linspace(0, np.log1p(top / scale), _BINS + 1))
+        """Each class's expected counts per unit of the statistic, for plots.
+
+        Returns:
+            `foreground_histogram` and `background_histogram`, the bins' `edges`, and their centres
+            as `statistic`. The bins resolve both the background and the loud signals.
+        """
+        threshold, noise = self.coverage.threshold, self.background.statistic
+        scale = np.median(noise[noise > threshold]) - threshold
+        top = max(np.quantile(self.foreground.statistic, 0.99) - threshold, noise[-2] - threshold)
+        span = np.log1p(max(top / scale, 1))
+        edges = threshold + scale * np.expm1(np.linspace(0, span, _BINS + 1))
         histograms = {
             f"{name}_histogram": np.histogram(rows.statistic, edges, weights=rows.weight)[0]
             / np.diff(edges)
-            for name, rows in (("foreground", self.foreground), ("background", self.background))
+            for name, rows in zip(("foreground", "background"), self.classes, strict=True)
         }
-        return {"edges": edges, **histograms}
+        return {"edges": edges, "statistic": (edges[1:] + edges[:-1]) / 2, **histograms}
 
 
 def _refuse_repeats(sets: Sequence[Triggers]) -> None:
@@ -134,37 +142,25 @@ def _refuse_repeats(sets: Sequence[Triggers]) -> None:
         seen[key] = triggers.source
 
 
-def _common_threshold(sets: Sequence[Triggers]) -> tuple[float, float]:
-    """The highest cut of any set. Sets cut alike start a few of their own spacings apart."""
-    starts, slacks = [], []
-    for triggers in sets:
-        quietest = np.sort(triggers.statistic[triggers.weight > 0])[:21]
-        starts.append(float(quietest[0]))
-        slacks.append(float(quietest[-1] - quietest[0]))
-    certain = max(start - slack for start, slack in zip(starts, slacks, strict=True))
-    threshold, slack = min(pair for pair in zip(starts, slacks, strict=True) if pair[0] >= certain)
-    if threshold > min(starts):
-        logger.info("The triggers were cut differently: using those above %g.", threshold)
-    return threshold, slack
+def _require_enough(classes: Sequence[Rows], sources: Sequence[str], where: str = "") -> None:
+    for rows, source in zip(classes, sources, strict=True):
+        if len(rows) < MIN_TRIGGERS:
+            raise InputError(
+                f"{source} has {len(rows)} usable triggers{where}, but p_astro needs at least "
+                f"{MIN_TRIGGERS}."
+            )
+        if rows.statistic[-1] == rows.statistic[0]:
+            raise InputError(f"{source}: every trigger{where} has the same statistic.")
 
 
-def _rows(sets: Sequence[Triggers], columns: Sequence[str], threshold: float) -> Rows:
-    *templates, statistic, weight = (
-        np.concatenate([numeric_column(triggers.table, name, triggers.source) for triggers in sets])
-        for name in (*columns, "statistic", "weight")
-    )
-    order = np.lexsort([weight, *templates, statistic])
-    order = order[(statistic[order] >= threshold) & (weight[order] > 0)]
-    rows = Rows(np.column_stack(templates)[order], statistic[order], weight[order])
-    source = " and ".join(triggers.source for triggers in sets)
-    if len(rows) < MIN_TRIGGERS:
+def _refuse_swap(foreground: Rows, background: Rows, sources: Sequence[str]) -> None:
+    # Vetoed rows can pull down a median, and glitches can lift an upper decile, but not both.
+    signals, noise = (r.statistic[r.quantiles([0.5, 0.9])] for r in (foreground, background))
+    if (signals < noise).all():
         raise InputError(
-            f"{source}: {len(rows)} triggers lie above the common threshold of {threshold:g}, but "
-            f"p_astro needs at least {MIN_TRIGGERS}."
+            f"The foreground {sources[0]} is quieter than the background {sources[1]}. Are they "
+            "swapped, or does the statistic fall as triggers get louder?"
         )
-    if rows.statistic[-1] == threshold:
-        raise InputError(f"{source}: every trigger has the same statistic.")
-    return rows
 
 
 def _reference(signals: Sequence[Triggers]) -> Reference | None:

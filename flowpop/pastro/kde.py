@@ -4,74 +4,105 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.spatial import KDTree
+from scipy.special import expit, ndtr
 
 from flowpop.cosmology import Array
-from flowpop.errors import InputError
-from flowpop.pastro.campaign import MIN_TRIGGERS, Campaign, Rows
+from flowpop.pastro.campaign import MIN_TRIGGERS, Campaign
 from flowpop.pastro.estimator import Estimator
 from flowpop.pastro.match import Waveforms
+from flowpop.pastro.reach import BackgroundReach
 from flowpop.progress import Progress, silent
 
 
 class KdeModel(Estimator):
-    """Kernels in ln ρ̃², reflected at the threshold, on the triggers with similar templates.
+    """Kernels in ln(1 + excess), reflected at the cut, on the triggers with similar templates.
 
-    The neighbourhood is the tightest with 100 triggers of each class: by waveform match if there
-    is a `noise_curve`, and otherwise by distance in standardised template coordinates.
+    Args:
+        campaign: The triggers.
+        noise_curve: A file of frequencies in Hz and noise amplitudes. With it, similar templates
+            are those of highest waveform match, and without it the nearest in standardised
+            coordinates. The neighbourhood is the tightest with 100 triggers of each class.
+        progress: Told how far `predict` is.
     """
 
     def __init__(
         self, campaign: Campaign, noise_curve: Path | None = None, progress: Progress = silent
     ) -> None:
-        self.domain, self.reference, self.progress = campaign.domain, campaign.reference, progress
-        if self.domain.threshold <= 0:
-            raise InputError(
-                f"The KDE needs a positive statistic, but the triggers start at "
-                f"{self.domain.threshold:g}. Use the flow."
-            )
-        self.classes = campaign.foreground, campaign.background
-        self.templates = np.concatenate([rows.templates for rows in self.classes])
-        self.waveforms = Waveforms(noise_curve, self.domain.columns) if noise_curve else None
+        self.coverage, self.ranking = campaign.coverage, campaign.ranking
+        self.reference, self._progress = campaign.reference, progress
+        self.reach = BackgroundReach.of(*campaign.classes, self.coverage.space)
+        self._waveforms = Waveforms(noise_curve, self.coverage.columns) if noise_curve else None
+        self._templates = np.concatenate([rows.templates for rows in campaign.classes])
+        self._weight = np.concatenate([rows.weight for rows in campaign.classes])
+        statistic = np.concatenate([rows.statistic for rows in campaign.classes])
+        self._points = self._scaled(statistic)
+        self._is_signal = np.arange(len(statistic)) < len(campaign.foreground)
+        # Rows below the point where the odds start to rise do not count towards a neighbourhood.
+        self._ranked = self.ranking.emphasis[self.ranking.place(statistic)] == 1
+        self._loudest = campaign.background.statistic[-1]
         self.densities = campaign.histograms()
-        grid = self.densities["statistic"] = self.densities["edges"]
-        for name, rows in zip(("foreground", "background"), self.classes, strict=True):
-            log_fit = [self._kernels(rows, slice(None), statistic)[0] for statistic in grid]
-            self.densities[f"{name}_fit"] = np.exp(log_fit) / grid
+        self.densities |= self._fitted_histograms()
 
-    def _p_astro(self, templates: Array, excess: Array) -> tuple[Array, Array]:
-        log_odds, variance = np.zeros((2, len(excess)))
-        for row, distances in enumerate(self._distances(templates)):
-            parts = np.split(distances, [len(self.classes[0])])
-            radius = max(np.partition(part, MIN_TRIGGERS - 1)[MIN_TRIGGERS - 1] for part in parts)
+    def _scaled(self, statistic: Array) -> Array:
+        """ln(1 + excess), which is close to ln(ρ̃² / threshold)."""
+        return np.log1p(self.ranking.excess(statistic))
+
+    def _p_astro(self, templates: Array, statistic: Array) -> tuple[Array, Array]:
+        log_odds, variance = np.zeros((2, len(statistic)))
+        scaled = self._scaled(statistic)
+        for row, (near, at) in enumerate(zip(self._neighbours(templates), scaled, strict=True)):
+            cut = self._points[near[self._ranked[near]]].min(initial=at)
+            near = near[self._points[near] >= cut]
             signal, noise = (
-                self._kernels(rows, part <= radius, self.domain.threshold + excess[row])
-                for rows, part in zip(self.classes, parts, strict=True)
+                _kernels(self._points[rows] - cut, self._weight[rows], at - cut)
+                for rows in (near[self._is_signal[near]], near[~self._is_signal[near]])
             )
             log_odds[row], variance[row] = signal[0] - noise[0], signal[1] + noise[1]
-            self.progress("Kernel densities", (row + 1) / len(excess))
+            self._progress("Kernel densities", (row + 1) / len(statistic))
         # Past the loudest background, only the tails of two sets of kernels are left to compare.
-        beyond = self.domain.threshold + excess > self.classes[1].statistic[-1]
-        p_astro = np.where(beyond, 1.0, expit(log_odds))
+        p_astro = np.where(statistic > self._loudest, 1.0, expit(log_odds))
         return p_astro, p_astro * (1 - p_astro) * np.sqrt(variance)
 
-    def _distances(self, templates: Array) -> Iterator[Array]:
-        """For each template, a measure that rises with its distance from each trigger's."""
-        if self.waveforms:
-            yield from self.waveforms.distances(templates, self.templates, self.progress)
+    def _neighbours(self, templates: Array) -> Iterator[np.ndarray]:
+        """For each template, the rows of its neighbourhood."""
+        counted = [np.flatnonzero(self._ranked & (self._is_signal == c)) for c in (True, False)]
+        last = min(MIN_TRIGGERS, *map(len, counted))
+        if self._waveforms:
+            for distances in self._waveforms.distances(templates, self._templates, self._progress):
+                radius = max(np.partition(distances[rows], last - 1)[last - 1] for rows in counted)
+                yield np.flatnonzero(distances <= radius)
             return
-        features = self.domain.space.features(self.templates).T.copy()
-        for point in self.domain.space.features(templates):
-            yield ((features - point[:, None]) ** 2).sum(0)
+        features, points = map(self.coverage.space.features, (self._templates, templates))
+        radii = np.max([KDTree(features[rows]).query(points, [last])[0] for rows in counted], 0)
+        tree = KDTree(features)
+        for point, (radius,) in zip(points, radii, strict=True):
+            # The margin keeps in the ball every row that lies on its surface.
+            yield np.array(tree.query_ball_point(point, radius + 1e-9))
 
-    def _kernels(self, rows: Rows, near: np.ndarray | slice, at: float) -> tuple[float, float]:
-        """ln of the rate per unit ln ρ̃², with Scott's bandwidth, and its Poisson variance."""
-        threshold, weight = self.domain.threshold, rows.weight[near]
-        points, where = np.log(rows.statistic[near] / threshold), np.log(at / threshold)
-        mean = np.average(points, weights=weight)
-        spread = np.sqrt(np.average((points - mean) ** 2, weights=weight))
-        width = max(spread, 1e-6) * (weight.sum() ** 2 / (weight**2).sum()) ** -0.2
-        direct, mirrored = (-0.5 * ((where + side * points) / width) ** 2 for side in (-1, 1))
-        terms = np.logaddexp(direct, mirrored) + np.log(weight / (width * np.sqrt(2 * np.pi)))
-        total = logsumexp(terms)
-        return total, np.exp(2 * (terms - total)).sum()
+    def _fitted_histograms(self) -> dict[str, Array]:
+        """The mean of each class's kernel density in each bin, over all templates."""
+        edges, fits = self.densities["edges"], {}
+        for name, rows in ("foreground", self._is_signal), ("background", ~self._is_signal):
+            points, weight = self._points[rows], self._weight[rows]
+            width = _bandwidth(points, weight)
+            values, place = np.unique(points, return_inverse=True)
+            reach = self._scaled(edges)[:, None]
+            inside = ndtr((reach - values) / width) - ndtr((-reach - values) / width)
+            fits[f"{name}_fit"] = np.diff(inside @ np.bincount(place, weight)) / np.diff(edges)
+        return fits
+
+
+def _bandwidth(points: Array, weight: Array) -> float:
+    """Scott's rule."""
+    spread = np.sqrt(np.cov(points, aweights=weight, ddof=0))
+    return max(float(spread), 1e-6) * (weight.sum() ** 2 / (weight**2).sum()) ** -0.2
+
+
+def _kernels(points: Array, weight: Array, at: float) -> tuple[float, float]:
+    """ln of the weighted density of `points`, reflected at 0, and its relative Poisson variance."""
+    width = _bandwidth(points, weight)
+    direct, mirrored = (-0.5 * ((at + side * points) / width) ** 2 for side in (-1, 1))
+    terms = np.logaddexp(direct, mirrored) + np.log(weight / (width * np.sqrt(2 * np.pi)))
+    total = np.logaddexp.reduce(terms)
+    return total, np.exp(2 * (terms - total)).sum()

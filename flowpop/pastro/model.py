@@ -1,49 +1,73 @@
 """Flow p_astro: train once on a search's triggers, save, and apply to any candidates."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import ndtr, stdtrit
-from torch import Tensor, nn
+from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.devices import Device, resolve_device
 from flowpop.errors import InputError
 from flowpop.learning.storage import load_tensors, save_tensors
-from flowpop.pastro.campaign import Campaign, Domain
+from flowpop.pastro.bank import Bank
+from flowpop.pastro.campaign import Campaign
+from flowpop.pastro.coverage import Coverage
+from flowpop.pastro.ensemble import chunks, continued, mean_and_error
 from flowpop.pastro.estimator import Estimator
-from flowpop.pastro.flows import StatisticFlows, TemplateFlow
+from flowpop.pastro.first_format import FirstFormatModel
+from flowpop.pastro.flows import BoxFlow
+from flowpop.pastro.inputs import TrainingSet
+from flowpop.pastro.odds import GRID, OddsFlows
+from flowpop.pastro.ranking import Ranking
+from flowpop.pastro.reach import BackgroundReach
 from flowpop.pastro.settings import FlowSettings
-from flowpop.pastro.templates import TemplateSpace
+from flowpop.pastro.storing import flatten, group, read_coverage, read_reference
 from flowpop.population.reference import Reference
 from flowpop.progress import Progress, silent
 
-_CHUNK = 4096
+FORMAT = 2
+"""The layout of a saved model. A file that states none is of the first."""
 
-
-class _Networks(nn.Module):
-    def __init__(self, space: TemplateSpace, settings: FlowSettings, seed: int = 0) -> None:
-        super().__init__()
-        self.template = TemplateFlow(int((space.high > space.low).sum()), seed)
-        self.statistic = StatisticFlows(len(space.low), settings.members, settings.width, seed)
+_ROWS_PER_BIN = 32
+_BALANCING_DRAWS = 8192
 
 
 @dataclass(eq=False)
 class FlowModel(Estimator):
-    """`counts` are the expected foreground and background; `loudest` is the background's ρ̃²."""
+    """p_astro from an ensemble of flows. Make one with `train` or `load`, and call `predict`.
 
-    networks: _Networks
+    Attributes:
+        odds: The ensemble, which gives the ratio of the two classes' densities.
+        settings: The ensemble's size and training.
+        bank: The discrete bank, if the templates repeat.
+        counts: The expected numbers of foreground and background triggers in the fitted range.
+        loudest: The statistic of the loudest background trigger.
+        fingerprint: A hash of the fitted triggers.
+        density: The mean of the two classes' densities in template and statistic. It cancels in
+            p_astro, so only `rate_densities` needs it.
+        tilt: (a, b) such that `density` · exp(a + b · (P(foreground) − 1/2)) gives both classes
+            their full counts.
+
+    `Estimator` describes the others.
+    """
+
+    odds: OddsFlows
     settings: FlowSettings
-    domain: Domain
+    coverage: Coverage
+    ranking: Ranking
+    reach: BackgroundReach
+    bank: Bank | None
     counts: tuple[float, float]
     loudest: float
     reference: Reference | None
     densities: dict[str, Array]
     fingerprint: str
+    density: BoxFlow | None = None
     tilt: tuple[float, float] = (0.0, 0.0)
 
     @classmethod
@@ -54,162 +78,200 @@ class FlowModel(Estimator):
         *,
         seed: int = 0,
         device: Device = None,
+        rates: bool = True,
         state_folder: Path | None = None,
         progress: Progress = silent,
     ) -> "FlowModel":
-        """A training that was killed continues from what it left in `state_folder`."""
-        from flowpop.pastro.training import fit_statistic_flows, fit_template_flow
+        """Fit the flows to a search's triggers.
 
-        settings = settings or FlowSettings()
-        networks = _Networks(campaign.domain.space, settings, seed).to(resolve_device(device))
-        first, second = (
-            state_folder / f"{n}.safetensors" if state_folder else None for n in (1, 2)
-        )
-        fit_statistic_flows(networks.statistic, campaign, settings, seed, first, progress)
-        fit_template_flow(networks.template, campaign, settings, seed, second, progress)
+        Args:
+            campaign: The triggers.
+            settings: The ensemble's size and training.
+            seed: Seed of the first weights and of the batches.
+            device: Where to train. By default CUDA, if present.
+            rates: Whether to call `train_rates` too. p_astro is the same without.
+            state_folder: A training that was killed continues from what it left here.
+            progress: Told how far the training is.
+        """
+        from flowpop.pastro.training import fit_odds
+
+        settings, key = settings or FlowSettings(), campaign.fingerprint()
+        triggers, noise = TrainingSet.of(campaign, GRID), campaign.background
+        odds = OddsFlows(triggers.features.shape[1], settings.members, settings.width, seed)
+        odds.set_scales(triggers.features, triggers.grid, campaign.ranking.unit)
+        odds.to(resolve_device(device))
+        state = state_folder / "odds.safetensors" if state_folder else None
+        fit_odds(odds, triggers, settings, seed=seed, key=key, state_file=state, progress=progress)
         model = cls(
-            networks.double().requires_grad_(False),
+            odds.double().requires_grad_(False),
             settings,
-            campaign.domain,
-            (float(campaign.foreground.weight.sum()), float(campaign.background.weight.sum())),
-            float(campaign.background.statistic[-1]),
+            campaign.coverage,
+            campaign.ranking,
+            BackgroundReach.of(*campaign.classes, campaign.coverage.space),
+            triggers.bank,
+            (float(campaign.foreground.weight.sum()), float(noise.weight.sum())),
+            float(noise.statistic[-1]),
             campaign.reference,
             campaign.histograms(),
-            campaign.fingerprint(),
+            key,
         )
-        model.tilt = model._balancing_tilt()
-        model.densities |= model._marginal_fits(campaign)
+        model.densities |= model._fitted_histograms(campaign)
+        if rates:
+            model.train_rates(campaign, seed=seed, state_folder=state_folder, progress=progress)
         return model
 
+    def train_rates(
+        self,
+        campaign: Campaign,
+        *,
+        seed: int = 0,
+        state_folder: Path | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        """Fit the flow that `rate_densities` needs, to the same campaign and as in `train`."""
+        from flowpop.pastro.training import fit_density
+
+        points = np.concatenate([self._box(r.templates, r.statistic)[0] for r in campaign.classes])
+        flow = BoxFlow(points.shape[1], seed).to(self.odds.grid.device)
+        state = state_folder / "density.safetensors" if state_folder else None
+        fit_density(
+            flow, points, campaign, self.settings, seed=seed, state_file=state, progress=progress
+        )
+        self.density = flow.double().requires_grad_(False)
+        self.tilt = self._balancing_tilt(self.density)
+
     def rate_densities(self, points: pd.DataFrame) -> tuple[Array, Array]:
-        """Expected foreground and background per unit of each template column and of ρ̃²."""
-        templates, excess = self.domain.read(points, "points")
-        box, log_jacobian = self.domain.space.unit_box(templates)
-        log_template = torch.cat([self.networks.template(part) for part in self._chunks(box)])
-        log_template = log_template + self.tilt[0] + self.tilt[1] * self._lean(templates)
-        rates = (self._log_rates(templates, excess).exp().mean(1) * log_template.exp()).cpu()
-        foreground, background = rates.numpy() * np.exp(log_jacobian)
-        return foreground, background
+        """Expected foreground and background per unit of each template column and of the statistic.
 
-    def _lean(self, templates: Array) -> Tensor:
-        """P(foreground | template) − 1/2."""
-        features = self._chunks(self.domain.space.features(templates))
-        odds = torch.cat([self.networks.statistic.log_odds(part) for part in features], dim=-1)
-        return odds.sigmoid().mean(0) - 0.5
+        Args:
+            points: A table with `statistic` and the template columns.
+        """
+        if self.density is None:
+            raise InputError("This model was trained without rate densities: call train_rates.")
+        templates, statistic = self.coverage.read(points, "points")
+        box, jacobian = self._box(templates, statistic)
+        log_mean = torch.cat([self.density(part) for part in chunks(box, self.odds.grid)])
+        log_ratio = self._log_ratio(templates, statistic).mean(0)
+        shares = torch.stack([log_ratio, -log_ratio]).sigmoid()
+        mean = torch.exp(log_mean + self.tilt[0] + self.tilt[1] * (shares[0] - 0.5))
+        foreground, background = (2 * shares * mean).cpu().numpy() * jacobian
+        return self.counts[0] * foreground, self.counts[1] * background
 
-    def _balancing_tilt(self) -> tuple[float, float]:
-        """(a, b) such that p(template) · exp(a + b · lean) gives both classes their full counts."""
-        space = self.domain.space
-        sobol = torch.quasirandom.SobolEngine(int((space.high > space.low).sum()), True, seed=0)
-        uniform = self._chunks(sobol.draw(4 * _CHUNK, dtype=torch.float64).numpy())
-        points = torch.cat([self.networks.template.sample(part) for part in uniform])
-        lean, slope = self._lean(space.from_unit_box(points.cpu().numpy())), 0.0
+    def _box(self, templates: Array, statistic: Array) -> tuple[Array, Array]:
+        """Points in the unit box of template and quantile, and the Jacobian of that map."""
+        box, log_jacobian = self.coverage.space.unit_box(templates)
+        quantile = self.ranking.quantiles[self.ranking.place(statistic)]
+        jacobian = np.exp(log_jacobian) * self.ranking.density(statistic)
+        return np.column_stack([box, quantile]), jacobian
+
+    def _balancing_tilt(self, density: BoxFlow) -> tuple[float, float]:
+        sobol = torch.quasirandom.SobolEngine(density.dimensions, True, seed=0)
+        uniform = chunks(sobol.draw(_BALANCING_DRAWS, dtype=torch.float64).numpy(), self.odds.grid)
+        points = torch.cat([density.sample(part) for part in uniform]).cpu().numpy()
+        knots = np.searchsorted(self.ranking.quantiles[:-1], points[:, -1])
+        templates = self.coverage.space.from_unit_box(points[:, :-1])
+        lean = self._log_ratio(templates, self.ranking.knots[knots]).mean(0).sigmoid() - 0.5
+        slope = 0.0
         for _ in range(5):
             weight = (slope * lean).softmax(0)
-            # Damped Newton steps: where the classes share their templates, no tilt would help.
+            # Damped Newton steps: where the classes are alike, no tilt would help.
             slope -= float(weight @ lean / (weight @ lean**2 + 1e-3))
         return -float((slope * lean).exp().mean().log()), slope
 
-    def _chunks(self, values: Array) -> tuple[Tensor, ...]:
-        return torch.tensor(values).to(self.networks.statistic.centre).split(_CHUNK)
+    def _log_ratio(self, templates: Array, statistic: Array) -> Tensor:
+        """ln of the foreground's density over the background's, as (members, rows)."""
+        features, grid = self.coverage.space.features(templates), self.odds.grid
+        if self.bank is not None:
+            features = np.column_stack([features, self.bank.activity(features)])
+        end = self.ranking.excess(np.array([self.loudest])).item()
+        parts = zip(
+            chunks(features, grid), chunks(self.ranking.excess(statistic), grid), strict=True
+        )
+        return torch.cat([continued(self.odds.log_ratio, *part, end) for part in parts], dim=-1)
 
-    def _log_rates(self, templates: Array, excess: Array) -> Tensor:
-        """ln of each class's rate density over p(template), as (class, members, rows)."""
-        flows, parts = self.networks.statistic, []
-        features = self._chunks(self.domain.space.features(templates))
-        for inputs, excesses in zip(features, self._chunks(excess), strict=True):
-            odds = flows.log_odds(inputs)
-            shares = nn.functional.logsigmoid(torch.stack([odds, -odds])) + math.log(2)
-            counts = odds.new_tensor(self.counts).log()[:, None, None]
-            parts.append(counts + shares + self._log_laws(inputs, excesses))
-        return torch.cat(parts, dim=-1)
+    def _p_astro(self, templates: Array, statistic: Array) -> tuple[Array, Array]:
+        log_counts = math.log(self.counts[0] / self.counts[1])
+        return mean_and_error(self._log_ratio(templates, statistic) + log_counts)
 
-    def _log_laws(self, features: Tensor, excess: Tensor) -> Tensor:
-        """Past the loudest background no trigger informs its law, so the odds are made to rise.
-
-        They keep the logarithmic slope that they have there, but at least e-fold over each further
-        stretch as long as the background's whole range.
-        """
-        flows, end = self.networks.statistic, self.loudest - self.domain.threshold
-        laws, beyond = flows.log_prob(features, excess), excess > end
-        if beyond.any():
-            step = 1e-3 * end
-            at_end, before = (
-                torch.sub(*flows.log_prob(features[beyond], excess.new_tensor(where)))
-                for where in (end, end - step)
-            )
-            slope = ((at_end - before) / step).clamp(min=1 / end)
-            laws[1, :, beyond] = laws[0, :, beyond] - at_end - slope * (excess[beyond] - end)
-        return laws
-
-    def _p_astro(self, templates: Array, excess: Array) -> tuple[Array, Array]:
-        log_odds = torch.sub(*self._log_rates(templates, excess.clip(max=1e30)))
-        p_astro, error = log_odds.mean(0).sigmoid(), log_odds.sigmoid().std(0)
-        # A few members measure their spread only roughly: Student's t keeps two errors at 95%.
-        widening = stdtrit(self.settings.members - 1, ndtr(2)) / 2
-        return p_astro.cpu().numpy(), np.minimum(widening * error.cpu().numpy(), 0.5)
-
-    def _marginal_fits(self, campaign: Campaign) -> dict[str, Array]:
-        """The rate densities in ρ̃² alone, averaged over a draw of each class's templates."""
-        edges, rng = self.densities["edges"], np.random.default_rng(0)
-        fits = {"statistic": edges}
-        for label, name in enumerate(("foreground", "background")):
-            rows = getattr(campaign, name)
-            draw = rng.choice(rows.templates, 400, p=rows.weight / rows.weight.sum())
-            (features,) = self._chunks(self.domain.space.features(draw))
-            laws = [
-                self._log_laws(features, features.new_full((len(draw),), excess))[label]
-                for excess in edges - self.domain.threshold
-            ]
-            mean = torch.stack(laws).exp().mean((1, 2))
-            fits[f"{name}_fit"] = self.counts[label] * mean.cpu().numpy()
-        return fits
+    def _fitted_histograms(self, campaign: Campaign) -> dict[str, Array]:
+        """The triggers of each bin, pooled and then divided between the classes by the model."""
+        edges = self.densities["edges"]
+        fits = np.zeros((2, len(edges) - 1))
+        within = (np.arange(_ROWS_PER_BIN) + 0.5) / _ROWS_PER_BIN
+        for rows, count in zip(campaign.classes, self.counts, strict=True):
+            below = 1 - rows.share_from(edges)
+            shares = np.diff(below)
+            drawn = rows[rows.quantiles((below[:-1, None] + shares[:, None] * within).ravel())]
+            p_astro = self._p_astro(drawn.templates, drawn.statistic)[0].reshape(len(shares), -1)
+            fits += count * shares / np.diff(edges) * np.mean([p_astro, 1 - p_astro], axis=-1)
+        return {"foreground_fit": fits[0], "background_fit": fits[1]}
 
     def save(self, path: str | Path) -> None:
-        groups = {"space": vars(self.domain.space), "densities": self.densities}
-        tensors = {
-            f"{group}/{name}": torch.tensor(values)
-            for group, members in groups.items()
-            for name, values in members.items()
-        }
+        """Write the model, with its reference population, as a safetensors file."""
+        facts = dict(vars(self.coverage))
+        tensors = flatten(
+            # They were trained in single precision, so this loses nothing.
+            odds={name: values.float() for name, values in self.odds.state_dict().items()},
+            density={} if self.density is None else self.density.state_dict(),
+            space=vars(facts.pop("space")),
+            ranking=vars(self.ranking),
+            reach=vars(self.reach),
+            bank={} if self.bank is None else vars(self.bank),
+            densities=self.densities,
+        )
         description = {
+            "format": FORMAT,
+            **facts,
             "settings": self.settings.model_dump(),
-            "columns": self.domain.columns,
-            "threshold": self.domain.threshold,
-            "slack": self.domain.slack,
             "counts": self.counts,
             "loudest": self.loudest,
             "reference": None if self.reference is None else self.reference.to_json(),
             "fingerprint": self.fingerprint,
             "tilt": self.tilt,
         }
-        save_tensors(Path(path), "pastro", self.networks.state_dict() | tensors, description)
+        save_tensors(Path(path), "pastro", tensors, description)
 
     @classmethod
-    def load(cls, path: str | Path, device: Device = None) -> "FlowModel":
+    def load(cls, path: str | Path, device: Device = None) -> "FlowModel | FirstFormatModel":
+        """Read a model that any release saved, onto `device` (by default CUDA, if present)."""
         tensors, about = load_tensors(Path(path), "pastro")
+        device = resolve_device(device)
+        if about.get("format", 1) > FORMAT:
+            raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
         try:
-            names = [field.name for field in fields(TemplateSpace)]
-            space = TemplateSpace(*(tensors.pop(f"space/{name}").numpy() for name in names))
-            densities = {
-                name.removeprefix("densities/"): tensors.pop(name).numpy()
-                for name in list(tensors)
-                if name.startswith("densities/")
-            }
-            settings = FlowSettings.parse(about["settings"], str(path))
-            networks = _Networks(space, settings).double().requires_grad_(False).eval()
-            networks.load_state_dict(tensors)
-        except (KeyError, RuntimeError) as error:
+            if "format" not in about:
+                return FirstFormatModel(tensors, about, str(path), device)
+            return cls._restore(tensors, about, str(path), device)
+        except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is not a complete p_astro model: {error}") from None
-        reference = about["reference"]
+
+    @classmethod
+    def _restore(
+        cls, tensors: dict[str, Tensor], about: dict[str, Any], source: str, device: torch.device
+    ) -> "FlowModel":
+        def filled(network: Any, name: str) -> Any:
+            weights = {key: torch.tensor(value) for key, value in group(tensors, name).items()}
+            network.double().requires_grad_(False).eval().load_state_dict(weights)
+            return network.to(device)
+
+        settings, coverage = (
+            FlowSettings.parse(about["settings"], source),
+            read_coverage(tensors, about),
+        )
+        inputs, varying = len(tensors["odds/step_edges"]), coverage.space.high > coverage.space.low
+        bank, has_density = group(tensors, "bank"), bool(group(tensors, "density"))
         return cls(
-            networks.to(resolve_device(device)),
+            filled(OddsFlows(inputs, settings.members, settings.width), "odds"),
             settings,
-            Domain(tuple(about["columns"]), space, about["threshold"], about["slack"]),
+            coverage,
+            Ranking(**group(tensors, "ranking")),
+            BackgroundReach(**group(tensors, "reach")),
+            Bank(**bank) if bank else None,
             tuple(about["counts"]),
             about["loudest"],
-            None if reference is None else Reference.from_json(reference, str(path)),
-            densities,
+            read_reference(about, source),
+            group(tensors, "densities"),
             about["fingerprint"],
+            filled(BoxFlow(int(varying.sum()) + 1), "density") if has_density else None,
             tuple(about["tilt"]),
         )

@@ -1,7 +1,6 @@
 """The [triggers] table of a configuration: from a search's files to the events' p_astro."""
 
 import logging
-import shutil
 from dataclasses import dataclass, replace
 from functools import reduce
 from importlib.metadata import version
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pandas as pd
-from pydantic import BeforeValidator, PositiveFloat, model_validator
+from pydantic import BeforeValidator, FiniteFloat, PositiveFloat, model_validator
 
 from flowpop.cosmology import Array
 from flowpop.data.tables import numeric_column, require_columns
@@ -23,15 +22,16 @@ from flowpop.data.triggers import (
 )
 from flowpop.devices import Device, is_first_rank, resolve_device
 from flowpop.errors import InputError
-from flowpop.files import cache_folder, fingerprint
+from flowpop.files import cache_folder, fingerprint, remove
 from flowpop.pastro.campaign import Campaign
-from flowpop.pastro.estimator import Estimator
+from flowpop.pastro.estimator import RESULT_COLUMNS, Estimator
 from flowpop.pastro.settings import FlowSettings
 from flowpop.population.reference import Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import RelativePath, Section, read_toml
 
 if TYPE_CHECKING:
+    from flowpop.pastro.first_format import FirstFormatModel
     from flowpop.pastro.model import FlowModel
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,13 @@ _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tup
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    """The events' p_astro, the population that they assume, and the densities to plot."""
+    """The events' p_astro, the population that they assume, and the densities to plot.
+
+    Attributes:
+        table: `name`, `p_astro`, `p_astro_error`, `outside_training` and `past_background`.
+        reference: The population, if it is known.
+        densities: `Estimator.densities`, and the events' statistics as `candidates`.
+    """
 
     table: pd.DataFrame
     reference: Reference | None
@@ -63,6 +69,7 @@ class ForegroundSet(Section):
         return {"file": values} if isinstance(values, str | Path) else values
 
     def read(self) -> Triggers:
+        """The file's triggers, with their weights."""
         terms = self.model_dump(exclude={"file"}, exclude_none=True)
         if not terms:
             return read_triggers(self.file)
@@ -81,7 +88,21 @@ class ForegroundSet(Section):
 
 
 class TriggersSection(Section):
-    """`reference` lists TOML files whose populations, summed, are the one behind the foreground."""
+    """Where a search's triggers are, and how p_astro is computed from them.
+
+    Attributes:
+        foreground: Files of injection triggers.
+        background: The file of time-slide triggers.
+        timeslides: Their number, for a background without weights.
+        candidates: A file with each event's statistic and template. By default, the event table.
+        reference: TOML files whose populations, summed, are the one behind the foreground.
+        templates: The template columns. By default, those that the triggers share.
+        least_statistic: The lowest statistic to fit. By default it is found from the triggers.
+        method: "flow" or "kde".
+        checkpoint: A saved flow model.
+        noise_curve: A noise curve, with which the KDE picks neighbours by waveform match.
+        flow: The size and training of the flows.
+    """
 
     foreground: Annotated[tuple[ForegroundSet, ...], _OneOrMore] = ()
     background: RelativePath | None = None
@@ -89,6 +110,7 @@ class TriggersSection(Section):
     candidates: RelativePath | None = None
     reference: Annotated[tuple[RelativePath, ...], _OneOrMore] = ()
     templates: Annotated[tuple[str, ...], _OneOrMore] = ()
+    least_statistic: FiniteFloat | None = None
     method: Literal["flow", "kde"] = "flow"
     checkpoint: RelativePath | None = None
     noise_curve: RelativePath | None = None
@@ -102,6 +124,8 @@ class TriggersSection(Section):
             raise ValueError("give both foreground and background triggers, or a trained model.")
         if self.method == "kde" and self.checkpoint:
             raise ValueError("a trained model is a flow, so it does not go with method 'kde'.")
+        if self.checkpoint and self.least_statistic is not None:
+            raise ValueError("a trained model has its threshold already: remove least_statistic.")
         if self.method == "flow" and self.noise_curve:
             raise ValueError("only method 'kde' uses a noise curve.")
         return self
@@ -126,7 +150,7 @@ class TriggersSection(Section):
         model = self.estimator(table, source, seed=seed, device=device, progress=progress)
         values = model.predict(table, source).reset_index(drop=True)
         return Assessment(
-            values[["name", "p_astro", "p_astro_error", "outside_training"]],
+            values[["name", *RESULT_COLUMNS]],
             model.reference,
             model.densities | {"candidates": numeric_column(table, "statistic", source)},
         )
@@ -138,40 +162,53 @@ class TriggersSection(Section):
         *,
         seed: int = 0,
         device: Device = None,
+        rates: bool = False,
         progress: Progress = silent,
     ) -> Estimator:
-        """Load or train the model. Faults in `candidates` are reported before any training."""
+        """Load or train the model, and log what it was fitted to.
+
+        Faults in `candidates`, whose file is `source`, are reported before any training. With
+        `rates`, a flow that is trained here can give `rate_densities` too.
+        """
         device, stated = resolve_device(device), self._stated_reference()
-        if self.background is None:
-            model = self._load(device)
-            model.reference = self._agreed(stated, model.reference)
+        if self.checkpoint:
+            model = self._load(self.checkpoint, stated, device)
+            logger.info(model.coverage.describe())
             return model
+        campaign = self._campaign(stated, self.least_statistic)
+        logger.info(campaign.coverage.describe())
+        if candidates is not None:
+            campaign.coverage.read(candidates, source)
+        if self.method == "kde":
+            from flowpop.pastro.kde import KdeModel
+
+            return KdeModel(campaign, self.noise_curve, progress)
+        return _cached_flow(campaign, self.flow, seed, device, rates, progress)
+
+    def _campaign(self, stated: Reference | None, least_statistic: float | None) -> Campaign:
+        assert self.background is not None
         weight = None if self.timeslides is None else timeslide_weight(self.timeslides)
         campaign = Campaign.of(
             [part.read() for part in self.foreground],
             read_triggers(self.background, weight=weight),
             [name.lower() for name in self.templates],
+            least_statistic,
         )
-        campaign = replace(campaign, reference=self._agreed(stated, campaign.reference))
-        if candidates is not None:
-            campaign.domain.read(candidates, source)
-        if self.method == "kde":
-            from flowpop.pastro.kde import KdeModel
+        return replace(campaign, reference=self._agreed(stated, campaign.reference))
 
-            return KdeModel(campaign, self.noise_curve, progress)
-        if self.checkpoint is None:
-            return _cached_flow(campaign, self.flow, seed, device, progress)
-        model = self._load(device)
-        if model.fingerprint != campaign.fingerprint():
-            raise InputError(f"{self.checkpoint} was trained on other triggers than those given.")
-        model.reference = self._agreed(campaign.reference, model.reference)
-        return model
-
-    def _load(self, device: Device) -> "FlowModel":
+    def _load(
+        self, path: Path, stated: Reference | None, device: Device
+    ) -> "FlowModel | FirstFormatModel":
         from flowpop.pastro.model import FlowModel
 
-        assert self.checkpoint is not None
-        return FlowModel.load(self.checkpoint, device)
+        model = FlowModel.load(path, device)
+        if self.background:
+            campaign = self._campaign(stated, model.coverage.threshold)
+            if model.fingerprint != campaign.fingerprint():
+                raise InputError(f"{path} was trained on other triggers than those given.")
+            stated = campaign.reference
+        model.reference = self._agreed(stated, model.reference)
+        return model
 
     def _stated_reference(self) -> Reference | None:
         specs = {path: read_toml(path) for path in self.reference}
@@ -198,23 +235,38 @@ def _look_up(names: pd.Series, path: Path) -> pd.DataFrame:
 
 
 def _cached_flow(
-    campaign: Campaign, settings: FlowSettings, seed: int, device: Device, progress: Progress
+    campaign: Campaign,
+    settings: FlowSettings,
+    seed: int,
+    device: Device,
+    rates: bool,
+    progress: Progress,
 ) -> "FlowModel":
-    from flowpop.pastro.model import FlowModel
+    """The flows for these triggers, from the cache or else trained and put there."""
+    from flowpop.pastro.model import FORMAT, FlowModel
 
-    key = fingerprint(campaign.fingerprint(), settings.model_dump(), seed, version("flowpop"))[:24]
-    path = cache_folder() / "pastro" / f"{key}.safetensors"
-    if path.exists():
-        logger.info("Using the p_astro model trained earlier on these triggers: %s", path)
-        model = FlowModel.load(path, device)
-        model.reference = campaign.reference
-        return model
-    state = path.with_suffix(".training")
-    model = FlowModel.train(
-        campaign, settings, seed=seed, device=device, state_folder=state, progress=progress
+    key = fingerprint(
+        campaign.fingerprint(), settings.model_dump(), seed, version("flowpop"), FORMAT
     )
+    path = cache_folder() / "pastro" / f"{key[:24]}.safetensors"
+    state, model = path.with_suffix(".training"), None
+    if path.exists():
+        try:
+            model = FlowModel.load(path, device)
+            logger.info("Using the p_astro model trained earlier on these triggers: %s", path)
+        except InputError:
+            logger.info("The cached p_astro model %s is damaged, so it is trained again.", path)
+    options: dict[str, Any] = {"seed": seed, "state_folder": state, "progress": progress}
+    if isinstance(model, FlowModel):
+        # Files that differ only in the rows that are left out share a model.
+        model.reference, model.coverage = campaign.reference, campaign.coverage
+        if model.density is not None or not rates:
+            return model
+        model.train_rates(campaign, **options)
+    else:
+        model = FlowModel.train(campaign, settings, device=device, rates=rates, **options)
     if is_first_rank():
         model.save(path)
-        shutil.rmtree(state, ignore_errors=True)
+        remove(state)
         logger.info("The p_astro model is kept for reuse in %s", path)
     return model

@@ -18,6 +18,8 @@ from flowpop.errors import InputError
 logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 12
+"""The most columns that a template may have."""
+
 _USUAL = ("chirp_mass", "mass_ratio", "chi_eff")
 # Words that mark a column as bookkeeping or as a measure of loudness.
 _NOT_TEMPLATE = re.compile(
@@ -28,6 +30,9 @@ _NOT_TEMPLATE = re.compile(
 _EARLIEST_GPS = 6e8
 _MAX_CORRELATION = 0.9
 _ANCHORS = 20_000
+# A stray value lies this many times further out than all but this share of a column's values.
+_STRAY_FACTOR = 5
+_STRAY_SHARE = 1e-3
 
 
 def template_columns(sets: Sequence[Triggers]) -> tuple[str, ...]:
@@ -82,7 +87,8 @@ class TemplateSpace:
     """Smooth coordinates for templates, and a test for those unlike any trigger's.
 
     `logarithmic` columns are taken in logs. In those terms, `low` and `high` bound the triggers,
-    and `mean` and `scale` standardise them. `anchors` are standardised templates of triggers.
+    and `mean` and `scale` standardise them. `anchors` are standardised templates of triggers,
+    and a template further than `reach` from all of them lies in a gap.
     """
 
     logarithmic: NDArray[np.bool_]
@@ -95,7 +101,8 @@ class TemplateSpace:
 
     @classmethod
     def covering(cls, *classes: Array) -> "TemplateSpace":
-        templates = np.concatenate(classes)
+        """The space of these arrays of templates, each (rows, columns)."""
+        templates = _without_strays(np.concatenate(classes))
         positive = templates.min(0) > 0
         logs = np.log(np.where(positive, templates, 1))
         logarithmic = positive & (_skewness(logs) < _skewness(templates))
@@ -128,6 +135,7 @@ class TemplateSpace:
         return points.clip(0, 1), np.where(inside, log_jacobian, -np.inf)
 
     def from_unit_box(self, points: Array) -> Array:
+        """The templates at these points of the unit box."""
         values, varies = np.tile(self.low, (len(points), 1)), self.high > self.low
         values[:, varies] += points * (self.high - self.low)[varies]
         return np.exp(values, out=values, where=self.logarithmic)
@@ -137,6 +145,21 @@ class TemplateSpace:
         values, margin = self._values(templates), 1e-3 * (self.high - self.low) + 1e-6
         beyond = ((values < self.low - margin) | (values > self.high + margin)).any(1)
         return beyond | (KDTree(self.anchors).query(self.features(templates))[0] > self.reach)
+
+
+def _without_strays(templates: Array) -> Array:
+    """Move to the edge of each column the few values that would spoil its scale."""
+    low, high = np.quantile(templates, [_STRAY_SHARE, 1 - _STRAY_SHARE], axis=0)
+    # A positive column may span decades, and a stray zero must not keep it from being a logarithm.
+    floor = np.where(low > 0, low / _STRAY_FACTOR, low - _STRAY_FACTOR * (high - low))
+    sound = (templates >= floor) & (templates <= high + _STRAY_FACTOR * (high - low)) | (
+        high == low
+    )
+    lowest, highest = (
+        np.where(sound, templates, high).min(0),
+        np.where(sound, templates, low).max(0),
+    )
+    return templates.clip(lowest, highest)
 
 
 def _skewness(values: Array) -> Array:

@@ -6,65 +6,40 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import logsigmoid
 
+from flowpop.cosmology import Array
 from flowpop.learning.fit import Schedule, fit
-from flowpop.pastro.campaign import Campaign, Domain, Rows
-from flowpop.pastro.flows import StatisticFlows, TemplateFlow
+from flowpop.pastro.campaign import Campaign
+from flowpop.pastro.flows import BoxFlow
+from flowpop.pastro.inputs import TrainingSet
+from flowpop.pastro.odds import OddsFlows
 from flowpop.pastro.settings import FlowSettings
 from flowpop.progress import Progress
 
-# Gaussian priors on the weights, whose pull fades as the triggers grow in number. The members'
-# differ by this factor either way, so their spread includes the doubt about how much to smooth.
+# The strengths of the priors, whose pull fades as the triggers grow in number: Gaussian for the
+# network's weights, and Laplace, which allows a few large values, for the steps and the curves.
+_NETWORK_PRIOR = 1.0
+_STEP_PRIOR = 6.0
+_CURVE_PRIORS = (4.0, 20.0)
+# The templates of a discrete bank are few, so a network would learn them by heart.
+_BANK_FACTOR = 3.0
+# With fewer triggers than this the network's prior grows stronger, and with more the batch grows.
+_USUAL_ROWS = 100_000
+# The members' priors differ by this factor either way, so their spread includes that doubt.
 _PRIOR_RANGE = 4.0
-_ODDS_PRECISION = 1.5
-_LAW_PRECISION = 3.0
 _LEARNING_RATE = 4e-2
-_VALIDATION_ROWS = 8192
-
-
-class _Halves:
-    """Deals each trigger to half of the members, and holds it out from the others.
-
-    A fit to half of the data strays from the fit to all of it as far as that strays from the truth,
-    so the members' spread is the statistical error, and their mean wastes no trigger.
-    """
-
-    def __init__(
-        self, rows: Rows, domain: Domain, members: int, seed: list[int], device: torch.device
-    ) -> None:
-        rng = np.random.default_rng(seed)
-        dealt = rng.permuted(np.tile(np.arange(members)[:, None] % 2 == 0, len(rows)), axis=0)
-        # The rare loud rows are drawn more often and count for less, which steadies the tails.
-        survival = np.cumsum(rows.weight[::-1])[::-1] / rows.weight.sum()
-        boost = (survival + 1e-3) ** -0.3
-        chance = rows.weight * boost
-        self.features, self.excess, self.weight = (
-            torch.as_tensor(values, dtype=torch.float32, device=device)
-            for values in (
-                domain.space.features(rows.templates),
-                np.minimum(rows.statistic - domain.threshold, 1e20),
-                chance.sum() / rows.weight.sum() / boost,
-            )
-        )
-        self.dealt = torch.as_tensor(dealt, device=device)
-        self.cumulative = torch.as_tensor(np.cumsum(chance * dealt, axis=1), device=device)
-        everyone = torch.as_tensor(np.cumsum(chance), device=device)
-        generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
-        self.checks = _stratified(everyone, _VALIDATION_ROWS, generator)
-
-    def draw(self, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Features, excesses and weights that average to 1, from each member's own half."""
-        rows = _stratified(self.cumulative, size, generator)
-        return self.features[rows], self.excess[rows], self.weight[rows]
-
-    def held_out_misfit(self, flows: StatisticFlows, label: int, offset: float) -> float:
-        """The loss of each trigger under the joint prediction of the members that never saw it."""
-        features, unseen = self.features[self.checks], ~self.dealt[:, self.checks]
-        odds = (flows.log_odds(features) * unseen).sum(0) / unseen.sum(0) + offset
-        laws = flows.log_prob(features, self.excess[self.checks])[label]
-        misfit = softplus(odds if label else -odds) - laws.where(unseen, -math.inf).logsumexp(0)
-        return float((self.weight[self.checks] * misfit).mean())
+# Each class is allowed this many stray rows, and this share of the pairs may be misjudged as
+# exchangeable, so that no one row or pair can bend the fit.
+_STRAY_ROWS = 0.3
+_STRAY_PAIRS = 1e-3
+# At 1, the pairs would count as much as the full likelihood of the statistic if it depended only
+# weakly on the template. It depends strongly, and then a pair tells less.
+_PAIR_WEIGHT = 1.4
+# Keeps the rows whose class is obvious in the batches, since the pairs need them.
+_LEAST_DOUBT = 0.12
+_SAVES = 5
+_RATE_BATCH = 768
 
 
 def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Tensor:
@@ -76,92 +51,139 @@ def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Te
     return torch.searchsorted(cumulative, lots * cumulative[..., -1:])
 
 
-def fit_statistic_flows(
-    flows: StatisticFlows,
-    campaign: Campaign,
+def _halves(rows: int, members: int, seed: int) -> np.ndarray:
+    """Deal the rows at random between the two members of each pair: (members, rows) of booleans.
+
+    A fit to half of the data strays from the fit to all of it as far as that strays from the truth,
+    so the members' spread is the statistical error, and their mean wastes no trigger.
+    """
+    first = np.random.default_rng(seed).integers(2, size=(members // 2, rows), dtype=bool)
+    return np.stack([first, ~first], axis=1).reshape(members, rows)
+
+
+def _misfit(flows: OddsFlows, rows: Tensor, offset: float) -> Tensor:
+    """The mean −ln likelihood of a batch, in a form that no cut on the statistic can change.
+
+    Its first part is the chance of each row's class, given its template and statistic. Its second
+    is the chance that a pair of rows has its two statistics this way round rather than exchanged,
+    which lets loud signals show where in the bank the quiet ones lie. A pair counts only if both
+    statistics would have passed the cuts of both templates.
+    """
+    position, cut, sign, log_stray, weight = rows[..., :5].unbind(-1)
+    # A row's partner is the one at the mirrored place in the batch.
+    positions = torch.stack([position, position.flip(-1)])
+    signal, noise = flows(rows[..., 5:], positions)
+    signal = signal + offset
+    classes = torch.logaddexp(logsigmoid(sign * (signal[0] - noise[0])), log_stray)
+    own, exchanged = torch.logaddexp(signal, noise)
+    gain = own - exchanged
+    pairs = torch.log(torch.sigmoid(gain + gain.flip(-1)) + _STRAY_PAIRS)
+    exchangeable = positions.amin(0) > torch.maximum(cut, cut.flip(-1))
+    return -(weight * (classes + _PAIR_WEIGHT * exchangeable * weight.flip(-1) * pairs)).mean()
+
+
+def _penalty(flows: OddsFlows, network_prior: float) -> Tensor:
+    """−ln prior of each member."""
+
+    def size(values: Tensor) -> Tensor:
+        """The sum of absolute values along the last axis, rounded off near zero."""
+        return (values.square() + 0.01).sqrt().sum(-1)
+
+    squares = sum(layer.square().sum((1, 2)) for layer in flows.network.layers)
+    slope, added = size(flows.curves).unbind(1)
+    return (
+        network_prior * squares
+        + _STEP_PRIOR * size(flows.columns.heights).sum(1)
+        + _CURVE_PRIORS[0] * slope
+        + _CURVE_PRIORS[1] * added
+    )
+
+
+def fit_odds(
+    flows: OddsFlows,
+    triggers: TrainingSet,
     settings: FlowSettings,
+    *,
     seed: int,
+    key: str,
     state_file: Path | None,
     progress: Progress,
 ) -> None:
-    device, classes = flows.centre.device, (campaign.foreground, campaign.background)
-    halves = [
-        _Halves(rows, campaign.domain, flows.members, [seed, label], device)
-        for label, rows in enumerate(classes)
+    """Train `flows` in place, on their own device.
+
+    A killed training continues from `state_file` if the triggers' fingerprint, `key`, is the same.
+    """
+    device, is_signal, total = flows.grid.device, triggers.is_signal, float(triggers.count.sum())
+    signals = triggers.count[is_signal].sum()
+    # Rows among the other class teach the most, so they are drawn more often and count for less.
+    boost = (np.where(is_signal, 1 - triggers.loudness, triggers.loudness) + _LEAST_DOUBT) ** 0.5
+    chance = triggers.count * boost
+    dealt = _halves(len(chance), flows.members, seed)
+    cumulative = torch.as_tensor(np.cumsum(chance * dealt, axis=1), device=device)
+    columns = [
+        triggers.position,
+        triggers.cut,
+        np.where(is_signal, 1, -1),
+        np.log(_STRAY_ROWS / np.where(is_signal, total - signals, signals)),
+        chance.sum() / total / boost,
+        triggers.features,
     ]
-    excesses = [rows.statistic - campaign.domain.threshold for rows in classes]
-    flows.set_scales(
-        campaign.domain.space.features(np.concatenate([rows.templates for rows in classes])),
-        [float(np.median(excess[excess > 0])) for excess in excesses],
-    )
-    # Each class counts for as many triggers as it has; the model restores their true counts.
-    sizes = [rows.effective_size for rows in classes]
-    offset = math.log(sizes[0] / sizes[1])
-    counts = torch.tensor(sizes, device=device)[:, None, None]
-    sign = torch.tensor([-1.0, 1.0], device=device)[:, None, None]
+    rows = torch.as_tensor(np.column_stack(columns), dtype=torch.float32, device=device)
     strength = torch.logspace(-1, 1, flows.members, _PRIOR_RANGE, device=device)
-    batch = round(settings.batch * max(1, sum(sizes) / 100_000) ** 0.5)
+    batch = round(2 * settings.batch * max(1, total / _USUAL_ROWS) ** 0.5)
+    network_prior = _NETWORK_PRIOR * max(1, _USUAL_ROWS / total) ** 0.25
+    network_prior *= 1 if triggers.bank is None else _BANK_FACTOR
 
     def loss(generator: torch.Generator) -> Tensor:
-        """−ln P(class, ρ̃² | template) − ln prior, per trigger and member."""
-        draws = [half.draw(batch, generator) for half in halves]
-        features, excess, weight = (torch.stack(pair) for pair in zip(*draws, strict=True))
-        odds = flows.log_odds(torch.cat(features.unbind(), dim=1)).unflatten(1, (2, -1))
-        misfit = softplus(sign * (odds.movedim(1, 0) + offset)) - flows.log_prob(features, excess)
-        odds_size, law_size = (
-            sum(w.square().sum((1, 2)).view(-1, flows.members).sum(0) for w in network.layers)
-            for network in (flows.odds, flows.laws)
-        )
-        prior = (strength * (_ODDS_PRECISION * odds_size + _LAW_PRECISION * law_size)).mean()
-        return ((counts * weight * misfit).sum(0).mean() + prior) / sum(sizes)
-
-    def validation_loss() -> float:
-        misfits = [half.held_out_misfit(flows, label, offset) for label, half in enumerate(halves)]
-        return float(np.average(misfits, weights=sizes))
+        # The shuffle makes the pairs random.
+        order = torch.randperm(batch, generator=generator, device=device)
+        drawn = rows[_stratified(cumulative, batch, generator)[:, order]]
+        prior = strength * _penalty(flows, network_prior)
+        return _misfit(flows, drawn, triggers.offset) + prior.mean() / total
 
     fit(
         flows,
         loss,
-        Schedule(
-            settings.steps, _LEARNING_RATE, check_every=math.ceil(settings.steps / 5), patience=3
-        ),
+        Schedule(settings.steps, _LEARNING_RATE, check_every=math.ceil(settings.steps / _SAVES)),
         seed=seed,
-        validation_loss=validation_loss,
         state_file=state_file,
-        data_key=campaign.fingerprint() + settings.model_dump_json(),
+        data_key=key + settings.model_dump_json(),
         stage="Training p_astro",
         progress=progress,
     )
 
 
-def fit_template_flow(
-    flow: TemplateFlow,
+def fit_density(
+    flow: BoxFlow,
+    points: Array,
     campaign: Campaign,
     settings: FlowSettings,
+    *,
     seed: int,
     state_file: Path | None,
     progress: Progress,
 ) -> None:
-    device, classes = next(flow.parameters()).device, (campaign.foreground, campaign.background)
-    box, _ = campaign.domain.space.unit_box(np.concatenate([rows.templates for rows in classes]))
-    points = torch.as_tensor(box, dtype=torch.float32, device=device)
-    chance = np.concatenate([rows.weight / rows.weight.sum() for rows in classes])
-    held_out = np.random.default_rng(seed).random(len(chance)) < 0.1
+    """Train `flow` in place on the campaign's `points` in the unit box, foreground first.
+
+    The two classes count equally. A tenth of the points is held out, to choose the best weights.
+    """
+    device = next(flow.parameters()).device
+    box = torch.as_tensor(points, dtype=torch.float32, device=device)
+    chance = np.concatenate([rows.weight / rows.weight.sum() for rows in campaign.classes])
+    held_out = np.arange(len(chance)) % 10 == 0
     training, validation = (
         torch.as_tensor(np.cumsum(chance * mask), device=device) for mask in (~held_out, held_out)
     )
-    checks = points[
-        _stratified(validation, _VALIDATION_ROWS, torch.Generator(device).manual_seed(seed))
-    ]
-    steps = math.ceil(settings.steps / 3)
+    checks = box[_stratified(validation, 4096, torch.Generator(device).manual_seed(seed))]
+    steps = math.ceil(settings.steps / 2)
     fit(
         flow,
-        lambda generator: -flow(points[_stratified(training, 768, generator)]).mean(),
+        lambda generator: -flow(box[_stratified(training, _RATE_BATCH, generator)]).mean(),
         Schedule(steps, _LEARNING_RATE / 2, check_every=math.ceil(steps / 4), patience=2),
         seed=seed,
         validation_loss=lambda: -float(flow(checks).mean()),
         state_file=state_file,
         data_key=campaign.fingerprint(),
-        stage="Training the template density",
+        stage="Training the rate densities",
         progress=progress,
     )

@@ -163,12 +163,12 @@ SEARCHES = {"edges": edges, "bank": bank, "turnover": turnover}
 
 def integrals(model, points=2**16):
     """A model's two rate densities, integrated over template and ρ̃² by quasi-Monte Carlo."""
-    space, threshold = model.domain.space, model.domain.threshold
+    space, threshold = model.coverage.space, model.coverage.threshold
     u = stats.qmc.Sobol(len(space.low) + 1, seed=0).random(points)
     values = space.low + u[:, 1:] * (space.high - space.low)
     templates = np.where(space.logarithmic, np.exp(values), values)
     volume = np.prod((space.high - space.low) * np.where(space.logarithmic, templates, 1), axis=1)
     volume *= 0.1 * threshold / (1 - u[:, 0]) ** 2
-    table = pd.DataFrame(templates, columns=model.domain.columns)
+    table = pd.DataFrame(templates, columns=model.coverage.columns)
     table["statistic"] = threshold * (1 + 0.1 * u[:, 0] / (1 - u[:, 0]))
     return np.array([(rate * volume).mean() for rate in model.rate_densities(table)])

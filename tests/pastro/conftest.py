@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 from pastro.closed_form_campaigns import edges
 
@@ -18,3 +19,21 @@ def campaign(search):
 @pytest.fixture(scope="session")
 def small_tables(search):
     return search.triggers(size=0.03)
+
+
+@pytest.fixture(scope="session")
+def shared_tables(shared):
+    """The shared foreground, background and candidates, the last with their `truth`."""
+    names = "foreground", "background", "candidates", "truth"
+    *tables, candidates, truth = (pd.read_csv(shared / f"data/triggers/{n}.csv") for n in names)
+    return *tables, candidates.assign(truth=truth["p_astro"])
+
+
+@pytest.fixture(scope="session")
+def mock_tables(search):
+    """The same for a third of `search`, given the columns and cut that the defects expect."""
+    candidates, truth = search.candidates(1500)
+    return tuple(
+        table.assign(statistic=table["statistic"] + 24).rename(columns={"mass_1": "chirp_mass"})
+        for table in (*search.triggers(size=1 / 3), candidates.assign(truth=truth))
+    )

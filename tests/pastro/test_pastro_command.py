@@ -2,6 +2,7 @@ import logging
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -116,6 +117,60 @@ def test_section_keeps_the_events_order_and_reuses_its_model(folder, caplog, dev
     assert len(list((folder / "cache/pastro").iterdir())) == 2
     with pytest.raises(InputError, match=r"c\.csv lacks Z"):
         listed.evaluate(pd.DataFrame({"name": ["Z"]}), "events.csv")
+
+
+def test_the_fitted_range_is_printed_and_stored(small_tables):
+    for name, table in zip("fb", small_tables, strict=True):
+        pd.concat([table, table[:7].assign(statistic=-np.inf)]).to_csv(f"{name}.csv", index=False)
+    cut = f"{TRIGGERS} --least-statistic 36"
+    section = {"foreground": "f.csv", "background": "b.csv", "least_statistic": 36, "flow": TINY}
+    TriggersSection.parse(section, "a.toml").estimator().save("m.safetensors")
+    for options in (
+        f"{cut} --method kde",
+        "--model m.safetensors",
+        f"{TRIGGERS} --model m.safetensors",
+    ):
+        said = pastro(f"{options} --out p.csv --overwrite")
+        assert "2,700 triggers with statistics from 36 to" in said
+        assert "14 rows are left out (7 foreground, 7 background)" in said
+    assert "remove least_statistic" in pastro(f"{cut} --model m.safetensors --out x", 2)
+
+
+def test_a_killed_training_resumes_and_a_damaged_cache_is_rebuilt(folder, caplog, device):
+    values = {"foreground": "f.csv", "background": "b.csv", "flow": TINY}
+    section, events = TriggersSection.parse(values, "a.toml"), read_table("c.csv")
+    caplog.set_level(logging.INFO, "flowpop")
+
+    def p_astro(**options):
+        caplog.clear()
+        return section.evaluate(events, "c.csv", device=device, **options).table
+
+    def interrupted():
+        def stop(stage, done):
+            if done > 0.5:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            p_astro(progress=stop)
+
+    def truncate(pattern):
+        (path,) = (folder / "cache/pastro").glob(pattern)
+        path.write_bytes(path.read_bytes()[:-100])
+
+    interrupted()
+    resumed = p_astro()
+    assert "Resuming" in caplog.text
+    truncate("*.safetensors")
+    interrupted()
+    assert "is damaged, so it is trained again" in caplog.text
+    truncate("*.training/*.safetensors")
+    pd.testing.assert_frame_equal(p_astro(), resumed, check_exact=True)
+    assert "starts again" in caplog.text
+    # The cached model gains its rate densities when they are first wanted.
+    model = section.estimator(device=device, rates=True)
+    assert "trained earlier" in caplog.text
+    assert (model.rate_densities(events)[0] > 0).any()
+    assert len(list((folder / "cache/pastro").iterdir())) == 1
 
 
 def test_section_loads_no_training_library():

@@ -3,15 +3,14 @@ import pandas as pd
 import pytest
 import torch
 from pastro.closed_form_campaigns import bank, integrals
-from scipy import integrate
 
-from flowpop.data.triggers import Triggers, read_triggers
+from flowpop.data.triggers import Triggers
 from flowpop.errors import InputError
 from flowpop.pastro import QUICK, Campaign, FlowModel, FlowSettings, KdeModel
-from flowpop.pastro.flows import StatisticFlows
+from flowpop.pastro.odds import GRID, OddsFlows
 
 TINY = FlowSettings(members=2, steps=10, batch=32, width=4)
-MODEST = FlowSettings(steps=400, batch=256)
+MODEST = FlowSettings(steps=400, batch=384)
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +36,13 @@ def test_flow_recovers_closed_form_p_astro(model, campaign, search):
     assert_accurate(model, campaign, *search.candidates(3000))
 
 
-def test_default_flow_on_the_shared_triggers(shared, device):
-    folder = shared / "data/triggers"
-    campaign = Campaign.of(*(read_triggers(folder / f"{n}ground.csv") for n in ("fore", "back")))
-    candidates, truth = (pd.read_csv(folder / f"{n}.csv") for n in ("candidates", "truth"))
-    model = FlowModel.train(campaign, device=device)
-    assert_accurate(model, campaign, candidates, truth["p_astro"].to_numpy())
-    assert integrals(model) == pytest.approx([80, 30], rel=0.01)
+def test_default_flow_on_the_shared_triggers(shared_tables, device):
+    *tables, candidates = shared_tables
+    campaign = Campaign.of(*map(Triggers, tables))
+    model = FlowModel.train(campaign, device=device, rates=False)
+    assert_accurate(model, campaign, candidates, candidates["truth"].to_numpy())
+    with pytest.raises(InputError, match="train_rates"):
+        model.rate_densities(candidates)
 
 
 def test_densities_integrate_to_the_expected_counts(model):
@@ -58,22 +57,25 @@ def test_densities_are_the_true_ones(model, search):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_weights_give_a_normalised_law(seed, device):
-    flows = StatisticFlows(2, members=2, width=8, seed=seed).double().to(device)
-    with torch.no_grad():
-        flows.laws.layers[-1].mul_(5)
-        excess = torch.logspace(-8, 30, 20_000, dtype=torch.float64, device=device)
-        density = flows.log_prob(excess.new_ones(len(excess), 2), excess).exp() * excess
-    assert torch.trapezoid(density, excess.log()).cpu().numpy() == pytest.approx(1, abs=1e-3)
+def test_the_spline_starts_as_the_identity_and_always_rises(seed, device):
+    rng, flows = np.random.default_rng(seed), OddsFlows(2, members=2, width=8).double()
+    grid = np.r_[0, np.geomspace(1e-3, 500, GRID - 1)]
+    flows.set_scales(rng.normal(size=(100, 2)), grid, 0.03)
+    flows.requires_grad_(False).to(device)
+    assert flows._tables()[0, 0].cpu().numpy() == pytest.approx(grid, rel=0.01)
+    flows.curves.copy_(torch.tensor(rng.normal(size=flows.curves.shape)))
+    assert (flows._tables()[0].diff() > 0).all()
 
 
-def test_fitted_curves_follow_the_histograms(model):
-    curves = model.densities
-    for name, count in (("foreground", 60), ("background", 400)):
-        counted = np.cumsum(curves[f"{name}_histogram"] * np.diff(curves["edges"]))
-        fitted = integrate.cumulative_trapezoid(curves[f"{name}_fit"], curves["statistic"])
-        assert counted[-1] == pytest.approx(count, rel=0.02)
-        assert fitted == pytest.approx(counted, abs=0.02 * count)
+def test_fitted_curves_follow_the_histograms(model, campaign):
+    for curves in model.densities, KdeModel(campaign).densities:
+        for name, count in (("foreground", 60), ("background", 400)):
+            counted, fitted = (
+                np.cumsum(curves[f"{name}_{kind}"] * np.diff(curves["edges"]))
+                for kind in ("histogram", "fit")
+            )
+            assert counted[-1] == pytest.approx(count, rel=0.02)
+            assert fitted == pytest.approx(counted, abs=0.02 * count)
 
 
 def test_loud_candidates_rise_to_one_for_any_template(model):
@@ -88,7 +90,8 @@ def test_loud_candidates_rise_to_one_for_any_template(model):
     assert np.isfinite([result["p_astro_error"] for result in results]).all()
     below = model.predict(table.assign(statistic=model.loudest - 1e-6))["p_astro"]
     assert curves[1:].min() < 1
-    assert curves[0] == pytest.approx(below, abs=1e-6)
+    # p_astro depends on a statistic's rank, so it moves in small steps from trigger to trigger.
+    assert curves[0] == pytest.approx(below, abs=0.01)
 
 
 def test_templates_outside_the_triggers_are_flagged(model, search):
@@ -111,6 +114,7 @@ def test_saved_model_gives_the_same_answers(model, search, tmp_path, device):
     loaded, table = FlowModel.load(tmp_path / "model.safetensors", device), search.candidates(50)[0]
     pd.testing.assert_frame_equal(loaded.predict(table), model.predict(table), check_exact=True)
     np.testing.assert_array_equal(loaded.rate_densities(table), model.rate_densities(table))
+    assert loaded.coverage.describe() == model.coverage.describe()
     np.testing.assert_equal(loaded.densities, model.densities)
     assert loaded.predict(table[:0]).empty
 
@@ -118,13 +122,25 @@ def test_saved_model_gives_the_same_answers(model, search, tmp_path, device):
 def test_discrete_bank_with_a_constant_column(device):
     search = bank()
     sets = (Triggers(table.assign(chi_p=0.0)) for table in search.triggers())
-    model = FlowModel.train(Campaign.of(*sets), QUICK, device=device)
+    model = FlowModel.train(Campaign.of(*sets), QUICK, device=device, rates=False)
     candidates, truth = search.candidates()
     result = model.predict(candidates.assign(chi_p=0.0))
     assert result["p_astro"].sum() == pytest.approx(truth.sum(), rel=0.02)
-    assert np.corrcoef(result["p_astro"], truth)[0, 1] > 0.95
+    # A fit that is smooth from template to template gets no better than 0.039.
+    assert (
+        np.sqrt(((result["p_astro"] - truth)[(truth > 0.05) & (truth < 0.95)] ** 2).mean()) < 0.036
+    )
     assert not result["outside_training"].any()
     assert model.predict(candidates[:5].assign(chi_p=0.3))["outside_training"].all()
+
+
+def test_the_flows_train_and_predict_on_another_device(small_tables, search, tmp_path, stand_in):
+    campaign, table = Campaign.of(*map(Triggers, small_tables)), search.candidates(20)[0]
+    FlowModel.train(campaign, TINY, device=stand_in).save(tmp_path / "model.safetensors")
+    there, here = (FlowModel.load(tmp_path / "model.safetensors", d) for d in (stand_in, "cpu"))
+    assert there.odds.grid.device.type == stand_in.type
+    pd.testing.assert_frame_equal(there.predict(table), here.predict(table))
+    np.testing.assert_allclose(there.rate_densities(table), here.rate_densities(table))
 
 
 def test_scaling_the_rate_scales_the_odds(small_tables, search, device):
@@ -132,7 +148,9 @@ def test_scaling_the_rate_scales_the_odds(small_tables, search, device):
     odds = []
     for factor in (1, 8):
         signals = Triggers(foreground.assign(weight=factor * foreground["weight"]))
-        model = FlowModel.train(Campaign.of(signals, Triggers(background)), TINY, device=device)
+        model = FlowModel.train(
+            Campaign.of(signals, Triggers(background)), TINY, device=device, rates=False
+        )
         p_astro = model.predict(search.candidates(50)[0].assign(statistic=40))["p_astro"]
         odds.append((p_astro / (1 - p_astro)).to_numpy())
     assert odds[1] == pytest.approx(8 * odds[0], rel=1e-6)

@@ -36,14 +36,19 @@ def test_kde_is_scipys_on_the_tightest_neighbourhood():
         )
         for rows, scale in ((500, 30), (3000, 4))
     ]
+    campaign = Campaign.of(*map(Triggers, tables), least_statistic=60)
     radius = np.sort(np.abs(tables[0]["chi_eff"] - 0.2))[99] + 1e-12
-    rates = []
-    for table in tables:
-        near = table[np.abs(table["chi_eff"] - 0.2) <= radius]
-        kernels = stats.gaussian_kde(np.log(near["statistic"] / 60), weights=near["weight"])
-        rates.append(near["weight"].sum() * kernels(np.log([62 / 60, 60 / 62])).sum())
+    near = [table[np.abs(table["chi_eff"] - 0.2) <= radius] for table in tables]
+    *points, at = (
+        np.log1p(campaign.ranking.excess(np.array(statistic)))
+        for statistic in (*(table["statistic"] for table in near), 62)
+    )
+    cut, rates = min(map(min, points)), []
+    for table, values in zip(near, points, strict=True):
+        kernels = stats.gaussian_kde(values - cut, weights=table["weight"])
+        rates.append(table["weight"].sum() * kernels([at - cut, cut - at]).sum())
     candidates = pd.DataFrame({"chi_eff": 0.2, "statistic": [62, 1e4]})
-    result = KdeModel(Campaign.of(*map(Triggers, tables))).predict(candidates)
+    result = KdeModel(campaign).predict(candidates)
     assert result["p_astro"].tolist() == pytest.approx([rates[0] / sum(rates), 1], rel=0.005)
     assert result["p_astro_error"][0] > 0
 

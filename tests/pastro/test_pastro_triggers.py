@@ -60,18 +60,13 @@ def test_bookkeeping_is_never_a_template(small_tables):
         )
         for table in small_tables
     )
-    assert of(foreground.assign(inclination=0.5), background).domain.columns == ("mass_1", "mass_2")
-    assert of(foreground, background, templates=["mass_2"]).domain.columns == ("mass_2",)
+    assert of(foreground.assign(inclination=0.5), background).coverage.columns == (
+        "mass_1",
+        "mass_2",
+    )
+    assert of(foreground, background, templates=["mass_2"]).coverage.columns == ("mass_2",)
     with pytest.raises(InputError, match="'loudness' follows the statistic"):
         of(*(table.assign(loudness=table["statistic"] ** 0.5) for table in small_tables))
-
-
-def test_sets_cut_differently_meet_at_the_higher_cut(search):
-    foreground, background = search.triggers(size=0.2)
-    assert len(of(foreground, background).background) == len(background)
-    campaign = of(foreground[foreground["statistic"] > 38], background)
-    assert campaign.domain.threshold == pytest.approx(38, abs=0.1)
-    assert len(campaign.background) == (background["statistic"] >= campaign.domain.threshold).sum()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""The triggers as the flows see them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowpop.cosmology import Array
+from flowpop.pastro.bank import Bank
+from flowpop.pastro.campaign import Campaign
+from flowpop.pastro.ranking import Ranking
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """The rows of both classes, foreground first.
+
+    Attributes:
+        features: Standardised templates and, for a discrete bank, their activity: (rows, inputs).
+        position: Each excess as a fractional place on `grid`.
+        cut: A place on `grid` above which the row's template is surely not cut.
+        is_signal: Whether each row is of the foreground.
+        count: Weights, scaled so that each class sums to its effective number of rows, times
+            `Ranking.emphasis`.
+        loudness: The foreground's share of that count among the rows of a like statistic.
+        grid: Rising excesses, close together where the odds change.
+        bank: The discrete bank, if the templates repeat.
+        offset: ln of the foreground's effective number of rows over the background's.
+    """
+
+    features: Array
+    position: Array
+    cut: Array
+    is_signal: np.ndarray
+    count: Array
+    loudness: Array
+    grid: Array
+    bank: Bank | None
+    offset: float
+
+    @classmethod
+    def of(cls, campaign: Campaign, grid_points: int) -> "TrainingSet":
+        """Prepare a campaign's triggers, on a grid of this many excesses."""
+        classes, ranking = campaign.classes, campaign.ranking
+        grid = _grid(ranking, grid_points)
+        knot = ranking.place(np.concatenate([rows.statistic for rows in classes]))
+        positions = np.interp(ranking.excesses, grid, np.arange(grid_points))
+        position, cut = positions[knot], positions[ranking.place(campaign.cuts)]
+        is_signal = np.arange(len(knot)) < len(campaign.foreground)
+        count = np.concatenate([r.weight * (r.effective_size / r.weight.sum()) for r in classes])
+        count *= ranking.emphasis[knot]
+        offset = math.log(classes[0].effective_size / classes[1].effective_size)
+        cell = position.astype(int)
+        # Half a row of each class keeps the share off 0 and 1.
+        shares = (np.bincount(cell, count * is_signal) + 0.5) / (np.bincount(cell, count) + 1)
+        loudness = shares[cell]
+        features = campaign.coverage.space.features(np.concatenate([r.templates for r in classes]))
+        bank = Bank.of(features[~is_signal], features, loudness)
+        if bank is not None:
+            features = np.column_stack([features, bank.activity(features, loudness)])
+        return cls(features, position, cut, is_signal, count, loudness, grid, bank, offset)
+
+
+def _grid(ranking: Ranking, points: int) -> Array:
+    """Spaced by a blend of the triggers' count, the background's ln count, and ln(1 + excess)."""
+    signals, noise = (
+        np.r_[1, ranking.thinned(s)] for s in (ranking.foreground, ranking.background)
+    )
+    log_noise = np.log(np.maximum(noise, noise[noise > 0].min() / 2))
+    logs = np.log1p(np.r_[0, ranking.excesses])
+    blend = 0.45 * (1 - (signals + noise) / 2) + 0.4 * log_noise / log_noise[-1]
+    blend += 0.15 * logs / logs[-1]
+    return np.expm1(np.interp(np.linspace(0, blend[-1], points), blend, logs))

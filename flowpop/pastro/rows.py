@@ -1,0 +1,63 @@
+"""One class of triggers, foreground or background, as sorted arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowpop.cosmology import Array
+from flowpop.data.tables import numeric_column
+from flowpop.data.triggers import Triggers
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Triggers from the quietest to the loudest.
+
+    Attributes:
+        templates: The template columns, as (rows, columns).
+        statistic: The ranking statistic.
+        weight: The expected count that each row stands for.
+    """
+
+    templates: Array
+    statistic: Array
+    weight: Array
+
+    @classmethod
+    def of(cls, sets: Sequence[Triggers], columns: Sequence[str]) -> "Rows":
+        """The rows of all `sets` that have a positive weight and a finite statistic."""
+        templates = [
+            np.concatenate([numeric_column(part.table, name, part.source) for part in sets])
+            for name in columns
+        ]
+        statistic = np.concatenate([part.statistic for part in sets])
+        weight = np.concatenate([part.weight for part in sets])
+        order = np.lexsort([weight, *templates, statistic])
+        order = order[np.isfinite(statistic[order]) & (weight[order] > 0)]
+        return cls(np.column_stack(templates)[order], statistic[order], weight[order])
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.templates[rows], self.statistic[rows], self.weight[rows])
+
+    @property
+    def effective_size(self) -> float:
+        """The number of equally weighted rows that would be as informative (Kish's formula)."""
+        return float(self.weight.sum() ** 2 / (self.weight**2).sum())
+
+    def starting_at(self, statistic: float) -> "Rows":
+        """The rows that are at least this loud."""
+        return self[np.searchsorted(self.statistic, statistic) :]
+
+    def share_from(self, statistic: Array) -> Array:
+        """The share of the weight that is at least as loud as each statistic."""
+        louder = np.append(np.cumsum(self.weight[::-1])[::-1], 0)
+        return louder[np.searchsorted(self.statistic, statistic)] / louder[0]
+
+    def quantiles(self, shares: Array | Sequence[float]) -> np.ndarray:
+        """The numbers of the rows below which these shares of the weight lie."""
+        cumulative = np.cumsum(self.weight)
+        return np.searchsorted(cumulative, np.multiply(shares, cumulative[-1]))
