@@ -75,7 +75,7 @@ def analyse(search, flows, seed, settings=SETTINGS, analyses=ANALYSES):
         problem = replace(analysis.problem(), seed=seed)
         hyper = problem.log_likelihood.hyper(SMC(particles=500).sample(problem).points)
         draws = {key: hyper[key].cpu().numpy() for key in FREE}
-        chosen = catalog.truth[catalog.truth["name"].isin(analysis.study.names)]
+        chosen = catalog.truth[catalog.truth["name"].isin(analysis.names)]
         rows.append(
             {
                 "analysis": name,

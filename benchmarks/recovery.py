@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 from common import Figure, certified
+from flowpop.emulators.pdet_selection import quadrature_sets
 from scipy import stats
 
 import flowpop
 from flowpop.data.hyperposteriors import read_hyperposterior
-from flowpop.emulators.pdet_selection import quadrature_sets
-from flowpop.population.model import as_hyper
+from flowpop.population.coordinates import effective_spin
+from flowpop.population.priors import as_hyper
+from flowpop.population.rates import volume
 from flowpop.results.curves import rate_curves
 from flowpop.results.statistics import quantiles
 from flowpop.simulation import noise
-from flowpop.simulation.detector import effective_spin
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 from flowpop.simulation.signals import FoundSignals
 
@@ -118,7 +119,7 @@ def _held_out(bench):
         name: np.concatenate([one.samples[name] for one in sets]) for name in emulator.coordinates
     }
     counts = np.concatenate([one.samples.weight / one.samples.prior / one.draws for one in sets])
-    counts *= model.density(points, values)[:, 0].numpy() / model.volume(values).item() / len(sets)
+    counts *= model.density(points, values)[:, 0].numpy() / volume(model, values).item() / len(sets)
     counts *= 0.2 * whole.total_generated
     found = whole.samples.select(unseen).coordinates
     points, found = ({**rows, "chi_eff": effective_spin(rows)} for rows in (points, found))
@@ -141,7 +142,7 @@ def _narrow(bench):
         inference={"selection": "neural_pdet"},
         device=bench.device,
     )
-    peaks, model = np.linspace(21, 39, 16), analysis.study.model
+    peaks, model = np.linspace(21, 39, 16), analysis.model
     found = (FoundSignals(model, narrow | {"mpp": peak}, noise.statistic_at(1)) for peak in peaks)
     true = [settings.years * signals.volume for signals in found]
     emulated, summed = (

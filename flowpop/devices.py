@@ -12,7 +12,12 @@ from flowpop.errors import InputError
 
 Device = str | torch.device | None
 
-_MATMUL_BACKENDS = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+# From version 2.9 on, torch has a setting for each backend beside the one for all of them.
+_MATMUL_BACKENDS = [
+    matmul
+    for backend in (torch.backends.cuda, torch.backends.mkldnn)
+    if hasattr(matmul := getattr(backend, "matmul", None), "fp32_precision")
+]
 
 
 def resolve_device(device: Device = None) -> torch.device:
@@ -45,15 +50,17 @@ def full_precision() -> Iterator[None]:
     TF32 keeps three digits, and ln L multiplies the error of ln VT by the number of events. Use it
     in a `with` statement, or as the decorator `@full_precision()`. It costs a few microseconds.
     """
-    backends: list[Any] = [] if torch.compiler.is_compiling() else _MATMUL_BACKENDS
-    before = [backend.fp32_precision for backend in backends]
-    if all(precision in ("none", "ieee") for precision in before):
+    if torch.compiler.is_compiling():
         yield
         return
-    # torch has an older setting for all backends, which it will not read if the newer ones differ.
-    overall = "highest"
+    backends: list[Any] = _MATMUL_BACKENDS
+    before, overall = [backend.fp32_precision for backend in backends], "highest"
+    # torch will not read the overall setting if those of the backends differ.
     with suppress(RuntimeError):
         overall = torch.get_float32_matmul_precision()
+    if overall == "highest" and all(precision in ("none", "ieee") for precision in before):
+        yield
+        return
     torch.set_float32_matmul_precision("highest")
     try:
         yield

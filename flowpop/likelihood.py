@@ -1,94 +1,130 @@
 """Eq. 5 of arXiv:2508.15350: ln L = −R VT + Σ ln[p E(λ)/E(λ0) + 1 − p]."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from flowpop.devices import full_precision
 from flowpop.errors import InputError
-from flowpop.integrals.base import Evaluator, Integrals
-from flowpop.population.model import Values, as_hyper
-from flowpop.population.priors import Box, JointPrior
+from flowpop.integrals.integrator import Integrals, Integrator, batches, joined
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Box, Hyper, JointPrior, Values, as_hyper
 
 
 class Terms(NamedTuple):
-    """The parts of ln L, without the variance limit: (batch,), or (batch, events)."""
+    """The parts of ln L, without the variance limit.
+
+    Attributes:
+        event_log_likelihood: Each event's term of ln L, (batch, events).
+        event_variance: The Monte Carlo variance of that term, (batch, events).
+        p_astro: Each event's probability of being a signal under this population, (batch, events).
+        expected: R · VT, the expected number of signals, (batch,).
+        selection_variance: The Monte Carlo variance of `expected`, (batch,).
+        log_vt: ln VT, with VT in Gpc³ yr, (batch,).
+        sample_variance: The Monte Carlo variance of each event's ln E(λ), (batch, events).
+    """
 
     event_log_likelihood: Tensor
     event_variance: Tensor
     p_astro: Tensor
     expected: Tensor
     selection_variance: Tensor
+    log_vt: Tensor
+    sample_variance: Tensor
 
     @property
     def log_likelihood(self) -> Tensor:
+        """ln L, (batch,)."""
         return self.event_log_likelihood.sum(1) - self.expected
 
     @property
     def variance(self) -> Tensor:
+        """The Monte Carlo variance of ln L, (batch,)."""
         return self.event_variance.sum(1) + self.selection_variance
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Likelihood:
-    """Batched and differentiable. `integrals` gives each event's E(λ) and, last, VT(λ).
+    """The population likelihood, batched and differentiable.
 
-    `log_reference` is each event's ln E(λ0), rate included. An event whose `p_astro` is 1 needs
-    none and contributes ln E(λ). Hyper-parameters outside `trained_box` are refused.
+    Its methods take a mapping from each hyper-parameter's name to a number or to values of shape
+    (batch,). Fixed parameters may be left out.
+
+    Attributes:
+        events: The integrator of each event's E(λ).
+        selection: The integrator of VT(λ).
+        model: The population.
+        prior: The prior of its parameters.
+        p_astro: Each event's probability of being a signal under the reference population λ0.
+        log_reference: Each event's ln E(λ0), rate included. It is 0 where `p_astro` is 0 or 1.
+        max_variance: The limit on the Monte Carlo variance of ln L.
+        trained_box: Hyper-parameters outside it are refused, since a network was trained in it.
     """
 
-    def __init__(
-        self,
-        integrals: Evaluator,
-        prior: JointPrior,
-        p_astro: Tensor,
-        log_reference: Tensor,
-        max_variance: float = 1.0,
-        trained_box: Box | None = None,
-    ) -> None:
-        self.integrals, self.prior = integrals, prior
-        self.max_variance, self.trained_box = max_variance, trained_box or {}
-        self.device = p_astro.device
-        self.marginal = (p_astro > 0) & (p_astro < 1)
-        self._log_signal = p_astro.log() - torch.where(self.marginal, log_reference, 0.0)
-        self._log_noise = torch.log1p(-p_astro)
+    events: Integrator
+    selection: Integrator
+    model: PopulationModel
+    prior: JointPrior
+    p_astro: Tensor
+    log_reference: Tensor
+    max_variance: float = 1.0
+    trained_box: Box = field(default_factory=dict)
 
-    def combine(self, integrals: Integrals, rate: Tensor) -> Terms:
-        """The terms at `rate`, from integrals at unit rate."""
-        log_values = integrals.log_value + rate.log()[:, None]
-        log_signal = log_values[:, :-1] + self._log_signal
-        # Stand-ins for −inf keep gradients finite where an event is outside the population.
-        floored = log_signal.clamp(min=-1e30)
-        events = torch.logaddexp(floored, self._log_noise)
-        p_astro = torch.exp(floored - events)
-        expected = log_values[:, -1].exp()
-        return Terms(
-            torch.where(events > -1e29, events, -torch.inf),
-            p_astro.square() * integrals.variance[:, :-1],
-            p_astro,
-            expected,
-            # With no injection inside the population, VT is not zero but unknown.
-            torch.where(expected > 0, expected.square() * integrals.variance[:, -1], torch.inf),
-        )
-
-    def terms(self, hyper: Values) -> Terms:
-        """Every part of ln L and of its variance. Fixed parameters may be left out of `hyper`."""
-        complete = self._complete(hyper, list(self.prior.priors))
-        return self.combine(self.integrals(complete), complete["rate"])
+    @property
+    def device(self) -> torch.device:
+        """Where it is computed."""
+        return self.p_astro.device
 
     def log_prob(self, hyper: Values) -> Tensor:
-        """ln L, which is −inf where its Monte Carlo variance exceeds `max_variance`."""
+        """ln L, (batch,). It is −inf where its Monte Carlo variance exceeds `max_variance`."""
         terms = self.terms(hyper)
         return torch.where(terms.variance <= self.max_variance, terms.log_likelihood, -torch.inf)
 
     def variance(self, hyper: Values) -> Tensor:
-        """The Monte Carlo variance of ln L."""
+        """The Monte Carlo variance of ln L, (batch,)."""
         return self.terms(hyper).variance
 
     def vt(self, hyper: Values) -> Tensor:
-        """The sensitive volume-time in Gpc³ yr. It needs no `rate`."""
-        names = [name for name in self.prior.priors if name != "rate"]
-        return self.integrals(self._complete(hyper, names)).log_value[:, -1].exp()
+        """The sensitive volume-time in Gpc³ yr, (batch,). It needs no `rate`."""
+        _, selection = self.integrals(self._complete(hyper, self.model.shape_parameters))
+        return selection.log_value[:, 0].exp()
+
+    def terms(self, hyper: Values) -> Terms:
+        """Every part of ln L and of its variance."""
+        complete = self._complete(hyper, list(self.prior.priors))
+        return self.combine(*self.integrals(complete), complete["rate"])
+
+    def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
+        """The events' integrals and the selection's, at unit rate. `hyper` must be complete."""
+        most_points = min(self.events.most_points, self.selection.most_points)
+        with full_precision():
+            pairs = [(self.events(b), self.selection(b)) for b in batches(hyper, most_points)]
+        return joined([events for events, _ in pairs]), joined([vt for _, vt in pairs])
+
+    def combine(self, events: Integrals, selection: Integrals, rate: Tensor) -> Terms:
+        """The terms at `rate`, from the integrals at unit rate."""
+        log_signal = (
+            events.log_value + rate.log()[:, None] + (self.p_astro.log() - self.log_reference)
+        )
+        # Stand-ins for −inf keep gradients finite where an event is outside the population.
+        floored = log_signal.clamp(min=-1e30)
+        total = torch.logaddexp(floored, torch.log1p(-self.p_astro))
+        p_astro = torch.exp(floored - total)
+        log_vt = selection.log_value[:, 0]
+        expected = rate * log_vt.exp()
+        return Terms(
+            torch.where(total > -1e29, total, -torch.inf),
+            p_astro.square() * events.variance,
+            p_astro,
+            expected,
+            # With no injection inside the population, VT is not zero but unknown.
+            torch.where(expected > 0, expected.square() * selection.variance[:, 0], torch.inf),
+            log_vt,
+            events.variance,
+        )
 
     def _complete(self, hyper: Values, names: Sequence[str]) -> dict[str, Tensor]:
         values = {**self.prior.fixed, **dict(hyper.items())}

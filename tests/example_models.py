@@ -25,6 +25,18 @@ def exponential(redshift, growth={"uniform": [-2, 2]}):  # noqa: B006
     return 7 * torch.exp(growth * redshift)
 
 
+def widening(chi_eff, redshift, width={"uniform": [0.1, 0.5]}, growth={"uniform": [-1, 2]}):  # noqa: B006
+    return torch.exp(-0.5 * (chi_eff / (width * (1 + redshift) ** growth)) ** 2)
+
+
+def drifting(mass_1_source, redshift, drift={"uniform": [-0.5, 0.5]}):  # noqa: B006
+    return torch.exp(-2 * (torch.log(mass_1_source / 15) - drift * redshift) ** 2)
+
+
+def similar(mass_1_source, mass_2_source, spread={"uniform": [0.3, 1]}):  # noqa: B006
+    return torch.exp(-torch.log(mass_1_source / mass_2_source) / spread)
+
+
 MODELS = {
     **{
         name: {role: name}
@@ -37,4 +49,8 @@ MODELS = {
     },
     "aligned": {"spin": aligned},
     "exponential": {"redshift": exponential},
+    "widening": {"spin": widening},
+    "drifting": {"mass": drifting},
+    "similar": {"mass": {"name": "power_law_peak", "pairing": similar}},
+    "two_populations": {"subpopulations": {"heavy": {"mass": log_normal, "spin": "gwtc4_default"}}},
 }

@@ -1,4 +1,4 @@
-"""Eq. 5 for Power Law + Peak in plain NumPy, sharing no code with the package."""
+"""Eq. 5 in plain NumPy, sharing no code with the package."""
 
 import numpy as np
 from astropy.cosmology import FlatLambdaCDM
@@ -55,3 +55,51 @@ def likelihood(events, injections, threshold, values, reference):
         if w.any():
             variance += chances[-1] ** 2 * (np.sum(w**2) / w.sum() ** 2 - 1 / len(w))
     return log_likelihood, found.sum() / values["rate"], variance, chances
+
+
+def effective_spins(samples):
+    ratio = samples["mass_ratio"]
+    along = [samples[f"a_{n}"] * samples[f"cos_tilt_{n}"] for n in (1, 2)]
+    across = [samples[f"a_{n}"] * np.sin(np.arccos(samples[f"cos_tilt_{n}"])) for n in (1, 2)]
+    return {
+        "chi_eff": (along[0] + ratio * along[1]) / (1 + ratio),
+        "chi_p": np.maximum(across[0], across[1] * ratio * (4 * ratio + 3) / (3 * ratio + 4)),
+    }
+
+
+def isotropic_chi_eff(chi, ratio):
+    """p(χ_eff | q), as a mean over equally likely cells of the heavier body's aligned spin."""
+
+    def below(spin):
+        spin = np.clip(spin / 0.998, -1, 1)
+        return 0.5 + spin * (1 - np.log(np.abs(spin) + 1e-300)) / 2
+
+    # In each cell of the lighter body's spin, the heavier's density is averaged in closed form.
+    half = 0.998 * np.linspace(0, 1, 151) ** 2
+    edges = np.concatenate([-half[:0:-1], half])[:, None]
+    first = below((1 + ratio) * chi - ratio * edges)
+    averages = -np.diff(first, axis=0) / (ratio * np.diff(edges, axis=0))
+    return (1 + ratio) * (np.diff(below(edges), axis=0) * averages).sum(0)
+
+
+def chi_eff_ratio(samples, mean, width):
+    """A normal χ_eff's density over the isotropic one's."""
+    chi = effective_spins(samples)["chi_eff"]
+    normal = stats.truncnorm.pdf(chi, (-1 - mean) / width, (1 - mean) / width, mean, width)
+    return normal / isotropic_chi_eff(chi, samples["mass_ratio"])
+
+
+def summands_in_slices(samples, values_at):
+    """`summands` with parameters that change with redshift, interpolated between 7 redshifts."""
+    nodes = 0.95 * (1 - np.cos(np.pi * (np.arange(7) + 0.5) / 7))
+    redshift = samples["redshift"].clip(max=1.9)
+    logs = [np.log(summands(samples, values_at(node)) + 1e-300) for node in nodes]
+    bases = [np.prod([(redshift - z) / (n - z) for z in nodes if z != n], axis=0) for n in nodes]
+    return np.exp(np.sum(np.multiply(logs, bases), axis=0))
+
+
+def confident_likelihood(events, injections, weights):
+    """ln L of events that are all real, where `weights(samples)` gives n(θ|λ) / prior."""
+    exposure = injections.analysis_time_yr / injections.total_generated
+    each = [np.log(weights(event.samples).mean()) for event in events]
+    return sum(each) - exposure * weights(injections.samples).sum()

@@ -5,22 +5,26 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from flowpop.analysis.inference import certify
-from flowpop.analysis.paths import FastPath
-from flowpop.analysis.sampling import sample
-from flowpop.cube import Evaluation
-from flowpop.integrals.base import Integrals
+from flowpop.analysis.choice import Choice
+from flowpop.analysis.inference import certify, sample
+from flowpop.analysis.inputs import Inputs
 from flowpop.likelihood import Terms
-from flowpop.progress import Progress
+from flowpop.population.priors import Hyper, select
 from flowpop.samplers.smc import SMC
 from flowpop.validation.certificate import Certificate
 
-_PRIOR_DRAWS = 500
+_DRAWS = 500
 
 
 @dataclass(frozen=True, eq=False)
 class Accuracy:
-    """`errors` has a row for the prior and one for the posterior."""
+    """How far the fast likelihood is from the exact one.
+
+    Attributes:
+        path: The selection's integrator.
+        errors: A row for the prior and one for the posterior, with the errors in ln VT and ln L.
+        certificate: That of a short run.
+    """
 
     path: str
     errors: pd.DataFrame
@@ -28,28 +32,29 @@ class Accuracy:
 
 
 @torch.no_grad()
-def measure_accuracy(path: FastPath, seed: int, progress: Progress) -> Accuracy:
-    study = path.study
-    judged = certify(path, sample(path, SMC(particles=2000), seed, None, progress), progress)
+def measure_accuracy(inputs: Inputs, choice: Choice) -> Accuracy:
+    """Run a short sampler, and compare the two likelihoods on its draws and on the prior's."""
+
+    def errors(hyper: Hyper) -> dict[str, float]:
+        return _errors(choice.everywhere.terms(hyper), inputs.exact.terms(hyper))
+
+    judged = certify(inputs, choice, sample(inputs, choice, SMC(particles=2000)))
     # Another scramble than training's, so that an emulator has seen none of these points.
-    points = study.prior.sample_cube(_PRIOR_DRAWS, seed + 1000).to(study.device)
-    wide = study.on_cube(path.likelihood).evaluate(points)
-    integrals = study.exact.integrals(wide.hyper)
+    points = inputs.prior.sample_cube(_DRAWS, inputs.settings.seed + 1000).to(inputs.exact.device)
     rows = {
-        "prior": _errors(wide, integrals, study.exact.combine(integrals, wide.hyper["rate"])),
-        "posterior": _errors(judged.fast, judged.integrals, judged.terms),
+        "prior": errors(choice.posterior.hyper(points)),
+        "posterior": errors(select(judged.fast.hyper, slice(_DRAWS))),
     }
-    return Accuracy(str(path), pd.DataFrame(rows).T, judged.certificate)
+    return Accuracy(str(choice), pd.DataFrame(rows).T, judged.certificate)
 
 
-def _errors(fast: Evaluation, integrals: Integrals, terms: Terms) -> dict[str, float]:
-    log_vt = fast.integrals.log_value[:, -1] - integrals.log_value[:, -1]
-    log_likelihood = fast.terms.log_likelihood - terms.log_likelihood
+def _errors(fast: Terms, exact: Terms) -> dict[str, float]:
+    log_vt, log_likelihood = fast.log_vt - exact.log_vt, fast.log_likelihood - exact.log_likelihood
     log_vt, log_likelihood = (error[error.isfinite()] for error in (log_vt, log_likelihood))
     return {
-        "draws": len(terms.expected),
+        "draws": len(exact.expected),
         "log_vt_rms": log_vt.square().mean().sqrt().item(),
         "log_likelihood_median": log_likelihood.abs().median().item(),
         "log_likelihood_rms": log_likelihood.square().mean().sqrt().item(),
-        "undefined": fast.terms.log_likelihood.isnan().sum().item(),
+        "undefined": fast.log_likelihood.isnan().sum().item(),
     }

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,17 @@ import pandas as pd
 
 from flowpop.analysis import loading
 from flowpop.analysis.accuracy import Accuracy, measure_accuracy
-from flowpop.analysis.audit import audit, require_ifars
-from flowpop.analysis.config import Inference
-from flowpop.analysis.inference import infer
-from flowpop.analysis.paths import FastPath
-from flowpop.analysis.recording import record
-from flowpop.analysis.sampling import problem
-from flowpop.analysis.selection import choose_path, new_pdet, new_vt
-from flowpop.analysis.study import Study
-from flowpop.cosmology import Cosmology
-from flowpop.data.samples import Event, Injections
+from flowpop.analysis.audit import require_ifars
+from flowpop.analysis.choice import Choice, choose_integrators, train_around_pilot
+from flowpop.analysis.inference import infer, sampler_problem
+from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.networks import new_pdet
+from flowpop.analysis.recording import record, require_own_result
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.vt import VTEmulator
 from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood
-from flowpop.population.domain import Support
-from flowpop.population.model import PopulationModel
-from flowpop.population.reference import Reference
-from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, silent
 from flowpop.results.influence import leave_one_out
 from flowpop.results.result import Result
@@ -38,35 +29,18 @@ from flowpop.samplers.base import Problem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Analysis:
-    """Events, injections and a model. The keywords are those of a configuration file.
+class Analysis(Inputs):
+    """Events, injections and a model, which are checked against each other at once.
 
-    `mass`, `spin` and `redshift` may also be functions or `Component`s. The threshold defaults to
-    the one that the injections were cut at, and applies to both them and the events.
+    `Inputs` lists the arguments. `from_toml` reads them from a configuration file, and `run` infers
+    the population.
     """
 
-    events: Sequence[Event]
-    injections: Injections
-    _: dataclasses.KW_ONLY
-    mass: Any = DEFAULTS["mass"]
-    spin: Any = DEFAULTS["spin"]
-    redshift: Any = DEFAULTS["redshift"]
-    redshift_max: float | None = None
-    priors: Mapping[str, Any] = field(default_factory=dict)
-    reference: Mapping[str, Any] | Reference | None = None
-    ifar_threshold_yr: float | None = None
-    all_candidates_real: bool = False
-    inference: Mapping[str, Any] | Inference = field(default_factory=Inference)
-    cosmology: Cosmology = field(default_factory=Cosmology)
-    device: Device = None
-    folder: Path = field(default_factory=Path)
-    progress: Progress = silent
-    origin: Mapping[str, Any] = field(default_factory=dict)
-    trigger_fit: Mapping[str, Any] = field(default_factory=dict)
+    _chosen: list[Choice] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         try:
-            self.study.log_reference  # noqa: B018
+            self.prior, self.log_reference  # noqa: B018
             if self.settings.sampler == "multinest":
                 self.settings.multinest.require()
         except InputError as error:
@@ -114,7 +88,7 @@ class Analysis:
         if "ifar_threshold_yr" in changes and "events" not in changes:
             self._require_recut(changes["ifar_threshold_yr"])
         # The reference population stays what it was, whatever the model becomes.
-        changes.setdefault("reference", self.study.reference)
+        changes.setdefault("reference", self.reference_population)
         origin = {
             **self.origin,
             "changed": sorted({*self.origin.get("changed", ()), *changes} - {"reference"}),
@@ -123,7 +97,7 @@ class Analysis:
 
     def _require_recut(self, threshold_yr: float | None) -> None:
         """Refuse a threshold that would move the injections' cut but not the events'."""
-        own = self.study.injections.ifar_threshold_yr
+        own = self.data.injections.ifar_threshold_yr
         threshold_yr = threshold_yr or self.injections.ifar_threshold_yr
         if threshold_yr != own:
             require_ifars(self.events)
@@ -133,73 +107,43 @@ class Analysis:
                 "again: Analysis.from_toml(path, ifar_threshold_yr=...)."
             )
 
-    @cached_property
-    def settings(self) -> Inference:
-        return Inference.parse(self.inference, "inference")
+    def choice(self, state_dir: Path | None = None) -> Choice:
+        """The integrators of the fast likelihood.
 
-    @cached_property
-    def study(self) -> Study:
-        """The data above the threshold, with the model and the prior."""
-        events, injections, campaign = audit(
-            self.events,
-            self.injections,
-            threshold_yr=self.ifar_threshold_yr,
-            cosmology=self.cosmology,
-            redshift_max=self.redshift_max,
-            has_reference=bool(self.reference),
-            all_candidates_real=self.all_candidates_real,
-        )
-        redshift_max = self.redshift_max or injections.redshift_max
-        roles = {role: getattr(self, role) for role in DEFAULTS}
-        support = Support(injections.mass_min, injections.mass_max, redshift_max)
-        model = PopulationModel(
-            **roles, support=support, cosmology=self.cosmology, folder=self.folder
-        )
-        prior = model.prior(self.priors)
-        model.require_defined(prior.sample(192))
-        reference = self.reference
-        if isinstance(reference, Mapping):
-            reference = Reference.from_spec(reference, "reference", roles)
-        limit, device = self.settings.max_variance, resolve_device(self.device)
-        return Study(
-            events, injections, campaign, model, prior, reference, limit, device, self.folder
-        )
-
-    @cached_property
-    def path(self) -> FastPath:
-        """The configured fast path. Getting it trains an emulator, if one is needed."""
-        return choose_path(self.study, self.settings, self.progress)
+        The first call chooses them, which takes a pilot run, and trains a network if one is needed.
+        """
+        if not self._chosen:
+            self._chosen.append(choose_integrators(self, state_dir))
+        return self._chosen[0]
 
     def likelihood(self, exact: bool = False) -> Likelihood:
         """The configured fast likelihood or, with `exact`, the Monte Carlo sums that judge it."""
-        return self.study.exact if exact else self.path.likelihood
+        return self.exact if exact else self.choice().everywhere
 
     def problem(self) -> Problem:
         """The fast likelihood on the unit cube, for a sampler of your own."""
-        return problem(self.path, self.settings.seed)
+        return sampler_problem(self.choice(), self.settings.seed)
 
     def run(self, state_dir: str | Path | None = None) -> Result:
         """Sample and certify. With `state_dir`, a killed run continues where it stopped."""
-        if not self.study.prior.sampled:
+        if not self.prior.sampled:
             raise InputError("Every parameter is fixed, so there is nothing to infer.")
         start = time.perf_counter()
         folder = None if state_dir is None else Path(state_dir)
-        judged, path = infer(self.path, self.settings, folder, self.progress)
-        return record(
-            judged, path, self.settings, self.origin, self.trigger_fit, time.perf_counter() - start
-        )
+        judged, choice = infer(self, self.choice(folder), folder)
+        return record(self, choice, judged, time.perf_counter() - start)
 
     def validate(self) -> Accuracy:
         """The fast path's errors against exact Monte Carlo, over the prior and the posterior."""
-        return measure_accuracy(self.path, self.settings.seed, self.progress)
+        return measure_accuracy(self, self.choice())
 
     def train_vt(self, state_file: Path | None = None) -> VTEmulator:
         """A new VT emulator for this model, prior box and campaign."""
-        return new_vt(self.study, self.settings, state_file, self.progress)
+        return train_around_pilot(self, state_file)
 
     def train_pdet(self, state_file: Path | None = None) -> PDetEmulator:
         """A new p_det emulator for this campaign."""
-        return new_pdet(self.study, self.settings, state_file, self.progress)
+        return new_pdet(self, state_file)
 
     def sweep(
         self, thresholds_yr: Sequence[float], state_dir: str | Path | None = None
@@ -218,10 +162,7 @@ class Analysis:
         """
 
         def without(name: str) -> Result:
-            return self.replace(events=[e for e in self.study.events if e.name != name]).run()
+            return self.replace(events=[e for e in self.data.events if e.name != name]).run()
 
-        if result.provenance["analysis_key"] != self.study.key:
-            raise InputError(
-                "The result is not from this analysis: its data, model or priors differ."
-            )
+        require_own_result(self, result)
         return leave_one_out(result, without if rerun else None, self.progress)

@@ -19,6 +19,8 @@ class ModelSection(Section):
     mass: Any = DEFAULTS["mass"]
     spin: Any = DEFAULTS["spin"]
     redshift: Any = DEFAULTS["redshift"]
+    trends: dict[str, Any] = Field(default_factory=dict)
+    subpopulations: dict[str, Any] = Field(default_factory=dict)
     redshift_max: PositiveFloat | None = None
 
 

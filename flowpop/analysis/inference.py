@@ -1,73 +1,124 @@
 """Sample, certify, and refine until the certificate holds."""
 
 import logging
+import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from flowpop.analysis.config import Inference
-from flowpop.analysis.paths import FastPath
-from flowpop.analysis.sampling import sample
-from flowpop.analysis.selection import new_vt
-from flowpop.emulators.vt import VTEmulator
-from flowpop.progress import Progress
-from flowpop.samplers.base import Draws
-from flowpop.validation.certificate import (
-    MAX_NOISY_FRACTION,
-    MIN_ESS_FRACTION,
-    NOISY_SHARE_OF_LIMIT,
-)
-from flowpop.validation.reweighting import Judged, judge
+from flowpop.analysis.choice import Choice, choose_integrators
+from flowpop.analysis.exact import explain_no_support
+from flowpop.analysis.inputs import Inputs
+from flowpop.emulators.pdet import EnsembleMean
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrator import integrate
+from flowpop.progress import Progress, silent
+from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
+from flowpop.samplers.multinest import MultiNest
+from flowpop.samplers.smc import SMC
+from flowpop.validation.certificate import MAX_NOISY_FRACTION, NOISY_SHARE_OF_LIMIT
+from flowpop.validation.findings import findings
+from flowpop.validation.reweighting import Judged, Judges, judge
 
 logger = logging.getLogger(__name__)
 
+# Below this ESS fraction the draws may be an artefact of the reduced sums, so those are given up.
 _HOPELESS = 0.1
 
 
-def infer(
-    path: FastPath, inference: Inference, state_dir: Path | None, progress: Progress
-) -> tuple[Judged, FastPath]:
-    """The judged posterior, and the path that gave it."""
-    sampler = inference.multinest if inference.sampler == "multinest" else inference.smc
+def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:
+    """The judged posterior, and the integrators that gave it."""
+    settings = inputs.settings
+    sampler = settings.multinest if settings.sampler == "multinest" else settings.smc
     attempt = 0
     while True:
-        logger.info("Selection: %s.", path)
-        folder = state_dir and state_dir / f"attempt_{attempt}"
-        draws = sample(path, sampler, inference.seed, folder, progress)
-        judged = certify(path, draws, progress)
-        certificate = judged.certificate
-        only_unconverged = not draws.converged and certificate.ess_fraction >= MIN_ESS_FRACTION
-        if certificate.status != "failed" or only_unconverged or attempt == inference.refinements:
-            return judged, path
-        logger.info("Refining and sampling again, since %s", certificate.verdict.split(": ", 1)[1])
-        path = path.refined(judged.fast.hyper)
-        # Tuning to a posterior that is the grid's own artefact would leave the true one uncovered.
-        astray = path.emulator is None and certificate.ess_fraction < _HOPELESS
-        if (attempt or astray) and certificate.selection_checked:
-            # Sums over every sample serve any model.
-            path = replace(path, selection="separable", emulator=None)
-        elif isinstance(path.emulator, VTEmulator):
-            state = folder and folder / "refining.safetensors"
-            better = new_vt(path.study, inference, state, progress, path.emulator, draws.points)
-            path = replace(path, emulator=replace(better, source=f"{better.source}, refined"))
+        logger.info("Selection: %s.", choice)
+        draws = sample(inputs, choice, sampler, state_dir and state_dir / f"attempt_{attempt}")
+        judged = certify(inputs, choice, draws)
+        # Finer sums cannot help a sampler that did not converge.
+        curable = len(judged.faults) > (not draws.converged)
+        if not curable or attempt == settings.refinements or choice.selection == "exact":
+            return judged, choice
+        logger.info("Refining and sampling again, since %s.", judged.faults[0])
         attempt += 1
+        selection = "separable" if choice.selection == "separable" else "grid"
+        if attempt > 1 or judged.certificate.ess_fraction < _HOPELESS:
+            selection = "separable"
+        if choice.quadrature and (attempt == 1 or not judged.certificate.selection_checked):
+            selection = "neural_pdet"
+        choice = choose_integrators(
+            inputs, selection=selection, points=draws.points, refinement=2**attempt
+        )
 
 
-def certify(path: FastPath, draws: Draws, progress: Progress) -> Judged:
-    study = path.study
-    checked = path.selection != "neural_pdet" or _injections_can_judge(path, draws)
-    exact = study.exact if checked else path.with_exact_quadrature
-    target = study.on_cube(path.likelihood)
-    return judge(target, draws, exact, study.names, selection_checked=checked, progress=progress)
+def sample(
+    inputs: Inputs, choice: Choice, sampler: SMC | MultiNest, state_dir: Path | None = None
+) -> Draws:
+    """Draw from the fast posterior."""
+    try:
+        return sampler.sample(
+            sampler_problem(choice, inputs.settings.seed, state_dir, inputs.progress)
+        )
+    except NoSupport:
+        raise explain_no_support(inputs.exact, inputs.names) from None
+
+
+def certify(inputs: Inputs, choice: Choice, draws: Draws) -> Judged:
+    """Judge `draws` of the fast posterior by the exact likelihood."""
+    judges = Judges(choice.full, inputs.exact)
+    if choice.quadrature and not _injections_can_judge(choice, draws):
+        exact = Direct(choice.quadrature.integrand, inputs.exact.device)
+        judges = Judges(
+            replace(choice.full, selection=EnsembleMean(choice.quadrature)),
+            replace(inputs.exact, selection=EnsembleMean(exact)),
+            selection_checked=False,
+        )
+    events, injections, _ = inputs.data
+    examine = partial(findings, events, injections, inputs.model, inputs.prior)
+    return judge(choice.posterior, draws, judges, inputs.names, examine, inputs.progress)
 
 
 @torch.no_grad()
-def _injections_can_judge(path: FastPath, draws: Draws) -> bool:
+def _injections_can_judge(choice: Choice, draws: Draws) -> bool:
     """Not if the noise of their sum, more than the events', would limit the run."""
-    study = path.study
-    fast = study.on_cube(path.likelihood).evaluate(draws.points[:256])
-    variance = fast.terms.expected.square() * study.exact_selection(fast.hyper).variance[:, 0]
+    fast = choice.posterior.evaluate(draws.points[:256])
+    relative = integrate(choice.full.selection, fast.hyper).variance[:, 0]
+    variance = fast.terms.expected.square() * relative
     total = fast.terms.event_variance.sum(1) + variance
-    noisy = (total > NOISY_SHARE_OF_LIMIT * study.max_variance) & (variance > total / 2)
+    noisy = (total > NOISY_SHARE_OF_LIMIT * choice.full.max_variance) & (variance > total / 2)
     return noisy.double().mean().item() <= MAX_NOISY_FRACTION
+
+
+def sampler_problem(
+    choice: Choice, seed: int, state_dir: Path | None = None, progress: Progress = silent
+) -> Problem:
+    """The fast posterior as samplers take it."""
+    posterior = choice.posterior
+    return Problem(
+        posterior,
+        posterior.dimension,
+        choice.fast.device,
+        seed,
+        choice.key,
+        state_dir,
+        progress,
+        single=lambda: _one_at_a_time(choice),
+    )
+
+
+def _one_at_a_time(choice: Choice) -> LogLikelihood:
+    """The posterior for a single point, fused into one kernel where there is a compiler."""
+    posterior = choice.posterior
+    if choice.selection == "exact":
+        return posterior
+    logger.info("Compiling the likelihood; the first time, this takes about a minute.")
+    compiled = torch.compile(posterior.__call__, dynamic=False, fullgraph=True)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            compiled(posterior.allowed_point.clone())
+    except torch._dynamo.exc.TorchDynamoException as error:
+        logger.info("It runs unfused, as it could not be compiled: %s", str(error).splitlines()[0])
+        return posterior
+    return compiled

@@ -18,8 +18,7 @@ from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.pdet_training import train_pdet
 from flowpop.errors import InputError
-from flowpop.population.reference import Reference
-from flowpop.population.registry import DEFAULTS
+from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.progress import Progress
 from flowpop.sections import read_toml
 
@@ -79,7 +78,7 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
 def stated_reference(config: Configuration, path: Path) -> Reference | None:
     if config.reference is None:
         return None
-    models = {role: getattr(config.model, role) for role in DEFAULTS}
+    models = {role: getattr(config.model, role) for role in MODEL_KEYS}
     return Reference.from_spec(config.reference, f"{path}, [reference]", models)
 
 

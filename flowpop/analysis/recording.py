@@ -1,8 +1,6 @@
 """Turning a judged posterior into a result that stands on its own."""
 
-from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +8,23 @@ import torch
 from torch import Tensor
 
 from flowpop import __version__
-from flowpop.analysis.config import Inference
-from flowpop.analysis.paths import FastPath
-from flowpop.analysis.study import Study
+from flowpop.analysis.choice import Choice
+from flowpop.analysis.exact import as_sum
+from flowpop.analysis.inputs import Inputs
 from flowpop.cosmology import Array
-from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
+from flowpop.errors import InputError
+from flowpop.integrals.integrator import integrate
+from flowpop.population.priors import Hyper, as_hyper, select
+from flowpop.results.curves import rate_curves, reference_rates
 from flowpop.results.predictive import compare_with_population
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
+from flowpop.validation.findings import effective_samples, share_outside
 from flowpop.validation.reweighting import Judged
 
 _CURVE_DRAWS = 300
 _PREDICTIVE_DRAWS = 80
+_MEMBERSHIP_DRAWS = 1024
 
 
 def _array(tensor: Tensor) -> Array:
@@ -29,54 +32,45 @@ def _array(tensor: Tensor) -> Array:
 
 
 @torch.no_grad()
-def record(
-    judged: Judged,
-    path: FastPath,
-    inference: Inference,
-    origin: Mapping[str, Any],
-    trigger_fit: Mapping[str, Any],
-    seconds: float,
-) -> Result:
-    study, terms, weights = path.study, judged.terms, _array(judged.weights)
+def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Result:
+    """The result of a run that took `seconds`."""
+    model, terms, weights = inputs.model, judged.terms, _array(judged.weights)
     hyper = {name: _array(values) for name, values in judged.fast.hyper.items()}
-    draws = {name: hyper[name] for name in study.prior.sampled}
-    draws["rate_z0p2"] = (
-        hyper["rate"] * study.model.evolution(np.array([REFERENCE_REDSHIFT]), hyper)[0].numpy()
-    )
-    shown, checked = (
-        equally_weighted(weights, count) for count in (_CURVE_DRAWS, _PREDICTIVE_DRAWS)
-    )
+    draws = {name: hyper[name] for name in inputs.prior.sampled} | reference_rates(model, hyper)
+    shown, checked = (equally_weighted(weights, n) for n in (_CURVE_DRAWS, _PREDICTIVE_DRAWS))
     reweighted, predictive = compare_with_population(
-        study.model,
-        {name: values[checked] for name, values in hyper.items()},
+        as_hyper({name: values[checked] for name, values in hyper.items()}, inputs.exact.device),
         _array(terms.p_astro)[checked],
-        [one.samples for one in study.event_sets],
-        path.detected,
+        inputs.data.events,
+        as_sum(choice.full.events),
+        as_sum(choice.quadrature or choice.full.selection),
     )
-    events = pd.concat([_event_table(study, judged), reweighted], axis=1)
-    if trigger_fit:
-        events = events.merge(trigger_fit["table"].drop(columns="p_astro"), on="name", how="left")
+    events = pd.concat([_event_table(inputs, choice, judged), reweighted], axis=1)
+    if inputs.trigger_fit:
+        table = inputs.trigger_fit["table"].drop(columns="p_astro")
+        events = events.merge(table, on="name", how="left")
     diagnostics = {
         "log_likelihood": terms.log_likelihood,
         "fast_log_likelihood": judged.fast.terms.log_likelihood,
-        "log_vt": judged.integrals.log_value[:, -1],
-        "fast_log_vt": judged.fast.integrals.log_value[:, -1],
+        "log_vt": terms.log_vt,
+        "fast_log_vt": judged.fast.terms.log_vt,
         "variance": terms.variance,
         "selection_variance": terms.selection_variance,
         "event_log_likelihood": terms.event_log_likelihood.float(),
     }
+    reference = inputs.reference_population
     provenance = {
-        **origin,
-        "model": study.model.describe(),
-        "priors": study.prior.to_spec(),
-        "reference": study.reference and study.reference.to_spec(),
-        "ifar_threshold_yr": study.injections.ifar_threshold_yr,
-        "inference": inference.model_dump(),
-        "selection": path.selection,
-        "emulator": path.emulator and path.emulator.source,
-        "device": str(study.device),
-        "data_key": study.data_key,
-        "analysis_key": study.key,
+        **inputs.origin,
+        "model": model.describe(),
+        "priors": inputs.prior.to_spec(),
+        "reference": reference and reference.to_spec(),
+        "ifar_threshold_yr": inputs.data.injections.ifar_threshold_yr,
+        "inference": inputs.settings.model_dump(),
+        "selection": choice.selection,
+        "emulator": choice.emulator and choice.emulator.source,
+        "device": str(inputs.exact.device),
+        "data_key": inputs.data_key,
+        "analysis_key": inputs.key,
         "seconds": seconds,
         "versions": {"flowpop": __version__}
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
@@ -90,33 +84,59 @@ def record(
         certificate=judged.certificate,
         events=events,
         diagnostics={name: _array(values) for name, values in diagnostics.items()},
-        curves={
-            "draw": shown,
-            **rate_curves(study.model, {name: v[shown] for name, v in hyper.items()}),
-        },
+        curves={"draw": shown, **rate_curves(model, {n: v[shown] for n, v in hyper.items()})},
         predictive=predictive,
-        trigger_densities=dict(trigger_fit.get("densities", {})),
+        trigger_densities=dict(inputs.trigger_fit.get("densities", {})),
         provenance=provenance,
     )
 
 
-def _event_table(study: Study, judged: Judged) -> pd.DataFrame:
-    events = study.events
+def _event_table(inputs: Inputs, choice: Choice, judged: Judged) -> pd.DataFrame:
+    (events, injections, _), support = inputs.data, inputs.model.support
 
     def given(name: str) -> Array:
         return np.array([getattr(event, name) for event in events], dtype=float)
 
-    counts = np.array([len(event.samples) for event in events])
-    relative = _array(judged.weights @ judged.integrals.variance[:, :-1])
-    return pd.DataFrame(
-        {
-            "name": study.names,
-            "gps": given("gps"),
-            "ifar_yr": given("ifar_yr"),
-            "p_astro_reference": given("p_astro"),
-            "p_astro_pipeline": given("p_astro_pipeline"),
-            "p_astro": _array(judged.weights @ judged.terms.p_astro),
-            "variance": _array(judged.weights @ judged.terms.event_variance),
-            "effective_samples": 1 / (relative + 1 / counts),
-        }
-    )
+    p_astro = _array(judged.weights @ judged.terms.p_astro)
+    columns = {
+        "name": inputs.names,
+        "gps": given("gps"),
+        "ifar_yr": given("ifar_yr"),
+        "p_astro_reference": given("p_astro"),
+        "p_astro_pipeline": given("p_astro_pipeline"),
+        "p_astro": p_astro,
+        "variance": _array(judged.weights @ judged.terms.event_variance),
+        "effective_samples": effective_samples(events, judged.terms, judged.weights),
+        "outside_support": [share_outside(event, injections, support) for event in events],
+    }
+    if len(inputs.model.subpopulations) > 1:
+        rows = torch.as_tensor(equally_weighted(_array(judged.weights), _MEMBERSHIP_DRAWS))
+        rows = rows.to(judged.weights.device)
+        shares = _membership(choice, select(judged.fast.hyper, rows), judged.terms.p_astro[rows])
+        for name, share in zip(inputs.model.subpopulations, shares, strict=True):
+            columns[f"{name}_probability"] = p_astro * share
+    return pd.DataFrame(columns)
+
+
+def _membership(choice: Choice, hyper: Hyper, p_astro: Tensor) -> Array:
+    """Each event's chance of belonging to each sub-population, if it is a signal."""
+    sums = as_sum(choice.full.events)
+    parts = [sums.on(sums.integrand.only(n)) for n in range(sums.integrand.blend.shape[1])]
+    shares = torch.stack([integrate(part, hyper).log_value for part in parts]).softmax(0)
+    expected = (shares.nan_to_num(0) * p_astro).sum(1)
+    return _array(expected / expected.sum(0).clamp(min=1e-300))
+
+
+@torch.no_grad()
+def require_own_result(inputs: Inputs, result: Result) -> None:
+    """Refuse a result whose events, priors or likelihood are not those of this analysis."""
+    provenance, rows = result.provenance, np.flatnonzero(result.weights)[:8]
+    same = list(result.events["name"]) == inputs.names
+    same &= provenance["priors"] == inputs.prior.to_spec()
+    same &= provenance["inference"]["max_variance"] == inputs.settings.max_variance
+    if same:
+        terms = inputs.exact.terms({name: result.draws[name][rows] for name in result.sampled})
+        stored = result.diagnostics["log_likelihood"][rows]
+        same = np.allclose(_array(terms.log_likelihood), stored, rtol=0, atol=0.1)
+    if not same:
+        raise InputError("The result is not from this analysis: its data, model or priors differ.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,24 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from flowpop.cosmology import Array
-from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections
+from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections, Samples
 from flowpop.emulators.library import locate
-from flowpop.emulators.pdet_selection import ensemble_mean, quadrature_sets
+from flowpop.emulators.quadrature import Proposal
 from flowpop.errors import InputError
-from flowpop.integrals.base import Integrand
-from flowpop.integrals.exact import Exact
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrand import Integrand, SampleSet
+from flowpop.integrals.integrator import Batch, Integrals, Integrator, integrate
 from flowpop.learning.mlp import MLP
 from flowpop.learning.storage import load_tensors, save_tensors
-from flowpop.population.domain import Support
-from flowpop.population.drawing import Coordinates, draw_sources
-from flowpop.population.model import PopulationModel, Values, as_hyper
+from flowpop.population.coordinates import Support, effective_spin, precessing_spin
+from flowpop.population.drawing import Coordinates, SpinMap, draw_sources
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, Values, as_hyper, batch_size, select
 
 MEMBERS = 4
+
+_POINTS = 2**16
+_PILOT = 2**14
 
 
 def raw_features(sources: Mapping[str, Tensor], with_spins: bool) -> Tensor:
@@ -35,13 +40,7 @@ def raw_features(sources: Mapping[str, Tensor], with_spins: bool) -> Tensor:
     log_distance = redshift.clamp(min=1e-6).log() + 0.6 * redshift.log1p()
     features = [log_distance - 5 / 6 * log_chirp, log_chirp, ratio.log()]
     if with_spins:
-        first, second, cos_first, cos_second = (sources[name] for name in SPINS)
-        in_plane = [
-            a * (1 + 1e-6 - c**2).sqrt() for a, c in ((first, cos_first), (second, cos_second))
-        ]
-        share = ratio * (4 * ratio + 3) / (4 + 3 * ratio)
-        features.append((first * cos_first + ratio * second * cos_second) / (1 + ratio))
-        features.append(torch.maximum(in_plane[0], share * in_plane[1]))
+        features += [effective_spin(sources), precessing_spin(sources)]
     return torch.stack(features, dim=-1)
 
 
@@ -117,11 +116,13 @@ class PDetEmulator:
     def _checked(self, sources: Values) -> dict[str, Tensor]:
         if missing := [name for name in self.coordinates if name not in sources]:
             raise InputError(f"{self.source} needs {', '.join(missing)} as well.")
-        given = (sources[name] for name in self.coordinates)
+        given = [sources[name] for name in self.coordinates]
+        devices = [v.device for v in given if isinstance(v, Tensor) and v.device.type != "cpu"]
         tensors = [
             v if isinstance(v, Tensor) else torch.tensor(np.array(v, dtype=float)) for v in given
         ]
-        columns = dict(zip(self.coordinates, torch.broadcast_tensors(*tensors), strict=True))
+        moved = (tensor.to(devices[0]) if devices else tensor for tensor in tensors)
+        columns = dict(zip(self.coordinates, torch.broadcast_tensors(*moved), strict=True))
         masses = self.support.mass_min, self.support.mass_max
         ranges = [masses, (0, 1), (0, self.support.redshift_max), (0, 1), (0, 1), (-1, 1), (-1, 1)]
         checks = [(*item, ends) for item, ends in zip(columns.items(), ranges, strict=False)]
@@ -138,8 +139,41 @@ class PDetEmulator:
     ) -> Tensor:
         """VT in Gpc³ yr at each point of `values`, with no injections at hand."""
         hyper = as_hyper(values)
-        integrand = Integrand(model, quadrature_sets(self, model, hyper, ifar_threshold_yr))
-        return ensemble_mean(Exact(integrand, torch.device("cpu")))(hyper).log_value[:, 0].exp()
+        sums = Direct(self.quadrature(model, hyper, ifar_threshold_yr), torch.device("cpu"))
+        return integrate(EnsembleMean(sums), hyper).log_value[:, 0].exp()
+
+    def quadrature(
+        self,
+        model: PopulationModel,
+        guide: Hyper,
+        ifar_threshold_yr: float | None = None,
+        refinement: int = 1,
+    ) -> Integrand:
+        """A weighted set for each member, gathered where the populations of `guide` are detected.
+
+        Each has points of its own, so that the members' spread holds the quadrature's error too.
+        """
+        self.require_cover(model)
+        guide = select(guide, slice(None, None, -(-batch_size(guide) // 96)))
+        proposal = Proposal.of(self.card, model.support, SpinMap.of(model, guide).by_effective_spin)
+
+        def detected(count: int, member: int) -> Samples:
+            points = proposal.draw(count, seed=member)
+            columns = {name: torch.from_numpy(v).float() for name, v in points.coordinates.items()}
+            chance = self.members(columns, ifar_threshold_yr)[member]
+            return replace(points, weight=chance.double().numpy())
+
+        for _ in range(3):
+            pilot = detected(_PILOT, 0)
+            summands = model.density(pilot.coordinates, guide).detach().numpy()
+            summands = summands * (pilot.weight / pilot.prior)[:, None]
+            shares = (summands / (summands.sum(0) + 1e-300)).sum(1)
+            if shares.any():
+                proposal = proposal.adapted(pilot, shares)
+        count = _POINTS * refinement
+        scale = self.card["analysis_time_yr"] / count
+        sets = [SampleSet(detected(count, n), scale, count, self.source) for n in range(MEMBERS)]
+        return Integrand.of(model, sets, guide)
 
     def draw_detected(
         self,
@@ -189,3 +223,16 @@ class PDetEmulator:
         network = PDetNetwork(len(tensors["centre"]), card["hidden"], len(card["thresholds_yr"]))
         network.load_state_dict(tensors)
         return cls(network, card, str(name_or_path))
+
+
+class EnsembleMean:
+    """One VT from the members', with their spread standing in for the Monte Carlo variance."""
+
+    def __init__(self, members: Integrator) -> None:
+        self.members, self.most_points = members, members.most_points
+
+    def __call__(self, batch: Batch) -> Integrals:
+        floored = self.members(batch).log_value.clamp(min=-1e4)
+        mean = floored.logsumexp(1, keepdim=True) - math.log(floored.shape[1])
+        spread = (floored - mean).exp().var(1, keepdim=True)
+        return Integrals(torch.where(mean > -9e3, mean, -torch.inf), spread)

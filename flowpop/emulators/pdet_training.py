@@ -21,7 +21,7 @@ from flowpop.emulators.pdet import MEMBERS, PDetEmulator, PDetNetwork, raw_featu
 from flowpop.emulators.quadrature import Proposal, fit_horizon
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
-from flowpop.population.domain import Support
+from flowpop.population.coordinates import Support
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
 

@@ -9,11 +9,10 @@ import torch
 from scipy.special import expit, logit
 
 from flowpop.cosmology import Array
-from flowpop.data.samples import MASS_REDSHIFT, SPINS, Samples
-from flowpop.population.domain import Support
-from flowpop.population.drawing import adapt_edges
+from flowpop.data.samples import MASS_REDSHIFT, Samples
+from flowpop.population.coordinates import Support
+from flowpop.population.drawing import AdaptiveBins, SpinMap
 
-_BINS = 128
 # Found sources thin out as z³ nearby; tails a little heavier than that keep the weights bounded.
 _REDSHIFT_SCALE = 0.38
 
@@ -32,18 +31,21 @@ def fit_horizon(found: Samples) -> list[float]:
 class Proposal:
     """A density on the support: piecewise in ln m1 and in m2's place below m1, logistic in ln z.
 
-    `max_spin` is None for a campaign without spins.
+    `spins` is None for a campaign without spins.
     """
 
     support: Support
     horizon: list[float]
-    max_spin: float | None
-    edges: Array
+    spins: SpinMap | None
+    bins: AdaptiveBins
 
     @classmethod
-    def of(cls, card: Mapping[str, Any], support: Support) -> "Proposal":
-        even = np.tile(np.linspace(0, 1, _BINS + 1), (2, 1))
-        return cls(support, card["horizon"], card["max_spin"], even)
+    def of(
+        cls, card: Mapping[str, Any], support: Support, by_effective_spin: bool = False
+    ) -> "Proposal":
+        """For the campaign of an emulator's `card`. See `SpinMap` for `by_effective_spin`."""
+        spins = SpinMap(card["max_spin"], by_effective_spin) if card["max_spin"] else None
+        return cls(support, card["horizon"], spins, AdaptiveBins.even(2))
 
     def adapted(self, samples: Samples, weights: Array) -> "Proposal":
         """The proposal moved towards `weights` on `samples`."""
@@ -53,9 +55,7 @@ class Proposal:
             height / np.log(high / low),
             np.log(samples["mass_2_source"] / low) / (height + 1e-12),
         )
-        bins = [np.searchsorted(e[1:-1], p) for e, p in zip(self.edges, places, strict=True)]
-        edges = [adapt_edges(e, b, weights) for e, b in zip(self.edges, bins, strict=True)]
-        return replace(self, edges=np.array(edges))
+        return replace(self, bins=self.bins.adapted(np.array(places), weights))
 
     def draw(self, count: int, seed: int) -> Samples:
         """Scrambled Sobol points, whose `prior` is this density."""
@@ -65,13 +65,11 @@ class Proposal:
     def place(self, unit: Array) -> Samples:
         """The sources at these (7, count) points of the unit cube."""
         unit = unit.clip(1e-12, 1 - 1e-12)
-        even = np.linspace(0, 1, _BINS + 1)
-        first, second = (np.interp(u, even, e) for u, e in zip(unit, self.edges, strict=False))
-        widths = np.take_along_axis(np.diff(self.edges), (unit[:2] * _BINS).astype(int), 1) * _BINS
+        (first, second), volume = self.bins.place(unit[:2])
         extent = np.log(self.support.mass_max / self.support.mass_min)
         mass = self.support.mass_min * np.exp(extent * first)
         ratio = np.exp(extent * first * (second - 1))
-        volume = widths.prod(0) * (mass * extent) * (ratio * extent * first)
+        volume *= (mass * extent) * (ratio * extent * first)
 
         centre = np.polyval(self.horizon, _log_chirp_mass(mass, ratio))
         ceiling = expit((np.log(self.support.redshift_max) - centre) / _REDSHIFT_SCALE)
@@ -80,8 +78,7 @@ class Proposal:
         volume *= redshift * _REDSHIFT_SCALE * ceiling / (level * (1 - level))
 
         coordinates = dict(zip(MASS_REDSHIFT, (mass, ratio, redshift), strict=True))
-        if self.max_spin:
-            spins = *(self.max_spin * unit[5:]), *(2 * unit[3:5] - 1)
-            coordinates.update(zip(SPINS, spins, strict=True))
-            volume *= (2 * self.max_spin) ** 2
+        if self.spins:
+            spins, spin_volume = self.spins.place(unit[3:], ratio)
+            coordinates, volume = coordinates | spins, volume * spin_volume
         return Samples(coordinates, 1 / volume, np.ones_like(volume))

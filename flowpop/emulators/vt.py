@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from flowpop.data.samples import Injections
 from flowpop.emulators.library import locate
 from flowpop.errors import InputError
-from flowpop.integrals.base import Evaluator, Integrals
+from flowpop.integrals.integrator import Batch, Integrals
 from flowpop.learning.mlp import MLP
 from flowpop.learning.storage import load_tensors, save_tensors
 from flowpop.population.model import PopulationModel
-from flowpop.population.priors import Hyper, JointPrior
+from flowpop.population.priors import JointPrior
 
 # How close to a face of the box the network can resolve a logarithmic rise, as at lam → 0.
 _FACE = 3e-4
@@ -62,18 +62,6 @@ class VTEmulator:
     def box(self) -> dict[str, tuple[float, float]]:
         return {name: (low, high) for name, (low, high) in self.card["box"].items()}
 
-    def evaluator(self, device: torch.device) -> Evaluator:
-        """Trusts its input to lie in `box`, which spares a sampler's step a round trip."""
-        network = copy.deepcopy(self.network).to(device).requires_grad_(False)
-        names = self.card["inputs"]
-
-        def evaluate(hyper: Hyper) -> Integrals:
-            values = torch.stack([hyper[name] for name in names], dim=1)
-            outputs = network(network.features(values)).double()
-            return Integrals(outputs[:, :1], outputs[:, 1:].clamp(max=0).exp())
-
-        return evaluate
-
     def save(self, path: str | Path) -> None:
         tensors = {**self.network.state_dict(), "signature": self.signature}
         save_tensors(Path(path), "vt", tensors, self.card)
@@ -103,11 +91,13 @@ class VTEmulator:
             )
         if card["injections"] != injections.fingerprint():
             return f"was trained on other injections than {injections.source}"
-        for key, value in model.describe().items():
-            if card["model"][key] != value:
-                return f"was trained for a model with {key} = {card['model'][key]}, not {value}"
+        trained, wanted = card["model"], model.describe()
+        for key in wanted | trained:
+            if (own := trained.get(key)) != wanted.get(key):
+                return f"was trained for a model with {key} = {own}, not {wanted.get(key)}"
+        negligible = 1e-7 * self.signature.max().item()
         if set(self.box) != set(model.shape_parameters) or not torch.allclose(
-            model.signature(card["probes"]), self.signature, rtol=1e-4, atol=1e-30
+            model.signature(card["probes"]), self.signature, rtol=1e-4, atol=negligible
         ):
             return "was trained for a model of the same name that gives other densities"
         for name, (low, high) in self.box.items():
@@ -119,3 +109,18 @@ class VTEmulator:
             if prior.priors[name].to_spec() != spec:
                 return f"was trained for {name} within {spec['uniform']}, not for this prior"
         return ""
+
+
+class VTIntegrator:
+    """The emulator as the selection of a likelihood. It trusts its input to lie in the box."""
+
+    most_points = 2**16
+
+    def __init__(self, emulator: VTEmulator, device: torch.device) -> None:
+        self.network = copy.deepcopy(emulator.network).to(device).requires_grad_(False)
+        self.names = emulator.card["inputs"]
+
+    def __call__(self, batch: Batch) -> Integrals:
+        values = torch.stack([batch[name] for name in self.names], dim=1)
+        outputs = self.network(self.network.features(values)).double()
+        return Integrals(outputs[:, :1], outputs[:, 1:].clamp(max=0).exp())

@@ -1,6 +1,5 @@
 """Training the VT emulator over the prior, and most closely where the posterior lies."""
 
-import copy
 from pathlib import Path
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from flowpop.data.samples import Injections
-from flowpop.emulators.vt import VTEmulator, VTNetwork
+from flowpop.emulators.vt import VTEmulator, VTIntegrator, VTNetwork
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
-from flowpop.integrals.base import Evaluator, Integrand, SampleSet
-from flowpop.integrals.exact import Exact
-from flowpop.integrals.fastest import fastest
-from flowpop.integrals.placement import Guide
+from flowpop.integrals.integrator import Integrator, batches, integrate
+from flowpop.likelihood import Likelihood
 from flowpop.population.model import PopulationModel
-from flowpop.population.priors import Hyper, JointPrior, LogUniform
+from flowpop.population.priors import Hyper, JointPrior, LogUniform, batch_size
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
 
@@ -38,42 +35,54 @@ class VTSettings(Section):
 
 @torch.no_grad()
 def train_vt(
-    model: PopulationModel,
-    prior: JointPrior,
+    exact: Likelihood,
+    labeller: Integrator,
     injections: Injections,
     settings: VTSettings,
+    near: Tensor,
+    posterior: Tensor,
     *,
-    device: torch.device,
     seed: int = 0,
-    posterior: Tensor | None = None,
-    start: VTEmulator | None = None,
     state_file: Path | None = None,
     progress: Progress = silent,
 ) -> VTEmulator:
-    """`posterior` holds draws in the unit cube of `prior`. With `start`, training continues it."""
+    """Train a network for ln VT and its variance.
+
+    Args:
+        exact: Gives the model and the prior, and the sum that the network is tested against.
+        labeller: A quicker sum, which gives the values to train on.
+        injections: The campaign behind both.
+        settings: The sizes of the network and of its training.
+        near: Points of the prior's unit cube around the posterior, where errors count most.
+        posterior: Posterior draws in the cube, to test on.
+        seed: Decides every random choice.
+        state_file: Where a killed training resumes from.
+        progress: Is told how far it is.
+    """
     from flowpop.learning.fit import Schedule, fit
 
+    model, prior, device = exact.model, exact.prior, exact.device
     if prior.sampled in ([], ["rate"]):
         raise InputError("Only the rate is free, so VT is one number and needs no emulator.")
-    emulator = (
-        copy.deepcopy(start) if start else _untrained(model, prior, injections, settings, seed)
-    )
+    emulator = _untrained(model, prior, injections, settings, seed)
     network, names = emulator.network.to(device), emulator.card["inputs"]
-    integrand = Integrand(model, [SampleSet.of_injections(injections)])
-    labeller = fastest(integrand, device, Guide.of((prior.sample(512), 1.0)), refinement=2)
+    wide = prior.sample_cube(_HELD_OUT + settings.points, seed)
+    regions = {
+        "prior": (wide[:_HELD_OUT], wide[_HELD_OUT:]),
+        "posterior": (posterior[:_HELD_OUT], near[prior.allowed(prior.transform(near))]),
+    }
     tests, pools = {}, []
-    for region, (held_out, points) in _regions(prior, posterior, settings.points, seed).items():
+    for region, (held_out, points) in regions.items():
         tests[region] = prior.transform(held_out.to(device))
         hyper = prior.transform(points.to(device))
         features = network.features(torch.stack([hyper[name] for name in names], dim=1))
         pools.append(
             (features, _labels(labeller, hyper, f"Summing VT over the {region}", progress))
         )
-    if not start:
-        network.centre.copy_(pools[0][1].mean(0))
+    network.centre.copy_(pools[0][1].mean(0))
 
     def loss(generator: torch.Generator) -> Tensor:
-        sizes = [_BATCH, _BATCH // 4][: len(pools)]
+        sizes = [_BATCH, _BATCH // 4]
         rows = [
             torch.randint(len(pool[0]), (size,), generator=generator, device=device)
             for pool, size in zip(pools, sizes, strict=True)
@@ -86,9 +95,8 @@ def train_vt(
         misses = misses[:, 0] + _VARIANCE_WEIGHT * misses[:, 1]
         return (misses[:_BATCH].sum() + _FOCUS_WEIGHT * misses[_BATCH:].sum()) / _BATCH
 
-    schedule = Schedule(settings.steps // 2, 5e-3) if start else Schedule(settings.steps, 1.5e-2)
+    schedule = Schedule(settings.steps, 1.5e-2)
     key = fingerprint(*(tensor.cpu().numpy() for pool in pools for tensor in pool))
-    stage = "Refining the VT emulator" if start else "Training the VT emulator"
     fit(
         network,
         loss,
@@ -96,21 +104,21 @@ def train_vt(
         seed=seed,
         state_file=state_file,
         data_key=key,
-        stage=stage,
+        stage="Training the VT emulator",
         progress=progress,
     )
     network.cpu()
-    exact, fast = Exact(integrand, device), emulator.evaluator(device)
+    fast = VTIntegrator(emulator, device)
     emulator.card["box"] = {name: prior.box[name] for name in model.shape_parameters}
     emulator.card["rms_error"] = {
-        region: rms_error(fast, exact, hyper) for region, hyper in tests.items()
+        region: rms_error(fast, exact.selection, hyper) for region, hyper in tests.items()
     }
     return emulator
 
 
-def rms_error(fast: Evaluator, exact: Evaluator, hyper: Hyper) -> float:
+def rms_error(fast: Integrator, exact: Integrator, hyper: Hyper) -> float:
     """Of ln VT, over the points that some injection reaches."""
-    errors = fast(hyper).log_value[:, -1] - exact(hyper).log_value[:, -1]
+    errors = integrate(fast, hyper).log_value - integrate(exact, hyper).log_value
     return errors[errors.isfinite()].square().mean().sqrt().item()
 
 
@@ -146,30 +154,12 @@ def _untrained(
     return VTEmulator(network, card, model.signature(probes))
 
 
-def _regions(
-    prior: JointPrior, posterior: Tensor | None, count: int, seed: int
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """For the prior and the posterior: points of the cube to test on, and points to train on."""
-    wide = prior.sample_cube(_HELD_OUT + count, seed)
-    regions = {"prior": (wide[:_HELD_OUT], wide[_HELD_OUT:])}
-    if posterior is not None:
-        generator = torch.Generator().manual_seed(seed)
-        posterior = posterior.cpu()[torch.randperm(len(posterior), generator=generator)]
-        held_out = min(_HELD_OUT, len(posterior) // 4)
-        # Draws are jittered along the posterior's own covariance, so as to cover its tails too.
-        normal = torch.special.ndtri(posterior[held_out:].clamp(1e-6, 1 - 1e-6))
-        picks = normal[torch.randint(len(normal), (3, count // 4), generator=generator)]
-        reach = torch.rand(count // 4, 1, generator=generator, dtype=normal.dtype)
-        near = torch.special.ndtr(picks[0] + reach * (picks[1] - picks[2]))
-        regions["posterior"] = posterior[:held_out], near[prior.allowed(prior.transform(near))]
-    return regions
-
-
-def _labels(labeller: Evaluator, hyper: Hyper, stage: str, progress: Progress) -> Tensor:
-    count, parts = len(next(iter(hyper.values()))), []
-    for start in range(0, count, 4096):
-        parts.append(torch.cat(labeller({n: v[start : start + 4096] for n, v in hyper.items()}), 1))
-        progress(stage, min(1.0, (start + 4096) / count))
+def _labels(labeller: Integrator, hyper: Hyper, stage: str, progress: Progress) -> Tensor:
+    parts, done = [], 0
+    for batch in batches(hyper, labeller.most_points):
+        parts.append(torch.cat(labeller(batch), dim=1))
+        done += batch_size(batch)
+        progress(stage, done / batch_size(hyper))
     log_vt, variance = torch.cat(parts).unbind(1)
     reached = log_vt.isfinite()
     if not reached.any():

@@ -1,1 +1,1 @@
-"""Integrals of a population against weighted samples: exact, on a grid, or from tables."""
+"""Sums of a population's density over weighted samples: the events' and the injections'."""

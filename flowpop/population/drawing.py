@@ -1,20 +1,93 @@
 """Drawing sources from any population, using nothing but its density."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.errors import InputError
-from flowpop.population.model import PopulationModel, Values
-from flowpop.population.spins import MAX_SPIN
+from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, Values, as_hyper
 
 Coordinates = dict[str, Array]
 
-_BINS = 64
+_BINS = 128
 _PILOT = 40_000
 _BLOCK = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptiveBins:
+    """A proposal on the unit cube, as in the VEGAS algorithm.
+
+    Along each axis it has bins of equal probability, whose `edges` (axes, bins + 1) move until
+    they crowd where a density is high.
+    """
+
+    edges: Array
+
+    @classmethod
+    def even(cls, dimensions: int) -> "AdaptiveBins":
+        """The uniform proposal."""
+        return cls(np.tile(np.linspace(0, 1, _BINS + 1), (dimensions, 1)))
+
+    def place(self, unit: Array) -> tuple[Array, Array]:
+        """Points (axes, count) of the proposal for uniform `unit`, and 1/density at each."""
+        bins = np.minimum((unit * _BINS).astype(int), _BINS - 1)
+        widths = np.take_along_axis(np.diff(self.edges), bins, 1)
+        points = np.take_along_axis(self.edges, bins, 1) + widths * (unit * _BINS - bins)
+        return points, (widths * _BINS).prod(0)
+
+    def adapted(self, points: Array, weights: Array) -> "AdaptiveBins":
+        """The bins moved towards equal shares of `weights`, leaving no region unvisited."""
+        moved = []
+        for edges, places in zip(self.edges, points, strict=True):
+            sums = np.bincount(np.searchsorted(edges[1:-1], places), weights, _BINS)
+            shares = np.pad(sums / weights.sum(), 1, mode="edge")
+            shares = np.convolve(shares, [0.25, 0.5, 0.25], mode="valid")
+            cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * _BINS + 0.01))])
+            moved.append(np.interp(np.linspace(0, cumulative[-1], _BINS + 1), cumulative, edges))
+        return AdaptiveBins(np.array(moved))
+
+
+@dataclass(frozen=True)
+class SpinMap:
+    """A map from the unit cube to both spins, with magnitudes up to `max_spin`.
+
+    It is isotropic, unless `by_effective_spin`. A model in χ_eff may favour values that isotropic
+    spins almost never have, so χ_eff is then placed first and the spins are fitted to it.
+    """
+
+    max_spin: float
+    by_effective_spin: bool = False
+
+    @classmethod
+    def of(cls, model: PopulationModel, hyper: Hyper) -> "SpinMap":
+        """The map that suits `model`. `hyper` is any valid batch."""
+        axes = set().union(*model.axes(hyper))
+        return cls(1.0 if axes & set(SPINS) else MAX_SPIN, bool(axes & set(EFFECTIVE_SPINS)))
+
+    def place(self, unit: Array, ratio: Array) -> tuple[Coordinates, Array]:
+        """The spins at these (4, count) points and mass ratios, and 1/density at each."""
+        if not self.by_effective_spin:
+            spins = *(self.max_spin * unit[2:]), *(2 * unit[:2] - 1)
+            volume = np.full(len(ratio), (2 * self.max_spin) ** 2)
+            return dict(zip(SPINS, spins, strict=True)), volume
+        # In units of the largest spin. The cubic keeps more of the points near χ_eff = 0.
+        centred = 2 * unit[0] - 1
+        total, slope = (1 + ratio) * (0.4 + 0.6 * centred**2) * centred, 0.8 + 3.6 * centred**2
+        low, high = np.maximum((total - 1) / ratio, -1), np.minimum((total + 1) / ratio, 1)
+        second = low + (high - low) * unit[1]
+        aligned = np.stack([total - ratio * second, second])
+        # Given its aligned part, an isotropic spin's magnitude is uniform in its logarithm.
+        depth = -np.log(np.abs(aligned).clip(1e-12, 1))
+        magnitudes = np.exp(-depth * (1 - unit[2:]))
+        spins = *(self.max_spin * magnitudes), *(aligned / magnitudes).clip(-1, 1)
+        volume = self.max_spin**2 * (1 + ratio) * slope * (high - low) * depth.prod(0)
+        return dict(zip(SPINS, spins, strict=True)), volume + 1e-300
 
 
 def draw_sources(
@@ -31,25 +104,24 @@ def draw_sources(
     """
     random = np.random.default_rng(seed)
     support = model.support
-    ends = [(support.mass_min, support.mass_max), (support.mass_min / support.mass_max, 1)]
-    top = MAX_SPIN if model.has_isotropic_spins else 1
-    ends += [(0, support.redshift_max), (0, top), (0, top), (-1, 1), (-1, 1)]
-    edges = np.array([np.linspace(low, high, _BINS + 1) for low, high in ends])
-    edges[0] = np.geomspace(*ends[0], _BINS + 1)
+    low, high = np.transpose([support.ends(name) for name in MASS_REDSHIFT])[..., None]
+    proposal, spin_map = AdaptiveBins.even(7), SpinMap.of(model, as_hyper(values))
 
-    def propose(size: int) -> tuple[Coordinates, Array, np.ndarray]:
-        bins = random.integers(_BINS, size=(len(edges), size))
-        widths = np.take_along_axis(np.diff(edges), bins, 1)
-        points = np.take_along_axis(edges, bins, 1) + widths * random.random(bins.shape)
-        sources = dict(zip((*MASS_REDSHIFT, *SPINS), points, strict=True))
-        weights = model.density(sources, values)[:, 0].detach().numpy() * widths.prod(0)
-        return sources, weights * keep(sources) if keep else weights, bins
+    def propose(size: int) -> tuple[Coordinates, Array, Array]:
+        unit, volume = proposal.place(random.random((7, size)))
+        points = low + (high - low) * unit[:3]
+        points[0] = low[0] * (high[0] / low[0]) ** unit[0]
+        spins, spin_volume = spin_map.place(unit[3:], points[1])
+        sources = dict(zip(MASS_REDSHIFT, points, strict=True)) | spins
+        weights = model.density(sources, values)[:, 0].detach().numpy()
+        weights = weights * volume * spin_volume * points[0]
+        return sources, weights * keep(sources) if keep else weights, unit
 
     for _ in range(4):
-        _, weights, bins = propose(_PILOT)
+        _, weights, unit = propose(_PILOT)
         if not weights.sum() > 0:
             raise InputError("The population has no sources to draw at these parameters.")
-        edges = np.array([adapt_edges(*axis, weights) for axis in zip(edges, bins, strict=True)])
+        proposal = proposal.adapted(unit, weights)
     return accept(lambda size: propose(size)[:2], count, random)
 
 
@@ -69,12 +141,3 @@ def accept(
         missing -= copies.sum()
     drawn = np.concatenate(blocks, axis=1)
     return dict(zip(sources, drawn[:, random.permutation(drawn.shape[1])[:count]], strict=True))
-
-
-def adapt_edges(edges: Array, bins: np.ndarray, weights: Array) -> Array:
-    """Move the edges towards equal shares of the weight, leaving no region unvisited."""
-    count = len(edges) - 1
-    shares = np.bincount(bins, weights, count) / weights.sum()
-    shares = np.convolve(np.pad(shares, 1, mode="edge"), [0.25, 0.5, 0.25], mode="valid")
-    cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * count + 0.01))])
-    return np.interp(np.linspace(0, cumulative[-1], count + 1), cumulative, edges)

@@ -2,34 +2,29 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from flowpop.errors import InputError
 from flowpop.population.component import Component, Factor
-from flowpop.population.domain import Domain, Support
-from flowpop.population.pairing import PIVOT, PairedMass, Pairing, resolved_taper
+from flowpop.population.coordinates import Support
+from flowpop.population.domain import Domain
+from flowpop.population.pairing import PIVOT, PairedMass, pairing_priors
 from flowpop.population.priors import Fixed, Hyper, LogUniform, Normal, Prior, Uniform
 from flowpop.population.shapes import (
     LOG2_E,
     Density,
     at_most,
+    mixture,
     power_integral,
     power_law,
     truncated_normal,
 )
+from flowpop.population.trends import Trend
 
 _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
-_STEPS_PER_DEVIATION = 6
-
-
-def pairing_priors() -> dict[str, Prior]:
-    return {"beta": Uniform(-2, 7), "mmin": Uniform(2, 10), "delta_m": Uniform(0, 10)}
 
 
 def _flanks(mean: Tensor, width: Tensor) -> list[Tensor]:
@@ -40,6 +35,7 @@ class PowerLawPeak(PairedMass):
     """p(m1) ∝ [(1 − lam) m1^−alpha on [mmin, mmax] + lam N(mpp, sigpp)] S(m1).
 
     Both parts are normalised before tapering, the peak up to the largest mass of the support.
+    From Talbot and Thrane, arXiv:1801.02699.
     """
 
     name = "power_law_peak"
@@ -63,7 +59,7 @@ class PowerLawPeak(PairedMass):
     def primary(self, hyper: Hyper, support_max: float) -> Density:
         law = power_law(-hyper["alpha"], hyper["mmin"], hyper["mmax"])
         peak = truncated_normal(hyper["mpp"], hyper["sigpp"], hyper["mmin"], support_max)
-        return lambda mass: torch.lerp(law(mass), peak(mass), hyper["lam"])
+        return mixture([law, peak], [hyper["lam"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         return [hyper["mmax"], *_flanks(hyper["mpp"], hyper["sigpp"])]
@@ -88,7 +84,7 @@ class PowerLawPeakIMBH(PowerLawPeak):
         stellar = super().primary(hyper, support_max)
         ends = hyper["mmin"].log(), math.log(support_max)
         heavy = truncated_normal(hyper["m_imbh"].log(), hyper["sig_imbh"], *ends)
-        return lambda mass: torch.lerp(stellar(mass), heavy(mass.log()) / mass, hyper["lam_imbh"])
+        return mixture([stellar, lambda mass: heavy(mass.log()) / mass], [hyper["lam_imbh"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         flanks = _flanks(hyper["m_imbh"].log(), hyper["sig_imbh"])
@@ -99,52 +95,25 @@ class EvolvingPairing(PowerLawPeak):
     """Power Law + Peak, with a mass-ratio slope beta + beta_z · z."""
 
     name = "power_law_peak_evolving_beta"
-    _SLOPES = 6
+    trends = {"beta": Trend("redshift", slope="beta_z")}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         return {**super().priors(support), "beta_z": Uniform(-4, 4)}
-
-    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        pairing = Pairing(*resolved_taper(hyper, self.secondary_taper, domain), domain)
-        angles = np.pi * (np.arange(self._SLOPES) + 0.5) / self._SLOPES
-        nodes = (domain.support.redshift_max * (1 - np.cos(angles)) / 2).tolist()
-        tables = [pairing.within_taper(hyper["beta"] + hyper["beta_z"] * node) for node in nodes]
-        local = pairing.within_taper(hyper["beta"])
-
-        def partners(mass: Tensor, redshift: Tensor) -> Tensor:
-            # The integral over the taper has no closed form, but its log is nearly linear in z.
-            log_tapered = sum(
-                table(mass).clamp(min=1e-30).log()
-                * math.prod((redshift - z) / (node - z) for z in nodes if z != node)
-                for node, table in zip(nodes, tables, strict=True)
-            )
-            beta = torch.addcmul(hyper["beta"], hyper["beta_z"], redshift)
-            return torch.as_tensor(log_tapered).exp() + pairing.above(beta, mass)
-
-        def steepening(ratio: Tensor, redshift: Tensor) -> Tensor:
-            return torch.exp2(hyper["beta_z"] * (redshift * ratio.log2()))
-
-        def renormalising(mass: Tensor, redshift: Tensor) -> Tensor:
-            at_zero = local(mass).clamp(min=1e-30) + pairing.above(hyper["beta"], mass)
-            return at_zero / partners(mass, redshift) * steepening(mass / PIVOT, redshift)
-
-        return [
-            *super().factors(hyper, domain),
-            Factor(("mass_ratio", "redshift"), steepening),
-            Factor(("mass_1_source", "redshift"), renormalising, smooth=True),
-        ]
 
 
 class BrokenPowerLawTwoPeaks(PairedMass):
     """GWTC-4.0's model: a broken power law and two peaks, with a taper for each component.
 
     The shares (lam_0, lam_1, 1 − lam_0 − lam_1) are Dirichlet(1, 1, 1), and mlow_2 ≤ mlow_1.
+    From arXiv:2508.18083.
     """
 
     name = "broken_power_law_two_peaks"
     primary_taper = ("mlow_1", "delta_m_1")
     secondary_taper = ("mlow_2", "delta_m_2")
     mass_edges = ("mlow_1", "mlow_2", "mmax")
+    pairing_parameters = ("beta", "mlow_2", "delta_m_2")
+    shares = ("lam_0", "lam_1")
     limits = {  # noqa: RUF012
         **dict.fromkeys(("sigpp_1", "sigpp_2", "delta_m_1", "delta_m_2"), _POSITIVE),
         **dict.fromkeys(("lam_0", "lam_1"), _FRACTION),
@@ -171,38 +140,7 @@ class BrokenPowerLawTwoPeaks(PairedMass):
 
     def allowed(self, hyper: Hyper) -> Tensor:
         low, knee = hyper["mlow_1"], hyper["break_mass"]
-        ordered = (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
-        return ordered & (hyper["lam_0"] + hyper["lam_1"] <= 1)
-
-    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        if not domain.resolution:
-            return super().factors(hyper, domain)
-        # A peak that fits between nodes would meet the events' and miss the injections'.
-        narrowest = _STEPS_PER_DEVIATION * domain.resolution
-        wide = {**hyper} | {
-            f"sigpp_{n}": hyper[f"sigpp_{n}"].maximum(narrowest * hyper[f"mpp_{n}"]) for n in (1, 2)
-        }
-        shape = self.primary(wide, domain.support.mass_max)
-        peaks = self._peaks(wide, domain.support.mass_max)
-
-        def roughness(mass: Tensor) -> Tensor:
-            whole, ratio = shape(mass) + 1e-20, torch.ones_like(mass)
-            for width, (peak, share) in peaks.items():
-                narrowing = wide[width] / hyper[width].maximum(wide[width] / 100)
-                ratio = torch.addcmul(ratio, (peak(mass) * share / whole).square(), narrowing - 1)
-            return ratio
-
-        first, second = super().factors(wide, domain)
-        return [replace(first, roughness=roughness), second]
-
-    def _peaks(self, hyper: Hyper, support_max: float) -> dict[str, tuple[Density, Tensor]]:
-        """Each peak and its share, under the name of its width."""
-        shares = hyper["lam_1"], (1 - hyper["lam_0"] - hyper["lam_1"]).clamp(min=0)
-        ends = hyper["mlow_1"], support_max
-        return {
-            f"sigpp_{n}": (truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], *ends), share)
-            for n, share in enumerate(shares, 1)
-        }
+        return (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
         low, high, knee = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
@@ -210,18 +148,18 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         area = power_integral(above, high.log() - log_knee) - power_integral(
             below, low.log() - log_knee
         )
-        height, bend = hyper["lam_0"] / (area * knee), above - below
-        peaks = self._peaks(hyper, support_max)
+        offset, bend = -(area * knee).log2(), above - below
 
-        def density(mass: Tensor) -> Tensor:
+        def law(mass: Tensor) -> Tensor:
             log_mass = mass.log2() - log_knee * LOG2_E
-            law = torch.addcmul(below * log_mass, bend, log_mass.clamp(min=0)).exp2()
-            total = law * at_most(mass, high) * height
-            for peak, share in peaks.values():
-                total = torch.addcmul(total, peak(mass), share)
-            return total
+            straight = torch.addcmul(offset, below, log_mass)
+            return torch.addcmul(straight, bend, log_mass.clamp(min=0)).exp2() * at_most(mass, high)
 
-        return density
+        first, second = (
+            truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
+            for n in (1, 2)
+        )
+        return mixture([second, law, first], [hyper["lam_0"], hyper["lam_1"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         low, mean, width = hyper["mlow_1"], hyper["mpp_1"], hyper["sigpp_1"]
@@ -256,17 +194,17 @@ class SplineMass(PairedMass):
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
         intervals, spacing = len(self.names) - 3, self._spacing(support_max)
-        a, b, c, d = torch.stack([hyper[name] for name in self.names]).unfold(0, 4, 1).unbind(-1)
-        powers = ((d - a) / 6 + (b - c) / 2, (a + c) / 2 - b, (c - a) / 2, (a + 4 * b + c) / 6)
+        coefficients = torch.stack(torch.broadcast_tensors(*(hyper[n] for n in self.names)))
 
         def density(mass: Tensor) -> Tensor:
             position = (torch.log(mass / self.start) / spacing).clamp(0, intervals)
-            start = position.detach().clamp(max=intervals - 1).floor()
-            index, offset = start.long(), position - start
-            # Whole rows are far quicker to read than single elements.
-            rows = [p[index[:, 0]] if index.shape[1] == 1 else p.gather(0, index) for p in powers]
-            spline = reduce(lambda total, row: torch.addcmul(row, total, offset), rows)
-            return torch.addcmul(spline, -hyper["alpha"], torch.log(mass / PIVOT)).exp()
+            start = position.detach().nan_to_num().clamp(max=intervals - 1).floor()
+            index, t = start.long(), position - start
+            bases = ((1 - t) ** 3, (3 * t - 6) * t * t + 4, ((3 - 3 * t) * t + 3) * t + 1, t**3)
+            exponent = -hyper["alpha"] * torch.log(mass / PIVOT)
+            for shift, basis in enumerate(bases):
+                exponent = torch.addcmul(exponent, _pick(coefficients, index + shift), basis / 6)
+            return exponent.exp()
 
         return density
 
@@ -276,11 +214,22 @@ class SplineMass(PairedMass):
         return [torch.full_like(hyper["alpha"], knot) for knot in knots]
 
 
+def _pick(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, where the other dimensions of `table` broadcast against `index`."""
+    if table.ndim == 2 and index.shape[-1] == 1:
+        # Whole rows are far quicker to read than single elements.
+        return table[index[..., 0]]
+    shape = torch.broadcast_shapes(table.shape[1:], index.shape)
+    spread = table.movedim(0, -1).expand(*shape, -1)
+    return spread.gather(-1, index.expand(shape)[..., None])[..., 0]
+
+
 class LogUniformPair(Component):
     """p(m1, m2) ∝ 1/(m1 m2) for m1 in [m1_min, mmax] and m2 in [mmin, m1]: LVK's IMBH draw."""
 
     name = "log_uniform_pair"
     mass_edges = ("mmin", "m1_min", "mmax")
+    broadcasts = True
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         return {"mmin": Uniform(2, 10), "m1_min": Uniform(10, 40), "mmax": Uniform(50, 100)}
@@ -289,9 +238,12 @@ class LogUniformPair(Component):
         return (hyper["mmin"] <= hyper["m1_min"]) & (hyper["m1_min"] < hyper["mmax"])
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        floor, low, high = hyper["mmin"], hyper["m1_min"], hyper["mmax"]
-        area = ((high / floor).log().square() - (low / floor).log().square()) / 2
+        def primary(mass: Tensor) -> Tensor:
+            floor, low, high = hyper["mmin"], hyper["m1_min"], hyper["mmax"]
+            area = ((high / floor).log().square() - (low / floor).log().square()) / 2
+            return at_most(low, mass) * at_most(mass, high) / area
+
         return [
-            Factor(("mass_1_source",), lambda m: at_most(low, m) * at_most(m, high) / area),
-            Factor(("mass_2_source",), lambda m: at_most(floor, m) / m),
+            Factor(("mass_1_source",), primary),
+            Factor(("mass_2_source",), lambda mass: at_most(hyper["mmin"], mass) / mass),
         ]

@@ -1,7 +1,10 @@
-"""A whole population: n(θ|λ) = rate · p(m1, q) · p(spins) · R(z)/R(0) · (dVc/dz)/(1 + z)."""
+"""A whole population: a sum of sub-populations, each a product of factors.
+
+n(θ|λ) = rate · Σ share · p(m1, q | z) · p(spins | m1, q, z) · R(z)/R(0) · (dVc/dz)/(1 + z)
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +15,48 @@ from torch import Tensor
 from flowpop.cosmology import Array, Cosmology
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.errors import InputError, suggestion
-from flowpop.population.component import Component, Factor, product
-from flowpop.population.domain import Domain, Support
-from flowpop.population.priors import Box, Hyper, JointPrior, LogUniform, Prior, parse_prior
+from flowpop.population.component import Factor, axes_of, product
+from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, Support, as_columns
+from flowpop.population.domain import Domain
+from flowpop.population.isotropic_spins import isotropic_density
+from flowpop.population.part import Part
+from flowpop.population.priors import (
+    Box,
+    Hyper,
+    JointPrior,
+    LogUniform,
+    Prior,
+    Values,
+    as_hyper,
+    batch_size,
+    parse_prior,
+    select,
+)
 from flowpop.population.registry import DEFAULTS, find_component
-from flowpop.population.spins import MAX_SPIN, Isotropic
-
-Values = Mapping[str, Any]
-"""Hyper-parameters as users hold them: numbers, arrays or tensors."""
-
-
-def as_hyper(values: Values, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """Float64 tensors of one shape (batch,), which keep their gradients."""
-    tensors = [
-        torch.atleast_1d(v if isinstance(v, Tensor) else torch.tensor(np.array(v, dtype=float)))
-        for v in values.values()
-    ]
-    if any(t.ndim > 1 for t in tensors) or len({len(t) for t in tensors} - {1}) > 1:
-        shapes = {name: tuple(t.shape) for name, t in zip(values, tensors, strict=True)}
-        raise InputError(f"Hyper-parameters must share one shape (batch,), but have {shapes}.")
-    moved = (tensor.to(device, torch.float64) for tensor in tensors)
-    return dict(zip(values, torch.broadcast_tensors(*moved), strict=True))
+from flowpop.population.shares import MAIN, Shares
+from flowpop.population.spins import Isotropic
+from flowpop.population.trends import Trend
 
 
 class PopulationModel:
-    """A mass, a spin and a redshift model. Each may be a name, a function or a `Component`."""
+    """The merger rate's density over redshift, masses and spins.
+
+    Args:
+        mass: A built-in model's name, `"file.py:name"`, a function or a `Component`.
+        spin: Likewise.
+        redshift: Likewise.
+        trends: For each parameter that changes with a coordinate, a table such as
+            `{"with": "redshift", "pivot": 0.5}`.
+        subpopulations: For each further sub-population, the roles in which it has a model of its
+            own, such as `{"heavy": {"mass": "power_law_peak"}}`.
+        support: The masses and redshifts that the population may occupy.
+        cosmology: The cosmology of its source frame.
+        folder: Where to look for a `file.py`.
+
+    Attributes:
+        subpopulations: The `Part` in each role, for "main" and then for each further one.
+        shape_parameters: The names of all parameters but `rate`.
+    """
 
     def __init__(
         self,
@@ -44,41 +64,70 @@ class PopulationModel:
         spin: Any = DEFAULTS["spin"],
         redshift: Any = DEFAULTS["redshift"],
         *,
+        trends: Mapping[str, Any] | None = None,
+        subpopulations: Mapping[str, Mapping[str, Any]] | None = None,
         support: Support | None = None,
         cosmology: Cosmology | None = None,
         folder: Path = Path(),
     ) -> None:
-        self.mass = find_component("mass", mass, folder)
-        self.spin = find_component("spin", spin, folder)
-        self.redshift = find_component("redshift", redshift, folder)
         self.support, self.cosmology = support or Support(), cosmology or Cosmology()
-        self.default_priors: dict[str, Prior | None] = {}
-        for component in self.components.values():
-            priors = component.priors(self.support)
-            for name in set(priors) & {*self.default_priors, "rate"}:
-                raise InputError(f"{component.name} has a parameter '{name}', a name in use.")
-            self.default_priors.update(priors)
+        self.trends = {name: Trend.parse(name, spec) for name, spec in (trends or {}).items()}
+
+        def parts(specs: Mapping[str, Any], prefix: str) -> dict[str, Part]:
+            return {
+                role: Part(
+                    role, find_component(role, spec, folder), self.support, prefix, self.trends
+                )
+                for role, spec in specs.items()
+            }
+
+        main = parts({"mass": mass, "spin": spin, "redshift": redshift}, "")
+        self.subpopulations = {MAIN: main}
+        for name, specs in (subpopulations or {}).items():
+            _require_subpopulation(name, specs)
+            self.subpopulations[name] = main | parts(specs, f"{name}_")
+        self.parts = list(
+            dict.fromkeys(p for s in self.subpopulations.values() for p in s.values())
+        )
+        self.shares = Shares(self.subpopulations, self.trends, self.support)
+        self._owners: list[Part | Shares] = [*self.parts, self.shares]
+        self.default_priors = self._gather_priors()
         self.shape_parameters = list(self.default_priors)
         self.default_priors["rate"] = LogUniform(1, 200)
 
-    @property
-    def components(self) -> dict[str, Component]:
-        return {"mass": self.mass, "spin": self.spin, "redshift": self.redshift}
+    def _gather_priors(self) -> dict[str, Prior | None]:
+        priors: dict[str, Prior | None] = {}
+        for owner in self._owners:
+            for name in owner.priors.keys() & {*priors, "rate"}:
+                raise InputError(f"{owner} has a parameter '{name}', a name in use.")
+            priors.update(owner.priors)
+        for name, trend in self.trends.items():
+            if trend.slope not in priors or name not in priors:
+                raise InputError(
+                    f"There is no parameter '{name}' to give a trend. {suggestion(name, priors)}"
+                )
+        return priors
 
     @property
     def has_isotropic_spins(self) -> bool:
         """Whether the model can use samples that are already marginalised over spins."""
-        return isinstance(self.spin, Isotropic)
+        return all(isinstance(p.component, Isotropic) for p in self.parts if p.role == "spin")
 
     def describe(self) -> dict[str, Any]:
-        names = {role: component.name for role, component in self.components.items()}
-        return {**names, **vars(self.support), **self.cosmology_parameters}
-
-    @property
-    def cosmology_parameters(self) -> dict[str, float]:
-        return {
-            name: getattr(self.cosmology, name) for name in ("hubble_constant", "matter_density")
+        """The models' names, the trends, the support and the cosmology, as a result stores them."""
+        names = {
+            name: {
+                role: part.component.name
+                for role, part in parts.items()
+                if name == MAIN or part.prefix
+            }
+            for name, parts in self.subpopulations.items()
         }
+        description: dict[str, Any] = {**names.pop(MAIN), **vars(self.support)}
+        for name in ("hubble_constant", "matter_density"):
+            description[name] = getattr(self.cosmology, name)
+        trends = {name: trend.to_spec() for name, trend in self.trends.items()}
+        return description | {k: v for k, v in (("trends", trends), ("subpopulations", names)) if v}
 
     def prior(self, overrides: Mapping[str, Any] | None = None) -> JointPrior:
         """The default priors, with `overrides` written as in a configuration."""
@@ -89,17 +138,24 @@ class PopulationModel:
             priors[name] = parse_prior(name, spec)
         if missing := [name for name, prior in priors.items() if prior is None]:
             raise InputError(f"No prior is given for {', '.join(missing)}.")
-        joint = JointPrior({name: p for name, p in priors.items() if p}, self.allowed)
+        shares = [[part.prefix + name for name in part.component.shares] for part in self.parts]
+        joint = JointPrior(
+            {name: prior for name, prior in priors.items() if prior},
+            self.allowed,
+            [names for names in (*shares, self.shares.names) if len(names) > 1],
+        )
         self._check_ranges(joint.box)
         return joint
 
     def _check_ranges(self, box: Box) -> None:
-        support = (self.support.mass_min, self.support.mass_max)
-        meanings = {"rate": (0.0, math.inf)}
-        for component in self.components.values():
-            meanings.update(component.limits)
+        edges: dict[str, tuple[float, float]] = {}
+        meanings = {"rate": (0.0, math.inf), **dict.fromkeys(self.shares.names, (0, 1))}
+        for part in self.parts:
+            component, prefix = part.component, part.prefix
+            edges |= {prefix + n: self.support.ends("mass_1_source") for n in component.mass_edges}
+            meanings |= {prefix + name: ends for name, ends in component.limits.items()}
         for wording, limits in (
-            ("the injections' support", dict.fromkeys(self.mass.mass_edges, support)),
+            ("the injections' support", edges),
             ("the range where it has a meaning", meanings),
         ):
             for name, (low, high) in limits.items():
@@ -110,87 +166,99 @@ class PopulationModel:
                     )
 
     def allowed(self, hyper: Hyper) -> Tensor:
+        """Which points of `hyper` meet every constraint of the model."""
         allowed = torch.ones_like(next(iter(hyper.values())), dtype=torch.bool)
-        for component in self.components.values():
-            allowed = allowed & component.allowed(hyper)
+        for owner in self._owners:
+            allowed = allowed & owner.allowed(hyper)
         return allowed
 
-    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        """All of the density that depends on `hyper`, at unit rate."""
-        varying = [self.mass, self.redshift, *([] if self.has_isotropic_spins else [self.spin])]
-        return [factor for component in varying for factor in component.factors(hyper, domain)]
+    def factors(
+        self, hyper: Hyper, domain: Domain, roles: Sequence[str] = tuple(DEFAULTS)
+    ) -> list[list[Factor]]:
+        """For each sub-population, its share of the rate and the factors of its `roles`.
 
-    def structure(self, hyper: Hyper) -> list[Factor]:
-        """The factors at one point of `hyper`, which is enough to show their axes."""
-        return self.factors({name: v[:1] for name, v in hyper.items()}, Domain(self.support))
+        With all roles, this is everything in the density that depends on `hyper`, at unit rate.
+        """
+        of_part = {part: part.factors(hyper, domain) for part in self.parts if part.role in roles}
+        return [
+            [*share, *(factor for role in roles for factor in of_part[parts[role]])]
+            for share, parts in zip(
+                self.shares.factors(hyper), self.subpopulations.values(), strict=True
+            )
+        ]
 
-    def measure(self, coordinates: Mapping[str, Array]) -> Array:
-        """The rest: (dVc/dz)/(1 + z) inside the support, and isotropic spins."""
-        redshift = coordinates["redshift"]
-        measure = self.cosmology.differential_volume(redshift) / (1 + redshift)
-        measure[redshift > self.support.redshift_max] = 0
-        if "mass_ratio" in coordinates:
-            first, ratio = coordinates["mass_1_source"], coordinates["mass_ratio"]
-            measure[(first > self.support.mass_max) | (first * ratio < self.support.mass_min)] = 0
-        if self.has_isotropic_spins and SPINS[0] in coordinates:
-            measure *= (np.maximum(coordinates["a_1"], coordinates["a_2"]) <= MAX_SPIN) / (
-                2 * MAX_SPIN
-            ) ** 2
-        return measure
+    def axes(self, hyper: Hyper) -> list[set[str]]:
+        """The coordinates that each sub-population depends on. `hyper` is any valid batch."""
+        point = as_hyper(select(hyper, slice(1)))
+        return [axes_of(factors) for factors in self.factors(point, Domain(self.support))]
 
-    def require_defined(self, hyper: Hyper) -> None:
-        """Refuse a density that fails, or is NaN or negative: sums would take that for zero."""
-        columns = as_columns(self._places())
-        for role, component in self.components.items():
-            label = f"The {role} model {component.name}"
-            try:
-                density = product(component.factors(hyper, Domain(self.support)), columns)
-            except Exception as error:
-                raise InputError(f"{label} cannot be evaluated: {error!r}") from error
-            if len(bad := (~(density.isfinite() & (density >= 0))).any(0).nonzero()):
-                own = component.priors(self.support)
-                place = ", ".join(f"{name} = {hyper[name][bad[0]].item():.4g}" for name in own)
-                raise InputError(f"{label} is negative, infinite or NaN at {place}.")
+    def measure(self, sources: Mapping[str, Array], axes: Sequence[set[str]]) -> Array:
+        """The part of the density that no parameter changes, as (sources, sub-populations).
+
+        It is (dVc/dz)/(1 + z) inside the support, times the density of whatever the spin model
+        leaves isotropic. `axes` is what the method of that name gives.
+        """
+        redshift, inside = sources["redshift"], self.support.holds(sources)
+        volume = inside * self.cosmology.differential_volume(redshift) / (1 + redshift)
+        bases = [tuple(a for a in (*SPINS, *EFFECTIVE_SPINS) if a in own) for own in axes]
+        spins = {basis: _spin_measure(sources, basis) for basis in set(bases)}
+        return np.stack([volume * spins[basis] for basis in bases], axis=1)
+
+    def subpopulation_densities(self, sources: Mapping[str, Array], values: Values) -> list[Tensor]:
+        """Each sub-population's part of `density`."""
+        hyper = as_hyper(values)
+        factors = self.factors(hyper, Domain(self.support))
+        axes = [axes_of(own) for own in factors]
+        columns = as_columns(sources, set().union(*axes))
+        measure = torch.from_numpy(self.measure(sources, axes))
+        return [
+            (product(own, columns) * measure[:, [index]]).expand(-1, batch_size(hyper))
+            for index, own in enumerate(factors)
+        ]
+
+    def density(self, sources: Mapping[str, Array], values: Values) -> Tensor:
+        """n(θ|λ) at unit rate, (sources, batch). With isotropic spins, theirs may be left out."""
+        first, *others = self.subpopulation_densities(sources, values)
+        return sum(others, first)
 
     def signature(self, values: Values) -> Tensor:
         """The density at fixed places: it tells models apart by what they do, not by name."""
-        return self.density(self._places(), values)
+        return self.density(self.places(), values)
 
-    def _places(self) -> dict[str, Array]:
-        unit = torch.quasirandom.SobolEngine(7).draw(129, dtype=torch.float64)[1:].numpy().T
+    def places(self, count: int = 128) -> dict[str, Array]:
+        """Sources that are spread evenly over the support, and are the same on every call."""
+        engine = torch.quasirandom.SobolEngine(7)
+        unit = engine.draw(count + 1, dtype=torch.float64)[1:].numpy().T
         low, high = self.support.mass_min, self.support.mass_max
         masses = low * (high / low) ** (np.sort(unit[:2], axis=0) ** 0.5)
         places = [masses[1], masses[0] / masses[1], self.support.redshift_max * unit[2]]
         places += [*unit[3:5], *(2 * unit[5:] - 1)]
         return dict(zip((*MASS_REDSHIFT, *SPINS), places, strict=True))
 
-    def density(self, coordinates: Mapping[str, Array], values: Values) -> Tensor:
-        """n(θ|λ) at unit rate, (points, batch). With isotropic spins, theirs may be left out."""
-        factors = self.factors(as_hyper(values), Domain(self.support))
-        measure = torch.from_numpy(self.measure(coordinates))[:, None]
-        return product(factors, as_columns(coordinates)) * measure
 
-    def evolution(self, redshift: Array, values: Values) -> Tensor:
-        """R(z)/R(0), (points, batch)."""
-        hyper = as_hyper(values)
-        factors = self.redshift.factors(hyper, Domain(self.support))
-        batch = len(next(iter(hyper.values())))
-        return product(factors, as_columns({"redshift": redshift})).expand(-1, batch)
-
-    def volume(self, values: Values) -> Tensor:
-        """∫ R(z)/R(0) dVc/(1 + z) in Gpc³: mergers per year at unit rate, (batch,)."""
-        nodes, weights = np.polynomial.legendre.leggauss(128)
-        half = self.support.redshift_max / 2
-        redshift = half * (nodes + 1)
-        measure = half * weights * self.measure({"redshift": redshift})
-        return torch.from_numpy(measure) @ self.evolution(redshift, values)
+def _require_subpopulation(name: str, specs: Any) -> None:
+    if name == MAIN or not (name.isidentifier() and name.isascii()):
+        raise InputError(
+            f"'{name}' cannot name a sub-population. Use letters, digits and underscores, and not "
+            f"'{MAIN}', which is the population under [model]."
+        )
+    if not isinstance(specs, Mapping) or not specs:
+        raise InputError(f"The sub-population {name} needs a mass, spin or redshift of its own.")
+    for role in specs.keys() - DEFAULTS.keys():
+        hint = suggestion(role, DEFAULTS)
+        if role == "trends":
+            hint = f"Put its trends under [model.trends], with names that start with {name}_."
+        raise InputError(f"The sub-population {name} has no key '{role}'. {hint}")
 
 
-def as_columns(coordinates: Mapping[str, Array]) -> dict[str, Tensor]:
-    """Coordinates as factors take them, with the secondary mass added."""
-    columns = {
-        name: torch.tensor(np.array(v, dtype=float))[:, None] for name, v in coordinates.items()
-    }
-    if "mass_ratio" in columns:
-        columns["mass_2_source"] = columns["mass_1_source"] * columns["mass_ratio"]
-    return columns
+def _spin_measure(sources: Mapping[str, Array], basis: tuple[str, ...]) -> Array | float:
+    """What turns a density in the spin coordinates `basis` into one in those of `sources`."""
+    if set(basis) & set(SPINS):
+        return 1.0
+    isotropic: Array | float = 1.0
+    if SPINS[0] in sources:
+        isotropic = (np.maximum(sources["a_1"], sources["a_2"]) <= MAX_SPIN) / (2 * MAX_SPIN) ** 2
+    if not basis:
+        return isotropic
+    effective = isotropic_density(sources, basis)
+    return np.divide(isotropic, effective, out=np.zeros_like(effective), where=effective > 0)

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from statistics import NormalDist
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,32 @@ Hyper = Mapping[str, Tensor]
 
 Box = Mapping[str, tuple[float, float]]
 
+Values = Mapping[str, Any]
+"""Hyper-parameters as users hold them: numbers, arrays or tensors."""
+
+
+def as_hyper(values: Values, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    """Float64 tensors of one shape (batch,), which keep their gradients."""
+    tensors = [
+        torch.atleast_1d(v if isinstance(v, Tensor) else torch.tensor(np.array(v, dtype=float)))
+        for v in values.values()
+    ]
+    if any(t.ndim > 1 for t in tensors) or len({len(t) for t in tensors} - {1}) > 1:
+        shapes = {name: tuple(t.shape) for name, t in zip(values, tensors, strict=True)}
+        raise InputError(f"Hyper-parameters must share one shape (batch,), but have {shapes}.")
+    moved = (tensor.to(device, torch.float64) for tensor in tensors)
+    return dict(zip(values, torch.broadcast_tensors(*moved), strict=True))
+
+
+def batch_size(hyper: Hyper) -> int:
+    """The number of points in `hyper`."""
+    return len(next(iter(hyper.values())))
+
+
+def select(hyper: Hyper, rows: Tensor | slice) -> dict[str, Tensor]:
+    """The points of `hyper` at `rows`."""
+    return {name: values[rows] for name, values in hyper.items()}
+
 
 class Prior(ABC):
     """The prior of one parameter, which lies between `low` and `high`."""
@@ -27,15 +54,30 @@ class Prior(ABC):
     high: float | str
 
     @abstractmethod
-    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor: ...
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        """The values below which these shares of the prior lie, given `earlier` parameters."""
+
+    @abstractmethod
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        """The logarithm of the density at `values`, which is −inf outside the bounds."""
 
     @abstractmethod
     def to_spec(self) -> Any:
         """The prior as a configuration writes it."""
 
+    def renamed(self, prefix: str, names: Collection[str]) -> "Prior":
+        """The same prior, for a model whose parameters `names` have gained a `prefix`."""
+        return self
+
+
+def _between(values: Tensor, low: Tensor | float, high: Tensor | float, log: Tensor) -> Tensor:
+    return torch.where((values >= low) & (values <= high), log, -torch.inf)
+
 
 @dataclass(frozen=True)
 class Fixed(Prior):
+    """A parameter that is held at `value`."""
+
     value: float
 
     def __post_init__(self) -> None:
@@ -45,13 +87,16 @@ class Fixed(Prior):
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
         return torch.full_like(unit, self.value)
 
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        return torch.zeros_like(values)
+
     def to_spec(self) -> float:
         return self.value
 
 
 @dataclass(frozen=True)
 class Uniform(Prior):
-    """A bound that names another parameter makes the prior conditional on it."""
+    """Uniform from `low` to `high`. A bound may be the name of another parameter."""
 
     low: float | str
     high: float | str
@@ -60,12 +105,23 @@ class Uniform(Prior):
         low, high = (earlier[end] if isinstance(end, str) else end for end in (self.low, self.high))
         return low + (high - low) * unit
 
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        low, high = (others[end] if isinstance(end, str) else end for end in (self.low, self.high))
+        return _between(values, low, high, -(torch.zeros_like(values) + (high - low)).log())
+
+    def renamed(self, prefix: str, names: Collection[str]) -> Prior:
+        return Uniform(
+            *(f"{prefix}{end}" if end in names else end for end in (self.low, self.high))
+        )
+
     def to_spec(self) -> dict[str, list[float | str]]:
         return {"uniform": [self.low, self.high]}
 
 
 @dataclass(frozen=True)
 class LogUniform(Prior):
+    """Uniform in the logarithm, from `low` to `high`."""
+
     low: float
     high: float
 
@@ -76,13 +132,17 @@ class LogUniform(Prior):
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
         return self.low * torch.exp(unit * math.log(self.high / self.low))
 
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        log = -(values * math.log(self.high / self.low)).log()
+        return _between(values, self.low, self.high, log)
+
     def to_spec(self) -> dict[str, list[float]]:
         return {"log_uniform": [self.low, self.high]}
 
 
 @dataclass(frozen=True)
 class Normal(Prior):
-    """Truncated at five standard deviations, so that every prior has a box."""
+    """A normal prior, cut at five standard deviations, so that every prior has a box."""
 
     mean: float
     deviation: float
@@ -94,6 +154,11 @@ class Normal(Prior):
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
         tail = NormalDist().cdf(-5)
         return self.mean + self.deviation * torch.special.ndtri(tail + (1 - 2 * tail) * unit)
+
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        score = (values - self.mean) / self.deviation
+        area = self.deviation * math.sqrt(2 * math.pi) * (1 - 2 * NormalDist().cdf(-5))
+        return _between(score, -5, 5, -0.5 * score.square() - math.log(area))
 
     def to_spec(self) -> dict[str, list[float]]:
         return {"normal": [self.mean, self.deviation]}
@@ -107,6 +172,7 @@ _KINDS: dict[str, Callable[..., Prior]] = {
 
 
 def is_number(value: object) -> bool:
+    """Whether `value` is a finite number, and not true or false."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
@@ -132,11 +198,28 @@ def parse_prior(name: str, spec: Any) -> Prior:
 
 
 class JointPrior:
-    """The product of `priors`, renormalised to the region where `allowed` holds."""
+    """The product of `priors`, renormalised to the region where `allowed` holds.
+
+    Args:
+        priors: The prior of each parameter.
+        allowed: Says which points meet the model's constraints.
+        shares: Groups of parameters whose sum `allowed` keeps at or below 1. Where all of a group
+            are uniform from 0 to 1, the cube is mapped straight onto that simplex, so that a
+            sampler meets no wall.
+
+    Attributes:
+        sampled: The names of the parameters that are not fixed.
+        fixed: The values of the others.
+        box: The lowest and the highest value of each parameter.
+    """
 
     def __init__(
-        self, priors: Mapping[str, Prior], allowed: Callable[[Hyper], Tensor] | None = None
+        self,
+        priors: Mapping[str, Prior],
+        allowed: Callable[[Hyper], Tensor] | None = None,
+        shares: Sequence[Sequence[str]] = (),
     ) -> None:
+        self._simplexes = [g for g in shares if all(priors[n] == Uniform(0, 1) for n in g)]
         self.priors = dict(priors)
         self.sampled = [name for name, prior in priors.items() if not isinstance(prior, Fixed)]
         self.fixed = {name: p.value for name, p in priors.items() if isinstance(p, Fixed)}
@@ -156,19 +239,33 @@ class JointPrior:
         """Points (batch, len(sampled)) in the unit cube, to every parameter."""
         columns = dict(zip(self.sampled, unit.unbind(1), strict=True))
         blank = unit.new_zeros(len(unit))
+        for names in self._simplexes:
+            left = blank + 1
+            for index, name in enumerate(names):
+                # Each share takes a Beta-distributed part of what the earlier ones left.
+                columns[name] = left * (1 - (1 - columns[name]) ** (1 / (len(names) - index)))
+                left = left - columns[name]
         hyper: dict[str, Tensor] = {}
         for name in self._order:
             hyper[name] = self.priors[name].quantile(columns.get(name, blank), hyper)
         return {name: hyper[name] for name in self.priors}
 
+    def log_density(self, hyper: Hyper) -> Tensor:
+        """The logarithm of the normalised density of the sampled parameters, (batch,)."""
+        logs = [self.priors[name].log_density(hyper[name], hyper) for name in self.sampled]
+        simplexes = sum(math.lgamma(len(names) + 1) for names in self._simplexes)
+        total = torch.stack(logs).sum(0) + simplexes - math.log(self.allowed_fraction)
+        return torch.where(self.allowed(hyper), total, -torch.inf)
+
     def allowed(self, hyper: Hyper) -> Tensor:
+        """Which points meet the model's constraints."""
         allowed = torch.ones_like(next(iter(hyper.values())), dtype=torch.bool)
         return allowed & self._allowed(hyper) if self._allowed else allowed
 
     @cached_property
     def allowed_fraction(self) -> float:
         """The share of the cube that the constraints leave."""
-        fraction = self.allowed(self.transform(self._sobol(2**16, 0))).double().mean().item()
+        fraction = self.allowed(self.transform(self._sobol(2**15, 0))).double().mean().item()
         if fraction < 1e-3:
             raise InputError("The priors leave almost nothing that the model's constraints allow.")
         return fraction
@@ -179,12 +276,11 @@ class JointPrior:
         return unit[self.allowed(self.transform(unit))][:count]
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
+        """`count` quasi-random draws of every parameter."""
         return self.transform(self.sample_cube(count, seed))
 
-    def without(self, name: str) -> "JointPrior":
-        return JointPrior({n: p for n, p in self.priors.items() if n != name}, self._allowed)
-
     def to_spec(self) -> dict[str, Any]:
+        """The priors as a configuration writes them."""
         return {name: prior.to_spec() for name, prior in self.priors.items()}
 
     def _sobol(self, count: int, seed: int) -> Tensor:

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from flowpop.population.component import Component, Factor
-from flowpop.population.domain import Domain, Support
+from flowpop.population.coordinates import Support
+from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, Prior, Uniform
 
 
 class PowerLawRedshift(Component):
-    """(1 + z)^lamb."""
+    """R(z) ∝ (1 + z)^lamb, from arXiv:1805.10270."""
 
     name = "power_law"
+    broadcasts = True
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         return {"lamb": Uniform(-10, 10)}
@@ -25,9 +27,10 @@ class PowerLawRedshift(Component):
 
 
 class MadauDickinson(Component):
-    """∝ (1 + z)^gamma / (1 + ((1 + z)/(1 + z_peak))^kappa)."""
+    """R(z) ∝ (1 + z)^gamma / (1 + ((1 + z)/(1 + z_peak))^kappa), after arXiv:1403.0007."""
 
     name = "madau_dickinson"
+    broadcasts = True
     limits = {"z_peak": (0, math.inf)}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:

@@ -9,10 +9,13 @@ from typing import Any
 
 from flowpop.cosmology import Cosmology
 from flowpop.errors import InputError, suggestion
-from flowpop.population.domain import Support
-from flowpop.population.model import PopulationModel, as_hyper
-from flowpop.population.priors import is_number
+from flowpop.population.coordinates import Support
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import as_hyper, is_number
 from flowpop.population.registry import DEFAULTS
+
+MODEL_KEYS = (*DEFAULTS, "trends", "subpopulations")
+"""The keys that say what a model is."""
 
 _SUPPORT_KEYS = ("mass_min", "mass_max", "redshift_max")
 
@@ -36,7 +39,8 @@ DRAWS: Mapping[str, Mapping[str, Any]] = {
 class Reference:
     """Each component names its three models and gives a value to `rate` and all their parameters.
 
-    It may give `mass_min`, `mass_max` and `redshift_max`, which are otherwise the analysis's.
+    It may give `mass_min`, `mass_max` and `redshift_max`, which are otherwise the injections',
+    and `trends` and `subpopulations`.
     """
 
     components: tuple[Mapping[str, Any], ...]
@@ -88,7 +92,7 @@ class Reference:
     @property
     def loads_code(self) -> bool:
         """Whether a component names a Python file."""
-        return any(".py:" in str(part[role]) for part in self.components for role in DEFAULTS)
+        return any(".py:" in str(part.get(key)) for part in self.components for key in MODEL_KEYS)
 
     def populations(
         self, support: Support, cosmology: Cosmology, folder: Path = Path()
@@ -108,17 +112,26 @@ def _expand(part: Any, source: str, models: Mapping[str, Any]) -> dict[str, Any]
     if not isinstance(part, Mapping):
         raise InputError(f"{source}: a component must be a table, not {part!r}.")
     given = dict(part)
-    base = models
+    base: Mapping[str, Any] = _inherited(models, given)
     if (draw := given.pop("draw", None)) is not None:
         if str(draw) not in DRAWS:
             raise InputError(f"{source}: there is no draw '{draw}'. {suggestion(str(draw), DRAWS)}")
         base = DRAWS[draw]
-    for key in given.keys() - DEFAULTS.keys():
+    for key in given.keys() - MODEL_KEYS:
         if not is_number(given[key]):
             raise InputError(f"{source}: {key} must be a number, not {given[key]!r}.")
     if not given.get("rate", 0) > 0:
         raise InputError(f"{source}: every reference population needs a positive rate.")
     return {**base, **given}
+
+
+def _inherited(models: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The analysis's models, with the trends and sub-populations that `given` has values for."""
+    inherited = {role: models[role] for role in DEFAULTS}
+    for key, parameter in (("trends", "slope"), ("subpopulations", "fraction")):
+        if kept := {n: x for n, x in models.get(key, {}).items() if f"{n}_{parameter}" in given}:
+            inherited[key] = kept
+    return inherited
 
 
 def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -135,12 +148,12 @@ def _build(
     part: Mapping[str, Any], support: Support, cosmology: Cosmology, folder: Path
 ) -> tuple[PopulationModel, dict[str, float]]:
     values = dict(part)
-    roles = [values.pop(role) for role in DEFAULTS]
+    models = {key: values.pop(key) for key in MODEL_KEYS if key in values}
     support = replace(support, **{key: values.pop(key) for key in _SUPPORT_KEYS if key in values})
-    model = PopulationModel(*roles, support=support, cosmology=cosmology, folder=folder)
+    model = PopulationModel(**models, support=support, cosmology=cosmology, folder=folder)
     prior = model.prior(values)
     if prior.sampled:
         raise InputError(f"the reference population gives no value for {', '.join(prior.sampled)}.")
-    if not model.mass.allowed(as_hyper(prior.fixed)):
-        raise InputError("the reference population's mass parameters contradict each other.")
+    if not model.allowed(as_hyper(prior.fixed)):
+        raise InputError("the reference population's parameters contradict each other.")
     return model, prior.fixed

@@ -2,14 +2,17 @@
 
 import inspect
 import runpy
+import sysconfig
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from flowpop.errors import InputError, suggestion
-from flowpop.population import masses, redshifts, spins
+from flowpop.population import effective_spins, masses, redshifts, spins
 from flowpop.population.component import Component
-from flowpop.population.functions import from_function
+from flowpop.population.functions import WithPairing, from_function
+from flowpop.population.pairing import PairedMass
 
 BUILT_IN: Mapping[str, Mapping[str, Callable[..., Component]]] = {
     "mass": {
@@ -24,6 +27,9 @@ BUILT_IN: Mapping[str, Mapping[str, Callable[..., Component]]] = {
         "isotropic": spins.Isotropic,
         "gwtc3_default": spins.DefaultGWTC3,
         "gwtc4_default": spins.DefaultGWTC4,
+        "gaussian_chi_eff": effective_spins.GaussianChiEff,
+        "gaussian_chi_eff_chi_p": effective_spins.GaussianChiEffChiP,
+        "skew_normal_chi_eff": effective_spins.SkewNormalChiEff,
     },
     "redshift": {
         "power_law": redshifts.PowerLawRedshift,
@@ -37,6 +43,9 @@ def find_component(role: str, spec: Any, folder: Path = Path()) -> Component:
     """`spec` is a name, `{name = ..., option = ...}`, a component, its class, or a function."""
     options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     found = options.pop("name", None)
+    if role == "mass" and "pairing" in options:
+        pairing = options.pop("pairing")
+        return _paired(find_component(role, {"name": found, **options}, folder), pairing, folder)
     if isinstance(found, str):
         found = _load(found, folder) if ".py:" in found else _built_in(role, found)
     if inspect.isclass(found) and issubclass(found, Component):
@@ -47,10 +56,36 @@ def find_component(role: str, spec: Any, folder: Path = Path()) -> Component:
         try:
             return found(**options)
         except TypeError as error:
-            raise InputError(f"The {role} model cannot be built: {error}") from None
+            raise InputError(f"The {role} model cannot be built: {describe_error(error)}") from None
     if options or not (isinstance(found, Component) or callable(found)):
         raise InputError(f"{spec!r} is not a {role} model. {suggestion('', BUILT_IN[role])}")
     return found if isinstance(found, Component) else from_function(role, found)
+
+
+def is_built_in(component: Component) -> bool:
+    """Whether `component` is one of flowpop's own models, with no code of the user's."""
+    return any(type(component) in models.values() for models in BUILT_IN.values())
+
+
+def describe_error(error: Exception) -> str:
+    """An error in a user's model, with the file and the line that it came from."""
+    if isinstance(error, SyntaxError):
+        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
+    paths = sysconfig.get_paths()
+    libraries = (str(Path(__file__).parents[1]), paths["stdlib"], paths["purelib"], "<frozen")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _paired(model: Component, pairing: Any, folder: Path) -> Component:
+    function = _load(pairing, folder) if isinstance(pairing, str) and ".py:" in pairing else pairing
+    if not callable(function):
+        raise InputError(f"pairing must be a function, or 'file.py:name', not {pairing!r}.")
+    if not isinstance(model, PairedMass) or model.trends:
+        raise InputError(f"The mass model {model.name} has a pairing of its own.")
+    return WithPairing(model, function)
 
 
 def _built_in(role: str, name: str) -> Any:
@@ -64,7 +99,7 @@ def _load(spec: str, folder: Path) -> Any:
     try:
         members = runpy.run_path(str(folder / file))
     except Exception as error:
-        raise InputError(f"{folder / file} cannot be loaded: {error!r}") from error
+        raise InputError(f"{folder / file} cannot be loaded: {describe_error(error)}") from error
     if name not in members:
         callables = [key for key, member in members.items() if callable(member)]
         raise InputError(f"{folder / file} has no '{name}'. {suggestion(name, callables)}")

@@ -4,7 +4,7 @@ Each takes its parameters first and returns a function, so that it is normalised
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -48,6 +48,14 @@ def at_most(x: Tensor, edge: Tensor | float) -> Tensor:
     return (x - edge).detach().le_(0)
 
 
+def normal_share(lower: Tensor, upper: Tensor) -> Tensor:
+    """The share of a standard normal between two scores, in double precision."""
+    lower, upper = lower.double(), upper.double()
+    # Reflect into the left tail, where erfc keeps its precision.
+    near, far = upper.minimum(-lower), lower.minimum(-upper)
+    return (torch.erfc(near * -(0.5**0.5)) - torch.erfc(far * -(0.5**0.5))) / 2
+
+
 def truncated_normal(
     mean: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float
 ) -> Density:
@@ -68,28 +76,44 @@ def truncated_normal(
     return density
 
 
-def taper(low: Tensor, width: Tensor, height: Tensor | float = 1.0) -> Density:
-    """S(m): zero up to `low`, rising smoothly to `height` at `low + width`."""
+def with_remainder(shares: Sequence[Tensor]) -> list[Tensor]:
+    """What `shares` leave of the whole, followed by the shares themselves."""
+    return [(1 - sum(shares[1:], shares[0])).clamp(min=0), *shares]
+
+
+def mixture(densities: Sequence[Density], shares: Sequence[Tensor]) -> Density:
+    """A weighted sum. `shares` are those of all densities but the first, which has the rest."""
+    weights = with_remainder(shares)
+
+    def density(x: Tensor) -> Tensor:
+        total = weights[0] * densities[0](x)
+        for weight, other in zip(weights[1:], densities[1:], strict=True):
+            total = torch.addcmul(total, weight, other(x))
+        return total
+
+    return density
+
+
+def taper(low: Tensor, width: Tensor) -> Density:
+    """S(m): zero up to `low`, rising smoothly to 1 at `low + width`."""
     steepness = width.clamp(min=1e-9).reciprocal()
-    return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness) * height)
+    return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness))
 
 
 def level_above(top: Tensor, function: Density) -> Density:
-    """`function`, which is constant above `top`. Long columns skip the rows that lie there."""
+    """`function`, which is constant above `top`. A rising column skips the rows that lie there."""
 
     def shortened(x: Tensor) -> Tensor:
         # Elsewhere, a shape that depends on values costs more than it saves.
-        if x.device.type != "cpu" or x.ndim != 2 or x.shape[1] != 1 or len(x) * len(top) < 2**14:
+        is_column = x.ndim == 2 and x.shape[1] == 1 and top.ndim == 1
+        if x.device.type != "cpu" or not is_column or len(x) * len(top) < 2**14:
             return function(x)
-        highest = 1.001 * top.detach().max()
-        rows = (x[:, 0] < highest).nonzero()[:, 0]
-        if len(rows) > 0.8 * len(x):
+        below = (x[:, 0] < 1.001 * top.detach().max()).nonzero()
+        level = int(below[-1]) + 1 if len(below) else 0
+        if level > 0.8 * len(x):
             return function(x)
-        values = function(torch.cat([x[rows], highest.view(1, 1)]))
-        if not len(rows):
-            return values.expand(len(x), -1)
-        index = torch.full((len(x),), len(rows)).index_copy_(0, rows, torch.arange(len(rows)))
-        return values.index_select(0, index)
+        values = function(x[: level + 1])
+        return torch.cat([values, values[-1:].expand(len(x) - level - 1, -1)])
 
     return shortened
 

@@ -1,4 +1,4 @@
-"""The built-in spin models."""
+"""The built-in models of the spins' magnitudes and tilts."""
 
 import math
 from collections.abc import Mapping
@@ -7,40 +7,36 @@ import torch
 from torch import Tensor
 
 from flowpop.population.component import Component, Factor
-from flowpop.population.domain import Domain, Support
+from flowpop.population.coordinates import Support
+from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import LOG2_E, Density, at_most, bounded_exp2, truncated_normal
-
-MAX_SPIN = 0.998
+from flowpop.population.shapes import LOG2_E, Density, bounded_exp2, truncated_normal
 
 
 class Isotropic(Component):
     """Directions are isotropic, and magnitudes uniform up to 0.998."""
 
     name = "isotropic"
+    broadcasts = True
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         return {}
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        def density(magnitude: Tensor) -> Tensor:
-            return at_most(magnitude, MAX_SPIN) / (2 * MAX_SPIN)
-
-        return [Factor(("a_1",), density), Factor(("a_2",), density)]
+        # Their density is the one that spins have when no factor depends on them.
+        return []
 
 
-def _default_factors(magnitude: Density, mean: Tensor, hyper: Hyper) -> list[Factor]:
-    """Independent magnitudes; both tilts isotropic, or with chance xi_spin both normal."""
-    share, width = hyper["xi_spin"], hyper["sigma_spin"]
+def _default_factors(magnitude: Density, hyper: Hyper, peak: str | None = None) -> list[Factor]:
+    """Independent magnitudes; both tilts isotropic, or with chance xi_spin both normal.
 
-    # The product of two normals is one exponential, quadratic in the cosines.
-    summit = share * truncated_normal(mean, width, -1.0, 1.0)(mean).square()
-    curvature = -0.5 * LOG2_E / width.square()
-    coefficients = torch.stack([curvature, -2 * mean * curvature, 2 * mean.square() * curvature])
+    The normals are centred on the parameter named `peak`, or else on cos t = 1.
+    """
 
     def tilts(first: Tensor, second: Tensor) -> Tensor:
-        powers = torch.cat([first.square() + second.square(), first + second, first**0], dim=1)
-        return torch.addcmul((1 - share) / 4, summit, bounded_exp2(powers @ coefficients))
+        share, width = hyper["xi_spin"], hyper["sigma_spin"]
+        normal = truncated_normal(hyper[peak] if peak else torch.ones_like(width), width, -1.0, 1.0)
+        return torch.addcmul((1 - share) / 4, share * normal(first), normal(second))
 
     return [
         Factor(("a_1",), magnitude),
@@ -56,6 +52,7 @@ class DefaultGWTC3(Component):
     """
 
     name = "gwtc3_default"
+    broadcasts = True
     limits = {  # noqa: RUF012
         "mu_chi": (0, 1),
         "sigma_chi": (0, math.inf),
@@ -75,15 +72,13 @@ class DefaultGWTC3(Component):
         return torch.minimum(*_beta_shapes(hyper)) > 1
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        alpha, beta = _beta_shapes(hyper)
-        offset = (alpha + beta).lgamma() - alpha.lgamma() - beta.lgamma()
-        coefficients = LOG2_E * torch.stack([alpha - 1, beta - 1, offset])
-
         def magnitude(spin: Tensor) -> Tensor:
-            logs = torch.cat([spin, 1 - spin], dim=1).clamp(min=1e-10).log()
-            return bounded_exp2(torch.cat([logs, spin**0], dim=1) @ coefficients)
+            alpha, beta = _beta_shapes(hyper)
+            offset = ((alpha + beta).lgamma() - alpha.lgamma() - beta.lgamma()) * LOG2_E
+            rising = torch.addcmul(offset, alpha - 1, spin.clamp(min=1e-10).log2())
+            return bounded_exp2(torch.addcmul(rising, beta - 1, (1 - spin).clamp(min=1e-10).log2()))
 
-        return _default_factors(magnitude, torch.ones_like(alpha), hyper)
+        return _default_factors(magnitude, hyper)
 
 
 def _beta_shapes(hyper: Hyper) -> tuple[Tensor, Tensor]:
@@ -96,6 +91,7 @@ class DefaultGWTC4(Component):
     """Normal magnitudes of *standard deviation* sigma_chi; tilts peak at cos t = mu_spin."""
 
     name = "gwtc4_default"
+    broadcasts = True
     limits = {**DefaultGWTC3.limits, "mu_spin": (-1, 1)}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
@@ -106,5 +102,7 @@ class DefaultGWTC4(Component):
         }
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        magnitude = truncated_normal(hyper["mu_chi"], hyper["sigma_chi"], 0.0, 1.0)
-        return _default_factors(magnitude, hyper["mu_spin"], hyper)
+        def magnitude(spin: Tensor) -> Tensor:
+            return truncated_normal(hyper["mu_chi"], hyper["sigma_chi"], 0.0, 1.0)(spin)
+
+        return _default_factors(magnitude, hyper, peak="mu_spin")

@@ -14,6 +14,7 @@ from flowpop.data.containers import open_file
 from flowpop.data.hyperposteriors import read_hyperposterior
 from flowpop.errors import InputError
 from flowpop.population.model import PopulationModel
+from flowpop.population.rates import evolution
 from flowpop.results import plots, tables
 from flowpop.results.contents import Posterior
 from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
@@ -42,7 +43,7 @@ def load_posterior(path: str | Path) -> Posterior:
     spins = PopulationModel(spin="gwtc3_default").default_priors
     draws = {name: draws[name] for name in spins if name in draws}
     draws["rate_z0p2"] = (
-        draws["rate"] * model.evolution(np.array([REFERENCE_REDSHIFT]), draws)[0].numpy()
+        draws["rate"] * evolution(model, np.array([REFERENCE_REDSHIFT]), draws)[0].numpy()
     )
     shown = equally_weighted(weights, 300)
     return Posterior(

@@ -16,7 +16,8 @@ class Posterior:
     """Weighted draws of the hyper-parameters, and rate curves for some of them.
 
     Attributes:
-        draws: Each parameter's draws, (N,). `rate_z0p2` is the merger rate at z = 0.2.
+        draws: Each parameter's draws, (N,). `rate_z0p2` is the merger rate at z = 0.2, and
+            `NAME_rate` and `NAME_rate_z0p2` are those of each sub-population, if there are several.
         weights: The weight of each draw, (N,).
         curves: For `mass_1`, `mass_2`, `mass_ratio` and `redshift`, a grid (G,), and under the
             same name with `_rate` the merger rate on it for some of the draws, (draws, G).
@@ -67,7 +68,7 @@ class ResultContents(Posterior):
     @property
     def sampled(self) -> list[str]:
         """The names of the parameters that were sampled."""
-        return [name for name in self.draws if name != "rate_z0p2"]
+        return [name for name in self.draws if name in self.provenance["priors"]]
 
     @property
     def posterior(self) -> pd.DataFrame:
@@ -88,4 +89,9 @@ class ResultContents(Posterior):
             "ifar_threshold_yr": self.provenance["ifar_threshold_yr"],
             "p_astro": dict(zip(self.events["name"], self.events["p_astro"], strict=True)),
         }
+        if further := self.provenance["model"].get("subpopulations"):
+            table = self.events.set_index("name")
+            summary["membership"] = {
+                n: table[f"{n}_probability"].to_dict() for n in ("main", *further)
+            }
         return json.loads(json.dumps(summary), parse_constant=lambda _: None)

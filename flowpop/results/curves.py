@@ -1,18 +1,32 @@
 """Merger rates against mass, mass ratio and redshift, for posterior draws."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.population.component import product
 from flowpop.population.domain import Domain
-from flowpop.population.model import PopulationModel, Values, as_columns, as_hyper
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Values, as_hyper, batch_size, select
+from flowpop.population.rates import evolution, subpopulation_evolution
 
 REFERENCE_REDSHIFT = 0.2
 AXES = ("mass_1", "mass_2", "mass_ratio", "redshift")
 
 _MASSES = 160
 _RATIOS = 50
-_DRAWS_AT_ONCE = 16
+_DRAWS_AT_ONCE = 32
+
+
+def reference_rates(model: PopulationModel, values: Values) -> dict[str, Array]:
+    """`rate_z0p2` at each draw and, if there are several sub-populations, each one's rates."""
+    rates = subpopulation_evolution(model, np.array([0, REFERENCE_REDSHIFT]), values).numpy()
+    rates = rates * np.asarray(values["rate"])
+    columns = {"rate_z0p2": rates[:, 1].sum(0)}
+    for name, own in zip(model.subpopulations, rates, strict=True) if len(rates) > 1 else ():
+        columns |= {f"{name}_rate": own[0], f"{name}_rate_z0p2": own[1]}
+    return columns
 
 
 def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
@@ -26,34 +40,38 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
     ratios = (np.arange(_RATIOS) + 0.5) / _RATIOS
     redshifts = np.linspace(0, support.redshift_max, 64)
     # Below a primary, ln m2 is spread over the whole range, so light primaries are resolved too.
-    height = np.log(masses / support.mass_min)[:, None]
-    below = np.exp(-height * ratios)
-    above = np.exp(-np.log(support.mass_max / masses)[:, None] * ratios)
-    primaries = masses[:, None] / above
-
-    def integral(first: Array, ratio: Array, weights: Array) -> Array:
-        """Σ over the last axis of weights · p(m1, q), as (draw, position)."""
-        first, ratio, weights = np.broadcast_arrays(first, ratio, weights)
-        places = {"mass_1_source": first.ravel(), "mass_ratio": ratio.ravel()}
-        columns = as_columns(places | {"redshift": np.full(first.size, REFERENCE_REDSHIFT)})
-        domain, sums = Domain(support), []
-        for start in range(0, len(hyper["rate"]), _DRAWS_AT_ONCE):
-            part = {name: column[start : start + _DRAWS_AT_ONCE] for name, column in hyper.items()}
-            density = product(model.mass.factors(part, domain), columns).numpy()
-            density = np.broadcast_to(density, (first.size, len(part["rate"])))
-            sums.append(np.einsum("pn,pnd->dp", weights, density.reshape(*first.shape, -1)))
-        return np.concatenate(sums)
-
-    rate = hyper["rate"].numpy()[:, None]
-    local = rate * model.evolution(np.array([REFERENCE_REDSHIFT]), hyper).numpy().T
-    return {
-        "mass_1": masses,
-        "mass_1_rate": local * integral(masses[:, None], below, below * height / _RATIOS),
-        "mass_2": masses,
-        "mass_2_rate": local
-        * integral(primaries, above, np.log(support.mass_max / masses)[:, None] / _RATIOS),
-        "mass_ratio": ratios,
-        "mass_ratio_rate": local * integral(masses, ratios[:, None], masses * log_step),
-        "redshift": redshifts,
-        "redshift_rate": rate * model.evolution(redshifts, hyper).numpy().T,
+    height, room = (
+        np.log(masses / support.mass_min)[:, None],
+        np.log(support.mass_max / masses)[:, None],
+    )
+    below, above = np.exp(-height * ratios), np.exp(-room * ratios)
+    column, domain = masses[:, None], Domain(support)
+    # For each curve: the primaries, the secondaries and the weights of a sum along the last axis.
+    rules = {
+        "mass_1": (column, column * below, below * height / _RATIOS),
+        "mass_2": (column / above, column, room / _RATIOS),
+        "mass_ratio": (
+            masses[None],
+            masses * ratios[:, None],
+            masses * log_step * (masses * ratios[:, None] >= support.mass_min),
+        ),
     }
+    sums: dict[str, list[Tensor]] = {axis: [] for axis in rules}
+    for start in range(0, batch_size(hyper), _DRAWS_AT_ONCE):
+        part = select(hyper, slice(start, start + _DRAWS_AT_ONCE))
+        factors = model.factors(part, domain, ("mass", "redshift"))
+        for axis, rule in rules.items():
+            first, second, weights = (torch.tensor(x)[..., None] for x in rule)
+            columns = {
+                "mass_1_source": first,
+                "mass_2_source": second,
+                "mass_ratio": second / first,
+            }
+            columns["redshift"] = torch.full((1, 1, 1), REFERENCE_REDSHIFT, dtype=torch.float64)
+            density = sum(product(own, columns) for own in factors)
+            sums[axis].append(torch.where(weights > 0, density * weights, 0).sum(1) * part["rate"])
+    curves: dict[str, Array] = {}
+    for axis, positions in zip(rules, (masses, masses, ratios), strict=True):
+        curves |= {axis: positions, f"{axis}_rate": torch.cat(sums[axis], dim=1).T.numpy()}
+    rates = hyper["rate"] * evolution(model, redshifts, hyper)
+    return curves | {"redshift": redshifts, "redshift_rate": rates.T.numpy()}

@@ -15,7 +15,7 @@ from flowpop.outputs import claim
 from flowpop.results.contents import ResultContents
 from flowpop.validation.certificate import Certificate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILES = ("result.h5", "summary.json", "report.html")
 
 _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
@@ -85,7 +85,7 @@ class Result(ResultContents):
                 numbers: dict[str, Any] = {name: float(file.attrs[name]) for name in _NUMBERS}
                 return cls(
                     weights=file["weights"][()],
-                    certificate=Certificate(**certificate | {"notes": tuple(certificate["notes"])}),
+                    certificate=Certificate.from_dict(certificate),
                     events=pd.DataFrame(groups.pop("events")),
                     provenance=json.loads(file["provenance"][()]),
                     **groups,

@@ -42,7 +42,7 @@ def symbol(name: str) -> str:
 
 def unit(name: str) -> str:
     """The unit of a parameter; empty if it has none, or none that is known."""
-    if name in ("rate", "rate_z0p2"):
+    if name.removesuffix("_z0p2").rpartition("_")[2] == "rate":
         return "Gpc⁻³ yr⁻¹"
     return "M☉" if name.removesuffix("_1").removesuffix("_2") in _MASSES else ""
 

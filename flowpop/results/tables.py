@@ -10,6 +10,7 @@ from flowpop.results.symbols import rounded, symbol, unit
 
 _HEADLINES = {
     "certified": "Certified.",
+    "unreliable": "Not certified: the inputs or the prior make it unreliable.",
     "noise_limited": "Not certified: limited by Monte Carlo noise.",
     "selection_unchecked": "Not certified: the selection is unchecked.",
     "failed": "Not certified: failed.",
@@ -36,7 +37,7 @@ def verdict(result: ResultContents, label: str = "") -> Verdict:
         f"Fast path: {provenance['selection']}{emulator}. Before reweighting it is "
         f"{certificate.error_nats:.3f} nat rms from the exact one; "
         f"ESS fraction {certificate.ess_fraction:.3f}.",
-        *certificate.notes,
+        *(note for note in certificate.notes if note not in certificate.verdict),
     ]
     headline = f"{label}: " * bool(label) + _HEADLINES[certificate.status]
     return Verdict(certificate.status, headline, certificate.verdict, lines)

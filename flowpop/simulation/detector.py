@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import wrightomega
 
 from flowpop.cosmology import Array, Cosmology
+from flowpop.population.coordinates import effective_spin
 
 TEMPLATE = ("chirp_mass", "mass_ratio", "chi_eff")
 
@@ -25,14 +26,6 @@ _NOISE, _NOISE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 def chirp_fraction(ratio: Array) -> Array:
     """Chirp mass over primary mass."""
     return ratio**0.6 / (1 + ratio) ** 0.2
-
-
-def effective_spin(sources: Mapping[str, Array]) -> Array:
-    ratio = sources["mass_ratio"]
-    aligned = (
-        sources["a_1"] * sources["cos_tilt_1"] + ratio * sources["a_2"] * sources["cos_tilt_2"]
-    )
-    return aligned / (1 + ratio)
 
 
 def true_template(sources: Mapping[str, Array]) -> tuple[Array, Array, Array]:

@@ -14,8 +14,8 @@ from flowpop.data.triggers import write_triggers
 from flowpop.files import fingerprint, write_text
 from flowpop.outputs import claim
 from flowpop.population.model import PopulationModel
-from flowpop.population.reference import Reference
-from flowpop.population.registry import DEFAULTS
+from flowpop.population.rates import evolution
+from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import read_toml
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
@@ -37,10 +37,16 @@ def read_population(path: Path) -> dict[str, Any]:
     spec = read_toml(path)
     if "components" in spec or "draw" in spec:
         return spec
-    for role in DEFAULTS:
-        if ".py:" in str(spec.get(role)) and isinstance(spec[role], str):
-            spec[role] = str(path.parent.resolve() / spec[role])
-    model = PopulationModel(*(spec.get(role, name) for role, name in DEFAULTS.items()))
+
+    def anchored(entry: Any) -> Any:
+        """With every model file named by its whole path."""
+        if isinstance(entry, Mapping):
+            return {key: anchored(value) for key, value in entry.items()}
+        is_file = isinstance(entry, str) and ".py:" in entry
+        return str(path.parent.resolve() / entry) if is_file else entry
+
+    spec = anchored(spec)
+    model = PopulationModel(**{key: spec[key] for key in MODEL_KEYS if key in spec})
     return {name: value for name, value in O3_LIKE.items() if name in model.default_priors} | spec
 
 
@@ -95,7 +101,7 @@ def write_run_files(
     reference = Reference.from_spec(population)
     parts = settings.populations(reference)
     truth = dict(parts[0][1]) if len(parts) == 1 else {"rate": sum(v["rate"] for _, v in parts)}
-    truth["rate_z0p2"] = sum(v["rate"] * m.evolution(np.array([0.2]), v).item() for m, v in parts)
+    truth["rate_z0p2"] = sum(v["rate"] * evolution(m, np.array([0.2]), v).item() for m, v in parts)
     tables: dict[str, dict[str, Any]] = {
         "events": {
             "table": "events.csv",
@@ -104,7 +110,7 @@ def write_run_files(
         },
         "injections": {"file": "injections.h5"},
         "triggers": {"foreground": "foreground.h5", "background": "background.h5"},
-        "model": {role: reference.components[0][role] for role in DEFAULTS},
+        "model": {key: x for key, x in reference.components[0].items() if key in MODEL_KEYS},
     }
     for name, keys in (extra or {}).items():
         tables[name] = {**tables.get(name, {}), **keys}

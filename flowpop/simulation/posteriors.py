@@ -10,7 +10,7 @@ import numpy as np
 
 from flowpop.cosmology import Array, Cosmology
 from flowpop.data.samples import Samples
-from flowpop.population.spins import MAX_SPIN
+from flowpop.population.coordinates import MAX_SPIN, effective_spin
 from flowpop.simulation import detector
 
 # The third moment of the orientation factor's Beta(2, 4), which tilts it to Beta(5, 4).
@@ -40,7 +40,7 @@ def draw_posterior(
         np.concatenate([[0], np.cumsum(density[1:] + density[:-1])]) * (grid[1] - grid[0]) / 2
     )
     expected_snr = np.interp(random.random(count) * cumulative[-1], cumulative, grid)
-    loudness = detector.loudness(chirp, ratio, detector.effective_spin(sources))
+    loudness = detector.loudness(chirp, ratio, effective_spin(sources))
     distance = random.beta(5, 4, count) * loudness / expected_snr
     redshift = cosmology.redshift(distance)
     mass = chirp / (1 + redshift) / detector.chirp_fraction(ratio)
@@ -83,9 +83,7 @@ def _ratios_and_spins(
         }
         sources |= {name: random.uniform(0, MAX_SPIN, size) for name in ("a_1", "a_2")}
         sources |= {name: random.uniform(-1, 1, size) for name in ("cos_tilt_1", "cos_tilt_2")}
-        likelihood = _gaussian(images[:, None] - detector.effective_spin(sources), spin_error).sum(
-            0
-        )
+        likelihood = _gaussian(images[:, None] - effective_spin(sources), spin_error).sum(0)
         accepted = random.random(size) * ceiling < likelihood
         blocks.append({name: values[accepted] for name, values in sources.items()})
         means.append((likelihood.mean(), size))

@@ -13,8 +13,9 @@ from flowpop.cosmology import Array, Cosmology
 from flowpop.data.samples import Event, Injections, Samples
 from flowpop.data.triggers import Triggers, injection_weight, timeslide_weight
 from flowpop.errors import InputError
-from flowpop.population.domain import Support
+from flowpop.population.coordinates import Support
 from flowpop.population.model import PopulationModel
+from flowpop.population.rates import volume
 from flowpop.population.reference import Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
@@ -80,7 +81,7 @@ class MockCatalog:
 def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
     random = np.random.default_rng([seed, 0])
     ((model, values),) = settings.populations(settings.reference)
-    signals, whole = FoundSignals(model, values, noise.THRESHOLD), model.volume(values).item()
+    signals, whole = FoundSignals(model, values, noise.THRESHOLD), volume(model, values).item()
     efficiency = signals.volume / whole
     generated = round(settings.injections / efficiency)
     sources, triggers = signals.draw(random.binomial(generated, efficiency), random)

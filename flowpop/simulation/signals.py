@@ -9,9 +9,9 @@ from flowpop.cosmology import Array
 from flowpop.data.samples import Samples
 from flowpop.emulators.quadrature import Proposal
 from flowpop.errors import InputError
-from flowpop.population.drawing import Coordinates, accept
+from flowpop.population.drawing import AdaptiveBins, Coordinates, SpinMap, accept
 from flowpop.population.model import PopulationModel
-from flowpop.population.spins import MAX_SPIN
+from flowpop.population.priors import as_hyper
 from flowpop.simulation import detector
 
 # Typical ln z of a found source, as a polynomial in ln(chirp mass). It affects only the speed.
@@ -25,8 +25,8 @@ class FoundSignals:
         self, model: PopulationModel, values: Mapping[str, float], least_statistic: float
     ) -> None:
         self.model, self.values, self.least_snr = model, values, least_statistic**0.5
-        max_spin = MAX_SPIN if model.has_isotropic_spins else 1.0
-        self.proposal = Proposal.of({"horizon": _HORIZON, "max_spin": max_spin}, model.support)
+        spins = SpinMap.of(model, as_hyper(values))
+        self.proposal = Proposal(model.support, _HORIZON, spins, AdaptiveBins.even(2))
         for seed in range(5):
             points = self.proposal.draw(2**14, seed)
             weights = self._weights(points)

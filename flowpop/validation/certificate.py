@@ -1,9 +1,10 @@
 """The verdict on a run, in numbers and in plain words."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-Status = Literal["certified", "noise_limited", "selection_unchecked", "failed"]
+Status = Literal["certified", "unreliable", "noise_limited", "selection_unchecked", "failed"]
 
 MIN_ESS_FRACTION = 0.9
 MAX_EMPTIED_FRACTION = 0.02
@@ -12,13 +13,43 @@ NOISY_SHARE_OF_LIMIT = 0.8
 
 
 @dataclass(frozen=True)
-class Certificate:
-    """How the fast likelihood compared with the exact one.
+class Finding:
+    """Something about a finished run that its user should know.
 
-    `error_nats` is the standard deviation of their difference over the posterior, and
-    `ess_fraction` the effective share of draws after reweighting by it, both without the variance
-    limit. `emptied_fraction` is the share of likely places that the fast path wrongly ruled out,
-    and `noisy_fraction` the share of the posterior with a variance near the limit.
+    Attributes:
+        kind: "piled_prior", "outside_support", "few_samples" or "normalisation".
+        values: For each parameter or event concerned, a number: the edge of its prior, its share
+            outside the support, or its effective samples.
+        message: The finding in words.
+        denies: Whether it makes the result unreliable, and so denies the status "certified".
+    """
+
+    kind: str
+    values: dict[str, float]
+    message: str
+    denies: bool = False
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """How the fast likelihood compared with the exact one, and whether the result can be trusted.
+
+    Attributes:
+        status: "certified", or the first reason why not.
+        error_nats: The standard deviation of the fast ln L's error over the posterior, without the
+            variance limit.
+        ess_fraction: The effective share of the draws after reweighting by that error.
+        emptied_fraction: The share of likely places that the fast likelihood wrongly ruled out.
+        noisy_fraction: The share of the posterior whose variance is near the limit.
+        sampler_converged: Whether the sampler's own checks passed.
+        selection_checked: Whether the injections could judge the selection.
+        exact_evaluations: The number of points at which the sums were taken over every sample.
+        verdict: The status, explained.
+        notes: The findings' messages.
+        findings: The findings, as data.
+        double_precision_evaluations: How many of the exact evaluations were also made with no
+            table and in double precision.
+        single_precision_error_nats: The rms difference in ln L between the two, at those points.
     """
 
     status: Status
@@ -30,8 +61,25 @@ class Certificate:
     selection_checked: bool
     exact_evaluations: int
     verdict: str
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    double_precision_evaluations: int
+    single_precision_error_nats: float
 
     @property
     def passed(self) -> bool:
+        """Whether the status is "certified"."""
         return self.status == "certified"
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Certificate":
+        """From the dictionary that a result file holds."""
+        # Format 1 has no findings, and made every exact evaluation in double precision.
+        fields: dict[str, Any] = {
+            "double_precision_evaluations": stored["exact_evaluations"],
+            "single_precision_error_nats": 0.0,
+            **stored,
+            "notes": tuple(stored["notes"]),
+            "findings": tuple(Finding(**finding) for finding in stored.get("findings", ())),
+        }
+        return cls(**fields)

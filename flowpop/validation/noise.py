@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from flowpop.integrals.base import Integrals
 from flowpop.likelihood import Terms
-
-_FEWEST_EFFECTIVE_SAMPLES = 10
 
 
 def noise_advice(
@@ -31,18 +28,3 @@ def noise_advice(
     )
     shares = f"The events add {events:.2g} to the variance and the selection {selection:.2g}."
     return f"{finding} {shares} {remedy}"
-
-
-def under_sampled(
-    integrals: Integrals, weights: Tensor, names: Sequence[str], marginal: Tensor
-) -> tuple[str, ...]:
-    """A note on each marginal event that may pass for noise only because its samples are few."""
-    scarce = (integrals.variance[:, :-1] > 1 / _FEWEST_EFFECTIVE_SAMPLES).double()
-    flagged = ((weights @ scarce > 0.5) & marginal).tolist()
-    if not any(flagged):
-        return ()
-    listed = ", ".join(name for name, flag in zip(names, flagged, strict=True) if flag)
-    return (
-        f"These marginal events have under {_FEWEST_EFFECTIVE_SAMPLES} effective samples inside "
-        f"the inferred population, so their p_astro under it is rough: {listed}.",
-    )

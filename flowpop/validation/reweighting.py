@@ -1,15 +1,17 @@
 """Judging a fast posterior with the exact likelihood, and correcting it to that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flowpop.cube import CubeLikelihood, Evaluation
-from flowpop.integrals.base import Integrals
+from flowpop.integrals.integrator import SampleSum, batches
 from flowpop.likelihood import Likelihood, Terms
+from flowpop.population.priors import Hyper, batch_size, select
+from flowpop.posterior import Evaluation, Posterior
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws
 from flowpop.validation.certificate import (
@@ -18,140 +20,187 @@ from flowpop.validation.certificate import (
     MIN_ESS_FRACTION,
     NOISY_SHARE_OF_LIMIT,
     Certificate,
+    Finding,
     Status,
 )
-from flowpop.validation.noise import noise_advice, under_sampled
+from flowpop.validation.noise import noise_advice
+from flowpop.weights import kish_size
 
 _PROBES = 200
+# A place counts as wrongly ruled out where the fast density is this many nats too low.
+_EMPTIED_NATS = 2.0
+# The pairs of a sample and a draw that the check in double precision may take, and its least size.
+_DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 1e7, 32
+# An rms error of this many nats costs 1% of the effective samples.
+_MOST_SINGLE_PRECISION_ERROR = 0.1
 _UNCHECKED = (
     "The event terms are exact, but too few injections fall in this population to check the p_det "
     "emulator. The result is as good as the emulator is."
 )
-_EMPTIED_NATS = 2.0
+
+
+class Judges(NamedTuple):
+    """The exact likelihood twice: `full` in single precision, and `exact` in double.
+
+    Unless `selection_checked`, their selection is a p_det emulator's and not the injections'.
+    """
+
+    full: Likelihood
+    exact: Likelihood
+    selection_checked: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Judged:
-    """Posterior draws under both likelihoods, and the `weights` that make them exact."""
+    """Posterior draws under both likelihoods, and the `weights` that make them exact.
+
+    Attributes:
+        fast: The draws, under the fast likelihood.
+        terms: The parts of the exact likelihood there.
+        faults: Why the certificate failed, if it did.
+    """
 
     fast: Evaluation
-    integrals: Integrals
     terms: Terms
     weights: Tensor
     log_evidence: float
     log_evidence_error: float
     effective_size: float
     certificate: Certificate
+    faults: list[str]
 
 
 def ess_fraction(log_weights: Tensor) -> float:
     """Kish's effective sample size over the number of draws."""
     if not log_weights.isfinite().any():
         return 0.0
-    return 1 / (log_weights.softmax(0).square().sum().item() * len(log_weights))
+    return kish_size(log_weights.softmax(0)) / len(log_weights)
 
 
 @torch.no_grad()
 def judge(
-    target: CubeLikelihood,
+    posterior: Posterior,
     draws: Draws,
-    exact: Likelihood,
+    judges: Judges,
     names: Sequence[str],
-    *,
-    selection_checked: bool = True,
+    examine: Callable[[Hyper, Terms, Tensor], tuple[Finding, ...]],
     progress: Progress = silent,
 ) -> Judged:
-    """`names` are the events'. Unless `selection_checked`, `exact` holds p_det, not injections."""
-    fast = target.evaluate(draws.points)
-    integrals = _exact_integrals(exact, fast, "Checking against exact Monte Carlo", progress)
-    terms = exact.combine(integrals, fast.hyper["rate"])
+    """Reweight `draws` of the fast `posterior` to the exact likelihood, and give the verdict.
+
+    `names` are the events'. `examine` gives the findings on the weighted draws.
+    """
+    fast = posterior.evaluate(draws.points)
+    exact, terms, in_double, precision_error = _exact_terms(judges, fast.hyper, progress)
     error = terms.log_likelihood - fast.terms.log_likelihood
     # The sampler's penalty is undone, and the exact limit applied in its place.
     kept = terms.variance <= exact.max_variance
     log_weights = torch.where(kept, error + fast.penalty, -torch.inf)
     anything_kept = bool(log_weights.isfinite().any())
     weights = (log_weights if anything_kept else torch.zeros_like(error)).softmax(0)
-    final_fraction = ess_fraction(log_weights)
     noisy = (weights @ (terms.variance > NOISY_SHARE_OF_LIMIT * exact.max_variance).double()).item()
 
-    exact_target = torch.where(kept, terms.log_likelihood + fast.log_prior, -torch.inf)
+    exact_density = torch.where(kept, terms.log_likelihood + fast.log_prior, -torch.inf)
     log_evidence = draws.log_evidence + log_weights.logsumexp(0).item() - math.log(len(kept))
-    emptied, probes = _emptied(target, draws, exact, exact_target, log_evidence, progress)
+    emptied, probes = _emptied(posterior, draws, exact, exact_density, log_evidence, progress)
     fraction = ess_fraction(error)
-    faults = _faults(
-        fraction, ess_fraction(log_weights[kept]), emptied, draws.converged, anything_kept
-    )
+    kept_fraction = ess_fraction(log_weights[kept]) if anything_kept else 1.0
+    faults = _faults(fraction, kept_fraction, emptied, draws.trouble)
+    found = examine(fast.hyper, terms, weights)
+    denials = [finding.message for finding in found if finding.denies]
     status: Status
     if faults:
         status, verdict = "failed", f"Do not use this result: {'; '.join(faults)}."
     elif noisy > MAX_NOISY_FRACTION:
         status, verdict = "noise_limited", noise_advice(terms, weights, noisy, names, anything_kept)
-        if not selection_checked:
+        if not judges.selection_checked:
             verdict += f" {_UNCHECKED}"
-    elif not selection_checked:
+    elif denials:
+        status, verdict = "unreliable", " ".join(denials)
+    elif not judges.selection_checked:
         status, verdict = "selection_unchecked", _UNCHECKED
     else:
         status = "certified"
         verdict = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
     finite = error[error.isfinite()]
     certificate = Certificate(
-        status,
-        finite.std().item() if len(finite) > 1 else math.inf,
-        fraction,
-        emptied,
-        noisy,
-        draws.converged,
-        selection_checked,
-        len(error) + probes,
-        verdict,
-        under_sampled(integrals, weights, names, exact.marginal),
+        status=status,
+        error_nats=finite.std().item() if len(finite) > 1 else math.inf,
+        ess_fraction=fraction,
+        emptied_fraction=emptied,
+        noisy_fraction=noisy,
+        sampler_converged=draws.converged,
+        selection_checked=judges.selection_checked,
+        exact_evaluations=len(error) + probes,
+        verdict=verdict,
+        notes=tuple(finding.message for finding in found),
+        findings=found,
+        double_precision_evaluations=in_double,
+        single_precision_error_nats=precision_error,
     )
+    final_fraction = ess_fraction(log_weights)
     effective_size = draws.effective_size * final_fraction
     spread = (1 - final_fraction) / effective_size if anything_kept else math.inf
-    log_evidence_error = math.sqrt(draws.log_evidence_error**2 + max(spread, 0))
+    evidence_error = math.sqrt(draws.log_evidence_error**2 + max(spread, 0))
     return Judged(
-        fast,
-        integrals,
-        terms,
-        weights,
-        log_evidence,
-        log_evidence_error,
-        effective_size,
-        certificate,
+        fast, terms, weights, log_evidence, evidence_error, effective_size, certificate, faults
     )
 
 
 def _faults(
-    fraction: float, kept_fraction: float, emptied: float, converged: bool, anything_kept: bool
+    fraction: float, kept_fraction: float, emptied: float, trouble: str | None
 ) -> list[str]:
     faults = []
     if fraction < MIN_ESS_FRACTION:
         faults.append(
             f"the fast likelihood is too far from the exact one (ESS fraction {fraction:.2f})"
         )
-    elif anything_kept and kept_fraction < MIN_ESS_FRACTION:
+    elif kept_fraction < MIN_ESS_FRACTION:
         faults.append("the fast variance cuts points that the exact limit keeps")
     if emptied > MAX_EMPTIED_FRACTION:
         faults.append("the fast likelihood rules out a region that the exact one allows")
-    if not converged:
-        faults.append("the sampler did not converge")
+    if trouble:
+        faults.append(f"the sampler did not converge. {trouble.removesuffix('.')}")
     return faults
 
 
-def _exact_integrals(
-    exact: Likelihood, fast: Evaluation, stage: str, progress: Progress
-) -> Integrals:
-    count, parts = len(fast.log_prior), []
-    step = 4096 if exact.device.type == "cuda" else 256
-    for start in range(0, count, step):
-        progress(stage, start / count)
-        parts.append(exact.integrals({n: v[start : start + step] for n, v in fast.hyper.items()}))
+def _exact_terms(
+    judges: Judges, hyper: Hyper, progress: Progress
+) -> tuple[Likelihood, Terms, int, float]:
+    """The terms at every draw: in single precision if a share of the draws shows that it will do.
+
+    Returns the likelihood that gave them, the terms, the size of that share and its rms error.
+    """
+    full, exact, _ = judges
+    count, stage = batch_size(hyper), "Checking against exact Monte Carlo"
+    rows = sum(
+        len(s.integrand) for s in (exact.events, exact.selection) if isinstance(s, SampleSum)
+    )
+    share = max(int(_DOUBLE_PRECISION_PAIRS / rows), _LEAST_IN_DOUBLE_PRECISION)
+    error = 0.0
+    if share < count and full is not exact:
+        terms = _terms(full, hyper, stage, progress)
+        # The draws are in random order, so the first ones are a random share.
+        double = exact.terms(select(hyper, slice(share))).log_likelihood
+        differences = (terms.log_likelihood[:share] - double).nan_to_num(0)
+        error = differences.square().mean().sqrt().item()
+        if error <= _MOST_SINGLE_PRECISION_ERROR:
+            return full, terms, share, error
+    return exact, _terms(exact, hyper, stage, progress), count, 0.0
+
+
+def _terms(likelihood: Likelihood, hyper: Hyper, stage: str, progress: Progress) -> Terms:
+    parts, done = [], 0
+    for batch in batches(hyper, likelihood.events.most_points):
+        progress(stage, done / batch_size(hyper))
+        parts.append(likelihood.terms(batch))
+        done += batch_size(batch)
     progress(stage, 1.0)
-    return Integrals(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
+    return Terms(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _emptied(
-    target: CubeLikelihood,
+    posterior: Posterior,
     draws: Draws,
     exact: Likelihood,
     on_posterior: Tensor,
@@ -175,17 +224,16 @@ def _emptied(
     reach[:count] *= 0.5
     reach[count:] *= torch.eye(near.shape[1])[torch.arange(count) % near.shape[1]]
     points = torch.cat([draws.trail, torch.lerp(near, far, reach.to(device))])
-    fast = target.evaluate(points)
-    integrals = _exact_integrals(exact, fast, "Checking beyond the posterior", progress)
-    terms = exact.combine(integrals, fast.hyper["rate"])
+    fast = posterior.evaluate(points)
+    terms = _terms(exact, fast.hyper, "Checking beyond the posterior", progress)
     true = torch.where(
         terms.variance <= exact.max_variance, terms.log_likelihood + fast.log_prior, -torch.inf
     )
-    wronged = true - fast.log_target > _EMPTIED_NATS
+    too_low = true - fast.log_density > _EMPTIED_NATS
 
     trail = slice(len(draws.trail))
     mass = torch.exp(true[trail] - draws.trail_log_density - log_evidence)
-    missed = torch.where(wronged[trail], mass, 0).mean().item()
+    missed = torch.where(too_low[trail], mass, 0).mean().item()
     likely = true > on_posterior[on_posterior.isfinite()].quantile(0.05)
-    share = (wronged & likely).sum().item() / max(likely.sum().item(), 1 / MAX_EMPTIED_FRACTION)
+    share = (too_low & likely).sum().item() / max(likely.sum().item(), 1 / MAX_EMPTIED_FRACTION)
     return max(1 - 1 / (1 + missed), share), len(points)

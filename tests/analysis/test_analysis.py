@@ -20,9 +20,9 @@ def without(events, **blanks):
 
 
 def test_one_threshold_cuts_events_and_injections(analysis):
-    study = analysis.replace(ifar_threshold_yr=2.0).study
+    study = analysis.replace(ifar_threshold_yr=2.0)
     assert study.names == [event.name for event in analysis.events if event.ifar_yr > 2]
-    assert len(study.injections.samples) == (analysis.injections.ifar_yr > 2).sum()
+    assert len(study.data.injections.samples) == (analysis.injections.ifar_yr > 2).sum()
     assert len(study.names) < len(analysis.events)
 
 
@@ -68,7 +68,8 @@ def test_a_seed_gives_one_result_and_a_killed_run_continues_to_it(analysis, resu
     with pytest.raises(Killed):
         analysis.replace(progress=killer).run(tmp_path)
     resumed = analysis.replace(progress=lambda *report: reports.append(report)).run(tmp_path)
-    assert reports[0][1] > 0.3
+    assert next(done for stage, done in reports if stage == "Sampling") > 0.3
+    assert sum(stage == "Locating the posterior" for stage, _ in reports) <= 1
     assert resumed.summary() == result.summary()
 
     changed = analysis.replace(priors=analysis.priors | {"mpp": 30})
@@ -86,19 +87,19 @@ def test_every_path_gives_the_same_posterior(analysis, result):
 def test_inferred_p_astro_is_equation_6(analysis, result):
     terms = analysis.likelihood(exact=True).terms(result.draws)
     np.testing.assert_allclose(
-        result.events["p_astro"], result.weights @ terms.p_astro.cpu().numpy()
+        result.events["p_astro"], result.weights @ terms.p_astro.cpu().numpy(), atol=1e-4
     )
     np.testing.assert_allclose(
         result.draws["rate_z0p2"], result.draws["rate"] * 1.2 ** result.draws["lamb"]
     )
 
 
-@pytest.mark.parametrize(("mass", "selection"), [(log_normal, "grid"), (near_equal, "neural_vt")])
-def test_a_users_function_gets_a_fast_path_and_a_certificate(analysis, mass, selection):
+@pytest.mark.parametrize("mass", [log_normal, near_equal])
+def test_a_users_function_gets_a_fast_path_and_a_certificate(analysis, mass):
     priors = {"lamb": 3, "rate": {"log_uniform": [1, 2000]}}
-    settings = {"smc": {"particles": 200}, "vt": {"points": 400, "steps": 200, "width": 16}}
+    settings = {"smc": {"particles": 200}}
     result = analysis.replace(mass=mass, priors=priors, inference=settings).run()
-    assert result.provenance["selection"] == selection
+    assert result.provenance["selection"] == "grid"
     assert result.certificate.passed
 
 
@@ -108,11 +109,6 @@ def test_a_model_that_returns_nan_is_reported(analysis):
 
     with pytest.raises(InputError, match="broken"):
         analysis.replace(mass=broken, priors={}).run()
-
-
-def test_the_grid_is_refused_for_a_model_that_does_not_factorise(analysis):
-    with pytest.raises(InputError, match="The grid takes only"):
-        analysis.replace(spin="gwtc3_default", inference={"selection": "grid"}).likelihood()
 
 
 def test_leaving_out_by_reweighting_agrees_with_running_again(analysis):

@@ -6,25 +6,35 @@ import numpy as np
 import pytest
 import torch
 
-from flowpop.integrals.base import Integrals
-from flowpop.integrals.grid import Grid
-from flowpop.samplers.base import Problem
+from flowpop.analysis import choice as choosing
+from flowpop.analysis.inference import certify, sample
+from flowpop.integrals.integrator import Integrals
 from flowpop.samplers.smc import SMC
-from flowpop.validation.reweighting import judge
+
+
+class Faulty:
+    """An integrator in which one set's logarithm is too high by `fault(hyper)`."""
+
+    def __init__(self, honest, fault, index=0):
+        self.honest, self.fault, self.index = honest, fault, index
+        self.most_points = honest.most_points
+
+    def __call__(self, batch):
+        log_value, variance = self.honest(batch)
+        chosen = torch.eye(log_value.shape[1]).to(log_value)[self.index]
+        return Integrals(log_value + self.fault(batch)[:, None] * chosen, variance)
+
+
+def surest(analysis):
+    return int(analysis.exact.p_astro.argmax())
 
 
 def judged(analysis, fault, sampler=None):
     """A run whose fast ln L is too high by `fault(hyper)`."""
-    study, honest = analysis.study, analysis.likelihood().integrals
-    certain = torch.eye(len(study.events) + 1, device=study.device)[study.p_astro.argmax()]
-
-    def integrals(hyper):
-        log_value, variance = honest(hyper)
-        return Integrals(log_value + fault(hyper)[:, None] * certain, variance)
-
-    target = study.on_cube(study.likelihood(integrals))
-    draws = (sampler or SMC(particles=2000)).sample(Problem(target, target.dimension, study.device))
-    return judge(target, draws, study.exact, study.names)
+    honest = analysis.choice()
+    events = Faulty(honest.fast.events, fault, surest(analysis))
+    choice = replace(honest, fast=replace(honest.fast, events=events))
+    return certify(analysis, choice, sample(analysis, choice, sampler or SMC(particles=2000)))
 
 
 def test_a_small_error_is_reweighted_away(analysis):
@@ -56,15 +66,17 @@ def test_an_emptied_region_fails_though_the_weights_are_even(analysis, result, s
     assert "rules out a region" in certificate.verdict
 
 
-def test_a_grid_that_is_far_astray_gives_way_to_the_separable_sums(analysis, monkeypatch):
-    honest = Grid.__call__
+def test_reduced_sums_that_are_far_off_give_way_to_the_sums_over_every_sample(
+    analysis, monkeypatch
+):
+    honest = choosing.reduce_to_tolerance
 
-    def spoilt(grid, hyper):
-        log_value, variance = honest(grid, hyper)
-        certain = torch.eye(log_value.shape[1]).to(log_value)[analysis.study.p_astro.argmax()]
-        return Integrals(log_value + 8 * hyper["beta"][:, None] * certain, variance)
+    def spoilt(full, *arguments):
+        sums = honest(full, *arguments)
+        is_events = full.integrand.set_count > 1
+        return Faulty(sums, lambda h: 8 * h["beta"], surest(analysis)) if is_events else sums
 
-    monkeypatch.setattr(Grid, "__call__", spoilt)
+    monkeypatch.setattr(choosing, "reduce_to_tolerance", spoilt)
     result = analysis.replace(inference={"selection": "grid", "refinements": 1}).run()
     assert result.certificate.passed
     assert result.provenance["selection"] == "separable"
@@ -85,9 +97,13 @@ def test_a_limit_that_shapes_the_answer_is_applied_exactly_and_reported(analysis
     assert limited.log_evidence == pytest.approx(result.log_evidence + np.log(0.5), abs=0.2)
 
 
-def test_an_under_sampled_marginal_event_is_named(analysis):
-    events = list(analysis.events)
-    index = int(np.argmin([abs(event.p_astro - 0.7) for event in events]))
-    events[index] = replace(events[index], samples=events[index].samples.select(slice(3)))
-    (note,) = analysis.replace(events=events).run().certificate.notes
-    assert events[index].name in note
+def test_tables_that_differ_from_double_precision_are_not_trusted(analysis):
+    honest = analysis.choice()
+    draws = sample(analysis, honest, SMC(particles=1000))
+    sound = certify(analysis, honest, draws)
+    assert 32 <= sound.certificate.double_precision_evaluations < 1000
+    assert 0 < sound.certificate.single_precision_error_nats < 0.01
+    events = Faulty(honest.full.events, lambda hyper: hyper["beta"], surest(analysis))
+    caught = certify(analysis, replace(honest, full=replace(honest.full, events=events)), draws)
+    assert caught.certificate.double_precision_evaluations == 1000
+    assert caught.log_evidence == pytest.approx(sound.log_evidence, abs=0.01)

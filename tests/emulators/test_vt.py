@@ -5,7 +5,8 @@ import torch
 
 from flowpop import InputError, VTEmulator
 from flowpop.emulators.library import shipped
-from flowpop.population.model import as_hyper
+from flowpop.emulators.vt import VTIntegrator
+from flowpop.population.priors import as_hyper
 from flowpop.simulation.run import O3_LIKE
 
 
@@ -31,7 +32,7 @@ def spoiled(checkpoint, folder, spoil):
 def test_it_predicts_vt_and_its_variance_at_unseen_points(analysis, checkpoint, result):
     fast, exact = using(analysis, checkpoint).likelihood(), analysis.likelihood(exact=True)
     near = {name: result.draws[name][:100] for name in result.sampled}
-    wide = analysis.study.prior.sample(100, seed=99)
+    wide = analysis.prior.sample(100, seed=99)
     stated = VTEmulator.load(checkpoint).card["rms_error"]
     for region, hyper, limit in (("posterior", near, 0.01), ("prior", wide, 0.05)):
         error = (fast.vt(hyper) / exact.vt(hyper)).log().square().mean().sqrt().item()
@@ -78,13 +79,13 @@ def test_a_checkpoint_is_refused_for_anything_but_its_own_use(analysis, checkpoi
 
 def test_a_trained_emulator_is_found_again(analysis, tmp_path, monkeypatch):
     monkeypatch.setenv("FLOWPOP_CACHE", str(tmp_path))
-    assert analysis.replace().path.selection == "grid"
+    assert analysis.replace().choice().selection == "grid"
     trained = analysis.replace(inference={"selection": "neural_vt"})
     expected = trained.likelihood().vt(O3_LIKE)
     narrower = analysis.replace(priors=analysis.priors | {"beta": {"uniform": [0, 3]}})
-    assert narrower.path.emulator.source.startswith(str(tmp_path))
+    assert narrower.choice().emulator.source.startswith(str(tmp_path))
     assert narrower.likelihood().vt(O3_LIKE) == expected
-    assert analysis.replace(ifar_threshold_yr=1.0).path.selection == "grid"
+    assert analysis.replace(ifar_threshold_yr=1.0).choice().selection == "grid"
 
 
 def test_a_damaged_or_unknown_checkpoint_is_named(checkpoint, tmp_path):
@@ -104,5 +105,5 @@ def test_shipped_checkpoints_are_small_and_have_cards():
 
 
 def test_it_stays_on_the_device():
-    evaluate = VTEmulator.load("o3_power_law_peak_vt").evaluator(torch.device("meta"))
+    evaluate = VTIntegrator(VTEmulator.load("o3_power_law_peak_vt"), torch.device("meta"))
     assert evaluate(as_hyper(O3_LIKE, "meta")).log_value.device.type == "meta"

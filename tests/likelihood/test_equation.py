@@ -8,10 +8,12 @@ import torch
 from mocks import campaign, samples
 
 from flowpop import Analysis, Event, InputError, PopulationModel
-from flowpop.integrals.base import Integrals, Integrand, SampleSet
-from flowpop.integrals.exact import Exact
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrand import Integrand, SampleSet
+from flowpop.integrals.integrator import Integrals, integrate
 from flowpop.likelihood import Likelihood
-from flowpop.population.model import as_hyper
+from flowpop.population.masses import PowerLawPeak
+from flowpop.population.priors import as_hyper
 from flowpop.population.reference import DRAWS
 from flowpop.simulation.run import O3_LIKE
 
@@ -26,7 +28,13 @@ def with_summands(values):
 
 
 def sums(*sets):
-    return Exact(Integrand(MODEL, sets), torch.device("cpu"))(as_hyper(O3_LIKE))
+    hyper = as_hyper(O3_LIKE)
+    return integrate(Direct(Integrand.of(MODEL, sets, hyper), torch.device("cpu")), hyper)
+
+
+def terms_of(events, selection, p_astro, rate):
+    likelihood = Likelihood(None, None, MODEL, MODEL.prior(O3_LIKE), p_astro, 0 * p_astro)
+    return likelihood.combine(events, selection, torch.tensor([rate], dtype=torch.float64))
 
 
 def tiny(*events, selection="exact", **keywords):
@@ -53,18 +61,17 @@ def test_the_selection_term_counts_the_missed_injections():
     assert integrals.log_value.exp().item() == pytest.approx(0.6)
     assert integrals.variance.item() * 0.6**2 == pytest.approx(0.104)
     nothing = torch.zeros(0, dtype=torch.float64)
-    likelihood = Likelihood(lambda _: integrals, MODEL.prior(O3_LIKE), nothing, nothing)
-    assert likelihood.variance({"rate": 5 / 0.6}).item() == pytest.approx(7.2222, abs=1e-4)
+    terms = terms_of(Integrals(nothing[None], nothing[None]), integrals, nothing, 5 / 0.6)
+    assert terms.variance.item() == pytest.approx(7.2222, abs=1e-4)
 
 
 def test_equation_5():
     values = torch.tensor([[2.0, 2.0, 2.0, 3.0]], dtype=torch.float64)
     p_astro = torch.tensor([1, 0.5, 0], dtype=torch.float64)
-    likelihood = Likelihood(
-        lambda _: Integrals(values.log(), 0 * values), MODEL.prior(O3_LIKE), p_astro, 0 * p_astro
-    )
-    assert likelihood.log_prob({"rate": 1}).item() == pytest.approx(-1.9013877)
-    assert likelihood.terms({"rate": 1}).p_astro[0].tolist() == pytest.approx([1, 2 / 3, 0])
+    events, selection = (Integrals(part.log(), 0 * part) for part in values.split(3, dim=1))
+    terms = terms_of(events, selection, p_astro, 1)
+    assert terms.log_likelihood.item() == pytest.approx(-1.9013877)
+    assert terms.p_astro[0].tolist() == pytest.approx([1, 2 / 3, 0])
 
 
 @pytest.mark.parametrize("threshold", [0.05, 1.0])
@@ -121,9 +128,10 @@ def test_samples_beyond_the_largest_redshift_weigh_nothing():
 
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_one_model_object_serves_two_data_sets(selection):
+    model = PowerLawPeak()
     for mass in (12.0, 40.0):
         rows = samples(mass + np.arange(3.0))
-        likelihood = tiny(Event("a", rows), mass=MODEL.mass, selection=selection).likelihood()
+        likelihood = tiny(Event("a", rows), mass=model, selection=selection).likelihood()
         expected = np.log(oracle.summands(rows, O3_LIKE).mean() * (2 * 0.998) ** 2)
         assert likelihood.terms(O3_LIKE).event_log_likelihood.item() == pytest.approx(
             expected, abs=2e-3
@@ -148,7 +156,7 @@ def test_another_reference_gives_the_same_posterior(analysis, other):
         return replace(event, p_astro=signal / (signal + (1 - event.p_astro)))
 
     second = analysis.replace(events=list(map(converted, analysis.events)), reference=other)
-    hyper = analysis.study.prior.sample(20)
+    hyper = analysis.prior.sample(20)
     first, second = (a.likelihood(exact=True).terms(hyper) for a in (analysis, second))
     assert (first.log_likelihood - second.log_likelihood).std() < 1e-4
     assert (first.p_astro - second.p_astro).abs().max() < 1e-4

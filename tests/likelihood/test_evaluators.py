@@ -1,58 +1,52 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from example_models import MODELS
 
-from flowpop.cube import CubeLikelihood
-from flowpop.integrals.base import Integrand
-from flowpop.integrals.exact import Exact
-from flowpop.integrals.fastest import fastest
-from flowpop.integrals.placement import Guide
-from flowpop.likelihood import Likelihood
-from flowpop.population.model import as_hyper
+from flowpop.integrals.fitting import TableFitter
+from flowpop.integrals.integrator import Batch, SampleSum, integrate
+from flowpop.integrals.reduction import thinned
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.priors import as_hyper
 from flowpop.samplers.smc import SMC
-
-PER_SAMPLE = {"gwtc3_default", "gwtc4_default", "power_law_peak_evolving_beta"}
-PER_SAMPLE |= {"falling_pair", "near_equal", "aligned"}
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def study(request, analysis):
-    study = analysis.replace(**MODELS[request.param], priors={}, ifar_threshold_yr=10).study
-    assert study.factorises == (request.param not in PER_SAMPLE)
-    return study
+def variation(request, analysis):
+    return analysis.replace(**MODELS[request.param], priors={}, ifar_threshold_yr=10)
 
 
-def evaluators(study, device):
-    integrand = Integrand(study.model, [*study.event_sets, study.injection_set])
-    guide = Guide.of((study.prior.sample(960, seed=1), 1.0))
-    return fastest(integrand, device, guide), Exact(integrand, device)
+@pytest.fixture(scope="module")
+def pairs(variation, device):
+    """The tabulated and the direct sums, of the events and of the injections."""
+    direct = variation.exact.events, variation.exact.selection
+    probes = [(thinned(one.integrand, 512), np.ones(one.integrand.set_count)) for one in direct]
+    fitter = TableFitter(probes, variation.prior.sample(48, seed=1), device)
+    tables = fitter.tables(0.004, 4097, sum(len(one.integrand) for one in direct))
+    return [(Tabulated(one.integrand, tables), one) for one in direct]
 
 
-def test_the_fast_evaluator_follows_the_exact_one_over_the_prior(study, device):
-    hyper = as_hyper(study.prior.sample(48, seed=2), device)
-    fast, exact = (evaluate(hyper) for evaluate in evaluators(study, device))
-    assert not fast.log_value.isnan().any()
-    assert not fast.variance.isnan().any()
-    # A sum that rests on a handful of samples is noise in either evaluator.
-    resolved = exact.variance < 0.02
-    errors = (fast.log_value - exact.log_value)[resolved].abs()
-    assert resolved[:, -1].double().mean() > 0.5
-    assert errors.median() < 2e-3
-    assert errors.quantile(0.98) < 0.03
-    assert (fast.variance / exact.variance - 1)[resolved].abs().nanmedian() < 0.03
+def test_the_tables_follow_the_exact_sums_over_the_prior(variation, pairs, device):
+    hyper = as_hyper(variation.prior.sample(48, seed=2), device)
+    for sums in pairs:
+        fast, exact = (integrate(one, hyper) for one in sums)
+        assert not fast.log_value.isnan().any()
+        assert not fast.variance.isnan().any()
+        # A sum that rests on a handful of samples is noise in either evaluator.
+        resolved = exact.variance < 0.02
+        errors = (fast.log_value - exact.log_value)[resolved].abs()
+        assert resolved.double().mean() > 0.3
+        assert errors.median() < 2e-3
+        assert errors.quantile(0.98) < 0.03
+        assert errors.max() < 0.1
+        assert (fast.variance / exact.variance - 1)[resolved].abs().nanmedian() < 0.03
 
 
-def test_a_step_never_leaves_the_device(study):
-    """Meta tensors hold no values, so reading one or mixing it with the host's raises."""
-    meta = torch.device("meta")
-    for evaluator in evaluators(study, meta):
-        p_astro = study.p_astro.to(meta)
-        target = CubeLikelihood(Likelihood(evaluator, study.prior, p_astro, 0 * p_astro), 20)
-        points = study.prior.sample_cube(4).to(meta).requires_grad_()
-        values = target(points)
-        assert values.device == torch.autograd.grad(values.sum(), points)[0].device == meta
+def test_the_kernel_and_its_torch_twin_agree(variation, pairs, device):
+    batch, (sums, _) = Batch(as_hyper(variation.prior.sample(70, seed=3), device)), pairs[0]
+    torch.testing.assert_close(sums.sums(batch), SampleSum.sums(sums, batch), rtol=2e-4, atol=1e-16)
 
 
 @pytest.mark.parametrize("selection", ["exact", "grid", "separable"])
@@ -72,16 +66,16 @@ def test_gradients_match_finite_differences(analysis, selection):
 
 
 def test_the_grid_invents_no_likelihood_anywhere_in_the_prior(analysis, device):
-    """Signed weights could cancel VT to nothing at steep slopes, which a sampler would love."""
+    """Fitted weights could take VT to nothing at steep slopes, which a sampler would love."""
     wide = analysis.replace(priors={}, inference={"selection": "grid"})
-    target, prior = wide.problem().log_likelihood, wide.study.prior
+    target, prior = wide.problem().log_likelihood, wide.prior
     inner = prior.sample_cube(20_000, seed=5)
     cube = torch.cat([inner, inner.round().clamp(1e-6, 1 - 1e-6)]).to(device)
     cube[::4, prior.sampled.index("lamb")] = 0.9 + 0.1 * cube[::4, 0]
     with torch.no_grad():
         fast = target.evaluate(cube)
-        assert not fast.log_target.isnan().any()
-        best = fast.log_target.argsort(descending=True)[:64]
+        assert not fast.log_density.isnan().any()
+        best = fast.log_density.argsort(descending=True)[:64]
         exact = wide.likelihood(exact=True).terms({n: v[best] for n, v in fast.hyper.items()})
     assert (fast.terms.log_likelihood[best] - exact.log_likelihood).max() < 0.3
 

@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from mocks import worst_shift
 from peers import gwpopulation_likelihood
+from scipy.optimize import minimize
 
 from flowpop import Analysis
 from flowpop.simulation.run import O3_LIKE
@@ -53,7 +55,7 @@ def test_the_posterior(shared, device, selection, emulator):
     assert selection != "grid" or result.certificate.error_nats <= 0.03
 
 
-def test_narrow_peaks_and_unequal_tapers_do_not_lead_the_grid_astray(shared, device):
+def test_narrow_peaks_and_unequal_tapers_do_not_mislead_the_reduced_sums(shared, device):
     analysis = load(shared, "o3", device, smc={"particles": 1500})
     result = analysis.replace(mass="broken_power_law_two_peaks").run()
     assert result.certificate.passed, result.certificate.verdict
@@ -69,6 +71,12 @@ def test_narrow_peaks_and_unequal_tapers_do_not_lead_the_grid_astray(shared, dev
             {"spin": "gwtc3_default"},
             {"mu_chi": 0.3, "sigma_chi": 0.03, "xi_spin": 0.6, "sigma_spin": 1.2},
         ),
+        ({"spin": "gaussian_chi_eff"}, {"mu_chi_eff": 0.06, "sigma_chi_eff": 0.11}),
+        (
+            {"spin": "gaussian_chi_eff_chi_p"},
+            {"mu_chi_eff": 0.06, "sigma_chi_eff": 0.11, "mu_chi_p": 0.2, "sigma_chi_p": 0.2}
+            | {"spin_covariance": -0.3},
+        ),
     ],
 )
 def test_differences_in_log_likelihood_are_gwpopulations(shared, models, values):
@@ -82,3 +90,34 @@ def test_differences_in_log_likelihood_are_gwpopulations(shared, models, values)
     theirs = [peer({name: v[index] for name, v in hyper.items()}) for index in range(8)]
     assert ours.std() > 0.5
     assert np.std(ours.numpy() - theirs) < 0.03
+
+
+def test_the_gradient_at_an_edge_follows_the_slope(shared, device):
+    analysis = load(shared, "gwtc3", device, selection="grid")
+    fast, exact = analysis.likelihood(), analysis.likelihood(exact=True)
+    edge = torch.tensor([74.0, 80.0, 86.0], dtype=torch.float64, requires_grad=True)
+    gradient = torch.autograd.grad(fast.log_prob(O3_LIKE | {"mmax": edge}).sum(), edge)[0]
+    above, below = (exact.log_prob(O3_LIKE | {"mmax": edge.detach() + x}).cpu() for x in (3, -3))
+    torch.testing.assert_close(gradient, (above - below) / 6, atol=0.015, rtol=0.1)
+
+    def cost(point):
+        edge = torch.tensor(point, requires_grad=True)
+        value = -fast.log_prob(O3_LIKE | {"mmax": edge})
+        return value.item(), torch.autograd.grad(value, edge)[0].numpy()
+
+    found = minimize(cost, [70.0], jac=True, method="L-BFGS-B", bounds=[(50, 100)])
+    scan = exact.log_prob(O3_LIKE | {"mmax": np.linspace(60, 100, 41)})
+    assert -found.fun > scan.max().item() - 0.15
+
+
+def test_the_unit_of_a_mass_function_does_not_change_the_posterior(shared, device):
+    def law(mass_1_source, alpha={"uniform": [0, 8]}):  # noqa: B006
+        return (mass_1_source * 2e11) ** -alpha
+
+    analysis = load(shared, "o3", device, smc={"particles": 1000})
+    priors = {name: O3_LIKE[name] for name in ("beta", "mmin", "delta_m", "lamb")}
+    scaled = analysis.replace(mass=law, priors=priors).run()
+    plain = {"lam": 0, "mpp": 35, "sigpp": 4, "mmax": 100, "alpha": {"uniform": [0, 8]}}
+    built_in = analysis.replace(priors=priors | plain, inference={"selection": "grid"}).run()
+    assert scaled.certificate.passed
+    assert worst_shift(scaled.quantiles, built_in.quantiles) < 0.1

@@ -7,9 +7,12 @@ from scipy.integrate import trapezoid
 
 from flowpop import Cosmology, PopulationModel
 from flowpop.data.draws import DRAWS
-from flowpop.population.component import product
-from flowpop.population.domain import Domain, Support
-from flowpop.population.model import as_columns, as_hyper
+from flowpop.population.component import axes_of, product
+from flowpop.population.coordinates import Support, as_columns
+from flowpop.population.domain import Domain
+from flowpop.population.masses import PowerLawPeak
+from flowpop.population.priors import as_hyper
+from flowpop.population.rates import volume
 from flowpop.population.reference import Reference
 from flowpop.population.shapes import power_law, taper, truncated_normal
 from flowpop.simulation.run import O3_LIKE
@@ -22,13 +25,16 @@ def number(value):
 def mass_density(model, values, mass, ratio, redshift=0.2):
     columns = np.broadcast_arrays(*map(np.atleast_1d, (mass, ratio, redshift)))
     places = dict(zip(("mass_1_source", "mass_ratio", "redshift"), columns, strict=True))
-    factors = model.mass.factors(as_hyper(values), Domain(model.support))
-    return product(factors, as_columns(places))[:, 0]
+    (factors,) = model.factors(as_hyper(values), Domain(model.support), ["mass"])
+    return product(factors, as_columns(places, axes_of(factors)))[:, 0]
 
 
 def primary_density(values, mass):
-    model = PopulationModel()
-    return model.mass.primary_density(as_hyper(values), Domain(model.support))(number(mass)[None])
+    model, hyper = PowerLawPeak(), as_hyper(values)
+    shape = product(
+        model.primary_factors(hyper, Domain(Support())), {"mass_1_source": number(mass)[None]}
+    )
+    return shape * taper(hyper["mmin"], hyper["delta_m"])(number(mass)[None])
 
 
 @pytest.mark.parametrize("offset", [0, 1e-12, -1e-9, 1e-8, -2e-8])
@@ -80,9 +86,9 @@ def test_truncated_normal_far_in_its_tail():
 
 def test_volumes():
     assert Cosmology().comoving_volume(1.9) == pytest.approx(575.38, abs=0.01)
-    assert PopulationModel().volume({"lamb": 1}).item() == pytest.approx(575.38, abs=0.01)
+    assert volume(PopulationModel(), {"lamb": 1}).item() == pytest.approx(575.38, abs=0.01)
     deep = PopulationModel(support=Support(redshift_max=2.5))
-    assert deep.volume({"lamb": 0}).item() == pytest.approx(365.14, abs=0.01)
+    assert volume(deep, {"lamb": 0}).item() == pytest.approx(365.14, abs=0.01)
 
 
 def test_broken_power_law_against_scipy():
@@ -104,12 +110,11 @@ def test_broken_power_law_against_scipy():
 def test_gwtc4_spins_against_scipy():
     values = {"mu_chi": 0.1, "sigma_chi": 0.3, "xi_spin": 0.6, "mu_spin": 0.2, "sigma_spin": 0.5}
     spins = {"a_1": [0.2], "a_2": [0.7], "cos_tilt_1": [0.5], "cos_tilt_2": [-0.3]}
-    factors = PopulationModel(spin="gwtc4_default").spin.factors(
-        as_hyper(values), Domain(Support())
-    )
+    model = PopulationModel(spin="gwtc4_default")
+    (factors,) = model.factors(as_hyper(values), Domain(Support()), ["spin"])
     magnitudes = stats.truncnorm.pdf([0.2, 0.7], -1 / 3, 3, 0.1, 0.3).prod()
     tilts = 0.4 / 4 + 0.6 * stats.truncnorm.pdf([0.5, -0.3], -2.4, 1.6, 0.2, 0.5).prod()
-    assert product(factors, as_columns(spins)).item() == pytest.approx(magnitudes * tilts)
+    assert product(factors, as_columns(spins, spins)).item() == pytest.approx(magnitudes * tilts)
 
 
 @pytest.mark.parametrize(
@@ -142,5 +147,5 @@ def test_a_draw_as_a_reference_population_is_the_density_that_readers_use(name):
     ((model, values),) = reference.populations(Support(), Cosmology())
     columns = np.array([[91, 95, 99], [0.2, 0.6, 0.9], [0.1, 1, 1.8]])
     places = dict(zip(("mass_1_source", "mass_ratio", "redshift"), columns, strict=True))
-    density = model.density(places, values)[:, 0] / model.volume(values) / (2 * 0.998) ** 2
+    density = model.density(places, values)[:, 0] / volume(model, values) / (2 * 0.998) ** 2
     np.testing.assert_allclose(density, DRAWS[name].density(*columns, Cosmology()), rtol=1e-5)

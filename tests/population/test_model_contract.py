@@ -5,10 +5,12 @@ from example_models import MODELS
 from scipy import stats
 
 from flowpop import InputError, PopulationModel
-from flowpop.population.component import product
-from flowpop.population.domain import Domain, Support
+from flowpop.data.samples import SPINS
+from flowpop.population.component import axes_of, product
+from flowpop.population.coordinates import AXES, Support, as_columns
+from flowpop.population.domain import Domain
 from flowpop.population.drawing import draw_sources
-from flowpop.population.model import as_columns
+from flowpop.population.rates import evolution
 from flowpop.population.registry import BUILT_IN
 
 
@@ -35,10 +37,17 @@ def cover(count):
 
 def test_masses_and_spins_are_normalised_and_the_rate_starts_at_one(model):
     hyper, (places, volumes) = model.prior().sample(6), cover(2**17)
-    for component, weights in ((model.mass, volumes), (model.spin, np.full(2**17, 4 / 2**17))):
-        density = product(component.factors(hyper, Domain(model.support)), as_columns(places))
+    columns = as_columns(places, AXES)
+    columns |= {"chi_eff": columns["cos_tilt_1"], "chi_p": columns["a_1"]}
+    for part in (part for part in model.parts if part.role != "redshift"):
+        factors = part.factors(hyper, Domain(model.support))
+        spin_volume = (
+            4 if axes_of(factors) & set(SPINS) else 2 if "chi_eff" in axes_of(factors) else 1
+        )
+        weights = volumes if part.role == "mass" else np.full(2**17, spin_volume / 2**17)
+        density = product(factors, columns).expand(2**17, 6)
         np.testing.assert_allclose(weights @ density.numpy(), 1, atol=5e-3)
-    np.testing.assert_allclose(model.evolution(np.zeros(1), hyper), 1)
+    np.testing.assert_allclose(evolution(model, np.zeros(1), hyper), 1)
 
 
 def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
@@ -53,23 +62,26 @@ def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
 
 
 @pytest.mark.parametrize("name", [n for names in BUILT_IN.values() for n in names if n in MODELS])
-@pytest.mark.parametrize(("dtype", "resolution"), [(torch.float32, 0.003), (torch.float64, 0.0)])
-def test_values_are_finite_over_the_whole_prior(name, dtype, resolution):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_are_finite_over_the_whole_prior(name, dtype):
     model = PopulationModel(**MODELS[name])
     hyper = {name: values.to(dtype) for name, values in model.prior().sample(3000).items()}
-    places = {name: column.to(dtype) for name, column in as_columns(cover(256)[0]).items()}
-    factors = model.factors(hyper, Domain(model.support, dtype, resolution=resolution))
+    places = {name: column.to(dtype) for name, column in as_columns(cover(256)[0], AXES).items()}
+    (factors,) = model.factors(hyper, Domain(model.support, dtype))
     assert product(factors, places).isfinite().all()
 
 
-def test_drawn_sources_follow_the_density(model):
+# For models of χ_eff, even points give too noisy a truth: see test_effective_spins.py.
+@pytest.mark.parametrize("name", [n for n in MODELS if "chi_eff" not in n and n != "widening"])
+def test_drawn_sources_follow_the_density(name):
+    model = PopulationModel(**MODELS[name])
     values = {name: column[1].item() for name, column in model.prior().sample(2).items()}
     drawn, (places, volumes) = draw_sources(model, values, 4000, seed=1), cover(2**17)
     weights = model.density(places, values)[:, 0].numpy() * volumes
-    for name, column in places.items():
+    for axis, column in places.items():
         order = column.argsort()
-        shares = np.interp(drawn[name], column[order], weights[order].cumsum() / weights.sum())
-        assert stats.kstest(shares, "uniform").statistic < 0.035, name
+        shares = np.interp(drawn[axis], column[order], weights[order].cumsum() / weights.sum())
+        assert stats.kstest(shares, "uniform").statistic < 0.035, axis
 
 
 def test_broken_power_law_has_dirichlet_shares_and_ordered_edges():
@@ -112,7 +124,7 @@ def test_bad_priors(priors, message):
 
 
 def test_bad_functions():
-    with pytest.raises(InputError, match="must take mass_1_source"):
+    with pytest.raises(InputError, match="must take any of mass_1_source"):
         PopulationModel(lambda mass, slope: mass**slope)
     with pytest.raises(InputError, match="No prior is given for slope"):
         PopulationModel(lambda mass_1_source, slope: mass_1_source**slope).prior()

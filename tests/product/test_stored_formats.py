@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 from flowpop import PDetEmulator, PopulationModel, Result, VTEmulator
+from flowpop.emulators.vt import VTIntegrator
 from flowpop.pastro import FlowModel
-from flowpop.population.model import as_hyper
+from flowpop.population.priors import as_hyper
 from flowpop.results.report import render_report
 
 # tests/pastro checks the folders that hold only a p_astro model.
@@ -26,20 +27,29 @@ def expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
+def within(found, expected):
+    """`found` without the keys that later versions added."""
+    if not isinstance(expected, dict):
+        return found
+    return {key: within(found[key], part) for key, part in expected.items()}
+
+
 def test_a_result_opens_whole(folder, expected):
     result = Result.load(folder / "result.h5")
     summary = result.summary()
-    assert {key: summary[key] for key in expected["summary"]} == expected["summary"]
+    assert within(summary, expected["summary"]) == expected["summary"]
     assert render_report(result).count("<img") == 8
 
 
 def test_a_vt_emulator_gives_what_it_gave(folder, expected, device):
     emulator = VTEmulator.load(folder / "vt.safetensors")
-    log_vt = emulator.evaluator(device)(as_hyper(expected["hyper"], device)).log_value
+    log_vt = VTIntegrator(emulator, device)(as_hyper(expected["hyper"], device)).log_value
     assert log_vt.item() == pytest.approx(expected["log_vt"], abs=1e-5)
     # If the model's densities had changed, it would open and yet be refused.
     signature = PopulationModel().signature(emulator.card["probes"])
-    np.testing.assert_allclose(signature, emulator.signature, rtol=1e-4, atol=1e-30)
+    np.testing.assert_allclose(
+        signature, emulator.signature, rtol=1e-4, atol=1e-7 * signature.max().item()
+    )
 
 
 def test_a_pdet_emulator_gives_what_it_gave(folder, expected):

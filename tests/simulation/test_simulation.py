@@ -7,6 +7,7 @@ from scipy.stats import kstest
 
 from flowpop import PopulationModel
 from flowpop.pastro import QUICK, Campaign, FlowModel
+from flowpop.population import rates
 from flowpop.population.drawing import draw_sources
 from flowpop.simulation import detector, noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
@@ -25,7 +26,7 @@ def test_found_signals_are_those_that_brute_force_finds():
     sources = draw_sources(MODEL, values, 300_000, seed=1)
     best = detector.best_snr(sources, MODEL.cosmology)
     found = best * random.beta(2, 4, len(best)) + random.normal(size=len(best)) > 8
-    volume = found.mean() * MODEL.volume(values).item()
+    volume = found.mean() * rates.volume(MODEL, values).item()
     assert FoundSignals(MODEL, values, 64).volume == pytest.approx(volume, 3 / found.sum() ** 0.5)
 
 

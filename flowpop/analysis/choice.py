@@ -1,0 +1,227 @@
+"""The one place that chooses how an analysis's sums are computed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.analysis import networks
+from flowpop.analysis.exact import as_sum
+from flowpop.analysis.guarded import GuardedLikelihood
+from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.pilot import around, guide, pilot_points
+from flowpop.cosmology import Array
+from flowpop.devices import full_precision
+from flowpop.emulators.pdet import EnsembleMean, PDetEmulator
+from flowpop.emulators.vt import VTEmulator, VTIntegrator
+from flowpop.emulators.vt_training import train_vt
+from flowpop.files import fingerprint
+from flowpop.integrals.fitting import TableFitter
+from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.integrator import Integrator
+from flowpop.integrals.reduction import Reduction, reduce_to_tolerance, thinned
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.likelihood import Likelihood
+from flowpop.outputs import discard_state
+from flowpop.population.priors import Hyper
+from flowpop.posterior import Posterior
+
+# For the pilot run, the reduced sums and the sums over all samples: the error in ln L that each
+# table may make, in nats, and the least nodes along a mass.
+_PILOT_TABLES, _REDUCED_TABLES, _FULL_TABLES = (0.3, 257), (0.03, 1025), (0.004, 4097)
+# The error that the reduced sums aim for, in the events and again in the selection.
+_REDUCED_SUMS = 0.014
+_GUIDE_POINTS = 1024
+# The rows that the pilot run keeps, for each event: of its samples, and of the injections.
+_PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96
+# Small catalogues are treated as if they had this many events.
+_LEAST_EVENTS = 40
+_MOST_LABELLING_ROWS = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The likelihoods of one analysis, from the quickest to the most exact.
+
+    Attributes:
+        selection: The name of the selection's integrator in `fast`.
+        fast: What the sampler uses. It is accurate near the posterior, and fair elsewhere.
+        full: Sums over every sample and injection in single precision, accurate everywhere.
+        guide: The points near the posterior that `fast` was fitted to.
+        key: A fingerprint of `fast`.
+        emulator: The network behind the selection, if there is one.
+        quadrature: The sums that integrate a p_det emulator, over all their points.
+    """
+
+    selection: str
+    fast: Likelihood
+    full: Likelihood
+    guide: Hyper
+    key: str
+    emulator: VTEmulator | PDetEmulator | None = None
+    quadrature: Tabulated | None = None
+
+    def __str__(self) -> str:
+        return f"{self.selection} ({self.emulator.source})" if self.emulator else self.selection
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """`fast` on the unit cube. Its variance limit is looser by about its variance's error."""
+        return Posterior(self.fast, slack=1.15 if self.selection == "neural_vt" else 1.02)
+
+    @cached_property
+    def everywhere(self) -> Likelihood:
+        """`fast` for any use: far from the posterior, it turns to the sums over every sample."""
+        if self.selection == "exact":
+            return self.fast
+        far = self.full
+        if self.emulator:
+            selection = EnsembleMean(self.quadrature) if self.quadrature else self.fast.selection
+            far = replace(far, selection=selection)
+        return GuardedLikelihood.of(self.fast, far, self.guide)
+
+
+@torch.no_grad()
+@full_precision()
+def choose_integrators(
+    inputs: Inputs,
+    state_dir: Path | None = None,
+    *,
+    selection: str | None = None,
+    points: Tensor | None = None,
+    refinement: int = 1,
+) -> Choice:
+    """Choose and build the integrators of the events and of the selection.
+
+    Reduced sums cost about as much as a network and need no training, so "auto" takes a VT
+    emulator only if one is already at hand.
+
+    Args:
+        inputs: The analysis.
+        state_dir: Where the pilot run keeps its state.
+        selection: Overrules the configured one.
+        points: Posterior draws on the unit cube, in place of a pilot run's.
+        refinement: Divides every tolerance.
+    """
+    exact, selection = inputs.exact, selection or networks.asked_selection(inputs)
+    if selection == "exact":
+        return Choice(selection, exact, exact, {}, fingerprint(inputs.key, selection))
+    events, injections = as_sum(exact.events).integrand, as_sum(exact.selection).integrand
+    vt = networks.stored_vt(inputs) if selection in ("auto", "neural_vt") else None
+    if selection == "auto":
+        selection = "neural_vt" if vt else "grid"
+    pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
+    detected = injections
+    if pdet:
+        where = inputs.prior.sample(192) if points is None else inputs.prior.transform(points.cpu())
+        threshold = inputs.data.injections.ifar_threshold_yr
+        detected = pdet.quadrature(inputs.model, where, threshold, refinement)
+    as_vt: Callable[[Tabulated], Integrator] = EnsembleMean if pdet else lambda sums: sums
+
+    # A pilot run on thinned sums finds the region in which the sums must be accurate.
+    probes, rough = _thinned_posterior(inputs, detected, as_vt)
+    if points is None:
+        points = pilot_points(
+            inputs, rough, "p_det" if pdet else "sums", state_dir and state_dir / "pilot"
+        )
+    near = guide(rough, points, _GUIDE_POINTS)
+
+    inputs.progress("Fitting the fast sums", 0.0)
+    fitter = TableFitter(probes, near, exact.device)
+    fine = fitter.tables(*_finer(_FULL_TABLES, refinement), len(events) + len(injections))
+    full = replace(exact, events=Tabulated(events, fine), selection=Tabulated(injections, fine))
+    quadrature = Tabulated(detected, fine) if pdet else None
+    fast = full
+    if selection != "separable":
+        coarse = fitter.tables(
+            *_finer(_REDUCED_TABLES, refinement), 2 * sum(len(p) for p, _ in probes)
+        )
+
+        def reduced(sums: Integrator, pull: Array, bands: int) -> Tabulated:
+            assert isinstance(sums, Tabulated)
+            tolerance = _REDUCED_SUMS / refinement
+            return reduce_to_tolerance(sums, coarse, near, pull, tolerance, bands, refinement)
+
+        fast = replace(full, events=reduced(full.events, probes[0][1], 1))
+        inputs.progress("Fitting the fast sums", 0.6)
+        if selection != "neural_vt":
+            bands = max(events.set_count, _LEAST_EVENTS) // 2 // detected.set_count
+            sums = reduced(quadrature or full.selection, probes[1][1], bands)
+            fast = replace(fast, selection=as_vt(sums))
+    inputs.progress("Fitting the fast sums", 1.0)
+    if selection == "neural_vt":
+        vt = vt or networks.cached_vt(
+            inputs, lambda state: _train_vt(inputs, points, near, fitter, state)
+        )
+        fast = replace(fast, selection=VTIntegrator(vt, exact.device), trained_box=vt.box)
+
+    emulator = vt or pdet
+    weights = emulator.network.state_dict().values() if emulator else ()
+    arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
+    key = fingerprint(inputs.key, selection, refinement, *arrays)
+    return Choice(selection, fast, full, near, key, emulator, quadrature)
+
+
+def _finer(tables: tuple[float, int], refinement: int) -> tuple[float, int]:
+    tolerance, mass_nodes = tables
+    return tolerance / refinement, (mass_nodes - 1) * refinement + 1
+
+
+def _thinned_posterior(
+    inputs: Inputs, detected: Integrand, as_vt: Callable[[Tabulated], Integrator]
+) -> tuple[list[tuple[Integrand, Array]], Posterior]:
+    """The thinned integrands, each with its sets' pull on ln L, and their posterior."""
+    exact, sets = inputs.exact, detected.set_count
+    p_astro = exact.p_astro.cpu().numpy()
+    events = thinned(as_sum(exact.events).integrand, _PILOT_SAMPLES)
+    found = thinned(detected, _PILOT_INJECTIONS * max(len(p_astro), _LEAST_EVENTS) // sets)
+    probes = [(events, p_astro), (found, np.full(sets, -max(p_astro.sum(), 1) / sets))]
+    fitter = TableFitter(probes, inputs.prior.sample(24), exact.device)
+    tables = fitter.tables(*_PILOT_TABLES, len(events) + len(found))
+    rough = replace(
+        exact, events=Tabulated(events, tables), selection=as_vt(Tabulated(found, tables))
+    )
+    # A thinned set's variance is rough, so the limit is loose.
+    return probes, Posterior(rough, slack=1.3)
+
+
+@torch.no_grad()
+@full_precision()
+def train_around_pilot(inputs: Inputs, state_file: Path | None) -> VTEmulator:
+    """A new VT emulator, which is most accurate where a pilot run finds the posterior."""
+    probes, rough = _thinned_posterior(
+        inputs, as_sum(inputs.exact.selection).integrand, lambda s: s
+    )
+    state_dir = state_file and state_file.with_name(f"{state_file.name}.pilot")
+    points = pilot_points(inputs, rough, "sums", state_dir)
+    near = guide(rough, points, _GUIDE_POINTS)
+    fitter = TableFitter(probes, near, inputs.exact.device)
+    emulator = _train_vt(inputs, points, near, fitter, state_file)
+    if state_dir:
+        discard_state(state_dir)
+    return emulator
+
+
+def _train_vt(
+    inputs: Inputs, points: Tensor, near: Hyper, fitter: TableFitter, state_file: Path | None
+) -> VTEmulator:
+    injections, settings = as_sum(inputs.exact.selection).integrand, inputs.settings
+    tables = fitter.tables(*_REDUCED_TABLES, min(len(injections), _MOST_LABELLING_ROWS))
+    labeller = Tabulated(injections, tables)
+    if len(injections) > 2 * _MOST_LABELLING_ROWS:
+        labeller = Reduction(labeller, near, _MOST_LABELLING_ROWS // 256).reduced(256, tables)
+    return train_vt(
+        inputs.exact,
+        labeller,
+        inputs.data.injections,
+        settings.vt,
+        around(points, settings.vt.points // 4, settings.seed),
+        points,
+        seed=settings.seed,
+        state_file=state_file,
+        progress=inputs.progress,
+    )

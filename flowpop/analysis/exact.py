@@ -1,0 +1,113 @@
+"""The exact likelihood of an analysis, and the fingerprints that identify it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.analysis.audit import Audited, listing
+from flowpop.data.samples import Event, Injections
+from flowpop.errors import InputError
+from flowpop.files import fingerprint
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrand import Integrand, SampleSet
+from flowpop.integrals.integrator import Integrator, SampleSum, integrate
+from flowpop.likelihood import Likelihood
+from flowpop.population.coordinates import Support
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import JointPrior, as_hyper
+from flowpop.population.reference import Reference
+
+
+def p_astro_of(events: Sequence[Event]) -> Tensor:
+    """Each event's p_astro under the reference population. Without one, an event is real."""
+    values = [1.0 if event.p_astro is None else event.p_astro for event in events]
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def reference_integrals(
+    events: Sequence[Event], reference: Reference | None, campaign: Injections, folder: Path
+) -> Tensor:
+    """ln E(λ0) of each marginal event, by exact sums, and 0 for the others.
+
+    The reference never follows the model: unless it states its own, it has the support and the
+    cosmology in which the injections were drawn.
+    """
+    p_astro = p_astro_of(events)
+    marginal, log_reference = (p_astro > 0) & (p_astro < 1), torch.zeros_like(p_astro)
+    if reference is None:
+        return log_reference
+    drawn = campaign.in_cosmology(campaign.drawn_in or campaign.cosmology)
+    support = Support(drawn.mass_min, drawn.mass_max, drawn.redshift_max)
+    populations = reference.populations(support, drawn.cosmology, folder)
+    chosen = [event for event, keep in zip(events, marginal.tolist(), strict=True) if keep]
+    if not chosen:
+        return log_reference
+    parts = []
+    for model, values in populations:
+        converted = (Event(e.name, e.samples.in_cosmology(model.cosmology)) for e in chosen)
+        hyper = as_hyper(values)
+        integrand = Integrand.of(model, [SampleSet.of_event(event) for event in converted], hyper)
+        sums = integrate(Direct(integrand, torch.device("cpu")), hyper)
+        parts.append(sums.log_value[0] + np.log(values["rate"]))
+    total = torch.stack(parts).logsumexp(0)
+    if outside := [e.name for e, ok in zip(chosen, total.isfinite(), strict=True) if not ok]:
+        raise InputError(
+            f"No sample of {listing(outside)} lies inside the reference population, so its "
+            "p_astro cannot have come from that population."
+        )
+    return log_reference.masked_scatter(marginal, total)
+
+
+def exact_likelihood(
+    data: Audited,
+    model: PopulationModel,
+    prior: JointPrior,
+    log_reference: Tensor,
+    max_variance: float,
+    device: torch.device,
+) -> Likelihood:
+    """Eq. 5 with every sum over all samples, in double precision."""
+    example = prior.sample(1)
+    events = [SampleSet.of_event(event, data.injections) for event in data.events]
+    return Likelihood(
+        Direct(Integrand.of(model, events, example), device),
+        Direct(Integrand.of(model, [SampleSet.of_injections(data.injections)], example), device),
+        model,
+        prior,
+        p_astro_of(data.events).to(device),
+        log_reference.to(device),
+        max_variance,
+    )
+
+
+def as_sum(integrator: Integrator) -> SampleSum:
+    """`integrator`, which is known to be a sum over samples."""
+    assert isinstance(integrator, SampleSum)
+    return integrator
+
+
+def data_key(data: Audited, log_reference: Tensor) -> str:
+    """A fingerprint that is equal for two analyses exactly when their evidences can be compared."""
+    events = data.events
+    ranked = sorted(range(len(events)), key=lambda index: events[index].name)
+    columns = [column for n in ranked for column in events[n].samples.columns().values()]
+    constants = torch.stack([p_astro_of(events), log_reference]).numpy()[:, ranked].round(6)
+    return fingerprint(*columns, constants, data.injections.fingerprint())
+
+
+@torch.no_grad()
+def explain_no_support(exact: Likelihood, names: Sequence[str]) -> InputError:
+    """Why the likelihood is zero over the whole prior."""
+    events, selection = exact.integrals(as_hyper(exact.prior.sample(256), exact.device))
+    if not selection.log_value.isfinite().any():
+        return InputError("No found injection lies inside the population, anywhere in the prior.")
+    lost = (~events.log_value.isfinite() & (exact.p_astro == 1)).sum(0).tolist()
+    culprits = [name for name, count in zip(names, lost, strict=True) if count == max(lost)]
+    where = "all" if max(lost) == len(events.log_value) else "much"
+    return InputError(
+        f"The likelihood is zero over the whole prior: in {where} of it no sample of "
+        f"{listing(culprits)} lies inside the population. Widen the priors or remove the event."
+    )

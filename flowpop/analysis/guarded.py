@@ -1,0 +1,97 @@
+"""The fast likelihood as users get it: accurate everywhere, and with useful gradients."""
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from flowpop.integrals.integrator import Integrals
+from flowpop.likelihood import Likelihood
+from flowpop.population.priors import Hyper, select
+from flowpop.population.steps import step_parameters
+
+# The slope across a step is taken over this share of the parameter's value, on each side.
+_REACH = 0.04
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GuardedLikelihood(Likelihood):
+    """A likelihood on reduced sums, which passes the points that they were not fitted for to `far`.
+
+    Attributes:
+        far: The same likelihood, on every sample.
+        least_fit: The lowest `fit` that the reduced sums were fitted at.
+        most_noise: Likewise the highest `noise`.
+    """
+
+    far: Likelihood = field(kw_only=True)
+    least_fit: float = -torch.inf
+    most_noise: float = torch.inf
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
+        """`near` was fitted at the points `guide`."""
+        shared = {one.name: getattr(near, one.name) for one in fields(Likelihood)}
+        fit, noise = _fit_and_noise(near, *near.integrals(guide))
+        bounds = fit.nan_to_num().quantile(0.1).item(), noise.nan_to_num().quantile(0.9).item()
+        return cls(**shared, far=far, least_fit=bounds[0], most_noise=bounds[1])
+
+    def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
+        moving = [name for name, x in hyper.items() if x.requires_grad and torch.is_grad_enabled()]
+        steps = [name for name in moving if name in self._steps]
+        still = {name: x.detach() if name in steps else x for name, x in hyper.items()}
+        events, selection = self._near_or_far(still)
+        for name in steps:
+            # This is zero, but its gradient is the slope.
+            change = (hyper[name] - still[name])[:, None]
+            events, selection = (
+                Integrals(own.log_value + change * slope, own.variance)
+                for own, slope in zip((events, selection), self._slopes(still, name), strict=True)
+            )
+        return events, selection
+
+    def _near_or_far(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
+        events, selection = super().integrals(hyper)
+        fit, noise = _fit_and_noise(self, events, selection)
+        rows = (~((fit >= self.least_fit) & (noise <= self.most_noise))).nonzero()[:, 0]
+        if not len(rows) or self.far.events is self.events:
+            return events, selection
+        first, second = (
+            Integrals(*(x.index_copy(0, rows, y) for x, y in zip(own, better, strict=True)))
+            for own, better in zip(
+                (events, selection), self.far.integrals(select(hyper, rows)), strict=True
+            )
+        )
+        return first, second
+
+    @cached_property
+    def _steps(self) -> list[str]:
+        return step_parameters(self.model, self.prior)
+
+    @torch.no_grad()
+    def _slopes(self, hyper: Hyper, name: str) -> list[Tensor]:
+        """How the integrals' logarithms change with a parameter that moves a step of the density.
+
+        A sum over samples jumps each time the step passes one, and autograd sees only the flat
+        stretches in between. A difference over many samples follows the real trend.
+        """
+        low, high = self.prior.box[name]
+        reach = (_REACH * hyper[name].abs()).clamp(min=0.01 * (high - low))
+        below, above = (hyper[name] - reach).clamp(min=low), (hyper[name] + reach).clamp(max=high)
+        pairs = zip(*(self._near_or_far({**hyper, name: x}) for x in (below, above)), strict=True)
+        return [
+            ((upper.log_value - lower.log_value) / (above - below)[:, None]).nan_to_num(0, 0, 0)
+            for lower, upper in pairs
+        ]
+
+
+def _fit_and_noise(
+    likelihood: Likelihood, events: Integrals, selection: Integrals
+) -> tuple[Tensor, Tensor]:
+    """ln L and its variance, at the rate that explains the number of events."""
+    log_vt = selection.log_value[:, 0].detach()
+    rate = likelihood.p_astro.sum().clamp(min=1) * torch.exp(-log_vt)
+    terms = likelihood.combine(events, selection, rate)
+    return terms.log_likelihood.detach(), terms.variance.detach()

@@ -1,0 +1,154 @@
+"""What an analysis is given, and the exact likelihood that follows from it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from flowpop.analysis import exact
+from flowpop.analysis.audit import Audited, audit
+from flowpop.analysis.config import Inference
+from flowpop.cosmology import Cosmology
+from flowpop.data.samples import Event, Injections
+from flowpop.devices import Device, resolve_device
+from flowpop.files import fingerprint
+from flowpop.likelihood import Likelihood
+from flowpop.population.checks import require_valid
+from flowpop.population.coordinates import Support
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import JointPrior
+from flowpop.population.reference import MODEL_KEYS, Reference
+from flowpop.population.registry import DEFAULTS
+from flowpop.progress import Progress, silent
+
+# The prior draws at which a model is tried before a run.
+_TRIAL_DRAWS = 192
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inputs:
+    """The fields of an `Analysis`. The keywords are those of a configuration file.
+
+    Attributes:
+        events: The candidates, with their posterior samples.
+        injections: The found injections of the same search.
+        mass: A built-in model's name, `"file.py:name"`, a function or a `Component`.
+        spin: Likewise.
+        redshift: Likewise.
+        trends: Parameters that change with a coordinate, as under [model.trends].
+        subpopulations: Further populations, as under [model.subpopulations].
+        redshift_max: Where the population ends. By default it is where the injections do.
+        priors: Priors that differ from the model's defaults, as under [priors].
+        reference: The population under which the events' p_astro were computed.
+        ifar_threshold_yr: The threshold for events and injections alike. By default it is the one
+            that the injections were cut at.
+        all_candidates_real: Count candidates below an IFAR of 1 yr as signals, with no p_astro.
+        inference: Settings, as under [inference].
+        cosmology: The cosmology of the source frame.
+        device: Where to compute. By default it is CUDA when present.
+        folder: Where to look for model files and checkpoints.
+        progress: Is told each stage and the fraction of it that is done.
+        origin: What the result records of the configuration file.
+        trigger_fit: What the report shows of the triggers behind p_astro.
+    """
+
+    events: Sequence[Event]
+    injections: Injections
+    _: dataclasses.KW_ONLY
+    mass: Any = DEFAULTS["mass"]
+    spin: Any = DEFAULTS["spin"]
+    redshift: Any = DEFAULTS["redshift"]
+    trends: Mapping[str, Any] = field(default_factory=dict)
+    subpopulations: Mapping[str, Any] = field(default_factory=dict)
+    redshift_max: float | None = None
+    priors: Mapping[str, Any] = field(default_factory=dict)
+    reference: Mapping[str, Any] | Reference | None = None
+    ifar_threshold_yr: float | None = None
+    all_candidates_real: bool = False
+    inference: Mapping[str, Any] | Inference = field(default_factory=Inference)
+    cosmology: Cosmology = field(default_factory=Cosmology)
+    device: Device = None
+    folder: Path = field(default_factory=Path)
+    progress: Progress = silent
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    trigger_fit: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def settings(self) -> Inference:
+        """The [inference] settings, checked."""
+        return Inference.parse(self.inference, "inference")
+
+    @cached_property
+    def data(self) -> Audited:
+        """The events and injections above the threshold, checked against each other."""
+        return audit(
+            self.events,
+            self.injections,
+            threshold_yr=self.ifar_threshold_yr,
+            cosmology=self.cosmology,
+            redshift_max=self.redshift_max,
+            has_reference=bool(self.reference),
+            all_candidates_real=self.all_candidates_real,
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the events above the threshold."""
+        return [event.name for event in self.data.events]
+
+    @property
+    def _model_spec(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in MODEL_KEYS}
+
+    @cached_property
+    def model(self) -> PopulationModel:
+        """The population, on the support of the injections."""
+        injections = self.data.injections
+        redshift_max = self.redshift_max or injections.redshift_max
+        support = Support(injections.mass_min, injections.mass_max, redshift_max)
+        return PopulationModel(
+            **self._model_spec, support=support, cosmology=self.cosmology, folder=self.folder
+        )
+
+    @cached_property
+    def prior(self) -> JointPrior:
+        """The prior of the hyper-parameters, on whose draws the model has been checked."""
+        prior = self.model.prior(self.priors)
+        require_valid(self.model, prior.sample(_TRIAL_DRAWS))
+        return prior
+
+    @cached_property
+    def reference_population(self) -> Reference | None:
+        """`reference` as a `Reference`."""
+        if isinstance(self.reference, Mapping):
+            return Reference.from_spec(self.reference, "reference", self._model_spec)
+        return self.reference
+
+    @cached_property
+    def log_reference(self) -> Tensor:
+        """ln E(λ0) of each marginal event."""
+        events, _, campaign = self.data
+        return exact.reference_integrals(events, self.reference_population, campaign, self.folder)
+
+    @cached_property
+    def exact(self) -> Likelihood:
+        """The likelihood with every sum over all samples, in double precision."""
+        limit, device = self.settings.max_variance, resolve_device(self.device)
+        parts = self.data, self.model, self.prior, self.log_reference
+        return exact.exact_likelihood(*parts, limit, device)
+
+    @cached_property
+    def data_key(self) -> str:
+        """A fingerprint that is equal for two analyses exactly when their evidences compare."""
+        return exact.data_key(self.data, self.log_reference)
+
+    @cached_property
+    def key(self) -> str:
+        """A fingerprint that changes whenever the exact likelihood or the prior does."""
+        signature = self.model.signature(self.prior.sample(8)).float().numpy()
+        limit = self.settings.max_variance
+        return fingerprint(self.data_key, self.names, signature, self.prior.to_spec(), limit)

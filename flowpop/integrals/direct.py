@@ -1,0 +1,41 @@
+"""The model at every sample, in double precision: the judge of every other integrator."""
+
+import torch
+from torch import Tensor
+
+from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.integrator import Batch, SampleSum
+from flowpop.population.component import Factor, product
+from flowpop.population.domain import Domain
+from flowpop.population.priors import batch_size
+
+
+class Direct(SampleSum):
+    """The exact Monte Carlo sums of `integrand`."""
+
+    def __init__(self, integrand: Integrand, device: torch.device) -> None:
+        super().__init__(integrand, device, elements_on_cpu=2**17)
+        self.most_points = 128 if device.type == "cpu" else 1024
+        self.domain = Domain(integrand.model.support, device=device)
+        self._columns = {n: self.domain.tensor(x)[:, None] for n, x in integrand.sources.items()}
+        self._weights = self.domain.tensor(integrand.weights[:, None] * integrand.blend)
+
+    def on(self, integrand: Integrand) -> "Direct":
+        return Direct(integrand, self.device)
+
+    def summands(self, batch: Batch, rows: slice) -> Tensor:
+        columns = {name: column[rows] for name, column in self._columns.items()}
+        first, *others = (
+            product(factors, columns) * self._weights[rows, index, None]
+            for index, factors in enumerate(batch.once("factors", lambda: self._factors(batch)))
+        )
+        return sum(others, first).expand(-1, batch_size(batch))
+
+    def _factors(self, batch: Batch) -> list[list[Factor]]:
+        def settled(factors: list[Factor]) -> list[Factor]:
+            """A normalising constant is computed now, instead of once for each chunk."""
+            constant = product([factor for factor in factors if not factor.axes], {})
+            return [Factor((), lambda: constant), *(factor for factor in factors if factor.axes)]
+
+        model = self.integrand.model
+        return [settled(factors) for factors in model.factors(batch, self.domain)]

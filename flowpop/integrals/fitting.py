@@ -1,0 +1,147 @@
+"""Choosing how many nodes each table needs, by measuring the error that it makes in ln L."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from flowpop.cosmology import Array
+from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.tables import Group, Tables, grouped, log_product
+from flowpop.population.component import Factor
+from flowpop.population.coordinates import as_columns
+from flowpop.population.domain import FINEST, Domain
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, batch_size, select
+from flowpop.population.registry import is_built_in
+
+_POINTS = 48
+_NORMALISATION_ERROR = 1e-3
+
+
+class TableFitter:
+    """Measures tables against the factors themselves, on some samples and at some points.
+
+    Args:
+        probes: Thinned integrands, each with how much ln L changes with the logarithm of each of
+            its sets' sums: about 1 for an event, and minus the number of events for VT.
+        guide: Points of the region where the tables must hold.
+        device: Where the tables will be used.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, probes: Sequence[tuple[Integrand, Array]], guide: Hyper, device: torch.device
+    ) -> None:
+        self.model, self.device = probes[0][0].model, device
+        guide = {name: values.cpu() for name, values in select(guide, slice(_POINTS)).items()}
+        self.points = batch_size(guide)
+        self.domain = Domain(self.model.support, torch.float32, "cpu", _fineness(self.model, guide))
+        single = {name: values.float() for name, values in guide.items()}
+        self.groups = grouped(self.model.factors(single, self.domain))
+        self.sources = {
+            name: torch.cat([torch.from_numpy(probe.sources[name]) for probe, _ in probes])
+            for name in probes[0][0].sources
+        }
+        columns = {name: values.float()[:, None] for name, values in self.sources.items()}
+        shape = len(columns["redshift"]), self.points
+        self.logs = {g: log_product(own, columns).expand(shape) for g, own in self.groups.items()}
+        self.leverage = self._leverage(probes)
+        self._errors: dict[tuple[Group, tuple[int, ...]], float] = {}
+
+    def _leverage(self, probes: Sequence[tuple[Integrand, Array]]) -> Tensor:
+        """d ln L / d ln(summand), as (rows, sub-populations, points)."""
+        logs = torch.zeros(
+            len(self.sources["redshift"]), len(self.model.subpopulations), self.points
+        )
+        for group, own in self.logs.items():
+            logs[:, group.subpopulation] += own
+        parts = []
+        for (probe, pull), own in zip(probes, logs.split([len(p) for p, _ in probes]), strict=True):
+            weights = torch.from_numpy(probe.weights[:, None] * probe.blend)[..., None]
+            summands, owners = own.double().exp2() * weights, torch.from_numpy(probe.owners)
+            totals = summands.new_zeros(probe.set_count, self.points)
+            totals.index_add_(0, owners, summands.sum(1))
+            scale = torch.from_numpy(pull)[:, None] / totals.clamp(min=1e-300)
+            parts.append((summands * scale[owners, None]).nan_to_num(0, 0, 0).float())
+        return torch.cat(parts)
+
+    def _error(self, group: Group, counts: tuple[int, ...]) -> float:
+        """The rms error in ln L that this table alone would make."""
+        if (group, counts) not in self._errors:
+            table = Tables(self.model, {group: counts}, self.domain)
+            logs = table.of_groups(self.groups, len(self.model.subpopulations), self.points).logs
+            index, weights = table.taps(self.sources, group.subpopulation)
+            read = embedding_bag(index, logs, mode="sum", per_sample_weights=weights)
+            changes = (read - self.logs[group]).clamp(-30, 4).exp2() - 1
+            errors = (changes * self.leverage[:, group.subpopulation]).sum(0)
+            self._errors[group, counts] = errors.square().mean().sqrt().item()
+        return self._errors[group, counts]
+
+    @torch.no_grad()
+    def tables(self, tolerance: float, mass_nodes: int, samples: int) -> Tables:
+        """The smallest tables that each keep within `tolerance` nats.
+
+        Args:
+            tolerance: The rms error in ln L.
+            samples: How many will read the tables. One of two axes that would need nearly as many
+                nodes is left out, so that its factors are evaluated at the samples.
+            mass_nodes: The least nodes of a table of one mass, 2ⁿ + 1. A sharp edge spoils few
+                points, but badly, so a measured error does not show it reliably. No axis gets more
+                than twice this.
+        """
+        most_nodes = 2 * mass_nodes - 1
+        chosen = {}
+        for group, factors in self.groups.items():
+            if len(group.axes) > 2:
+                continue
+            counts = _first_counts(group, factors, mass_nodes)
+            most = most_nodes if len(counts) == 1 else min(samples / 2, 70_000)
+            while self._error(group, counts) > tolerance and math.prod(counts) <= most:
+                finer = [
+                    (*counts[:axis], 2 * count - 1, *counts[axis + 1 :])
+                    for axis, count in enumerate(counts)
+                    if count < most_nodes
+                ]
+                if not finer:
+                    break
+                counts = min(finer, key=lambda one: self._error(group, one))
+            if math.prod(counts) <= most:
+                chosen[group] = counts
+        domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
+        return Tables(self.model, chosen, domain)
+
+
+def _first_counts(group: Group, factors: Sequence[Factor], mass_nodes: int) -> tuple[int, ...]:
+    """Enough nodes that the tables are fair also away from where their error is measured."""
+    is_mass = [axis.endswith("_source") for axis in group.axes]
+    if len(group.axes) == 1:
+        return (mass_nodes if is_mass[0] else 33,)
+    if not any(is_mass):
+        return 17, 17
+    masses = 33 if all(factor.smooth for factor in factors) else max(mass_nodes // 4 + 1, 129)
+    return tuple(masses if along_mass else 5 for along_mass in is_mass)
+
+
+def _fineness(model: PopulationModel, guide: Hyper) -> int:
+    """The coarsest search for narrow features that normalises the user's functions correctly."""
+    if all(is_built_in(part.component) for part in model.parts):
+        return 1
+    columns = as_columns(model.places(8), set().union(*model.axes(guide)))
+
+    def logs(dtype: torch.dtype, fineness: int) -> Tensor:
+        hyper = {name: values.to(dtype) for name, values in guide.items()}
+        places = {name: values.to(dtype) for name, values in columns.items()}
+        factors = model.factors(hyper, Domain(model.support, dtype, "cpu", fineness))
+        return torch.stack(
+            [log_product(own, places).expand(8, batch_size(guide)) for own in factors]
+        )
+
+    exact = logs(torch.float64, FINEST)
+    for fineness in (1, 3, 10):
+        errors = (logs(torch.float32, fineness) - exact).abs().masked_fill(exact < -60, 0)
+        if errors.amax((0, 1)).quantile(0.9) * math.log(2) < _NORMALISATION_ERROR:
+            return fineness
+    return FINEST

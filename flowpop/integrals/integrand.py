@@ -1,0 +1,165 @@
+"""Weighted sample sets, laid end to end and ready to be summed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowpop.cosmology import Array
+from flowpop.data.samples import MASS_REDSHIFT, SPINS, Event, Injections, Samples
+from flowpop.errors import InputError
+from flowpop.population.coordinates import coordinate
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper
+
+Indices = NDArray[np.intp]
+
+GRAIN = 32
+"""Every set is padded with weightless rows to a multiple of this, so that sums vectorise."""
+
+_LIGHT = 14.0  # M☉, above which few models have a taper.
+
+
+@dataclass(frozen=True, eq=False)
+class SampleSet:
+    """The sum `scale` · Σ weight · n(θ|λ) / prior over `samples`, which came from `draws` draws."""
+
+    samples: Samples
+    scale: float
+    draws: float
+    label: str
+
+    @classmethod
+    def of_event(cls, event: Event, injections: Injections | None = None) -> "SampleSet":
+        """E(λ) of one event. Samples where none of `injections` was drawn get no weight."""
+        samples = event.samples
+        scale, draws = 1 / samples.weight.sum(), samples.independent_draws
+        if injections and (uncovered := injections.uncovered(samples)).any():
+            samples = replace(samples, weight=samples.weight * ~uncovered)
+        return cls(samples, scale, draws, f"Event {event.name}")
+
+    @classmethod
+    def of_injections(cls, injections: Injections) -> "SampleSet":
+        """VT(λ) in Gpc³ yr."""
+        exposure = injections.analysis_time_yr / injections.total_generated
+        return cls(injections.samples, exposure, injections.total_generated, injections.source)
+
+
+@dataclass(frozen=True, eq=False)
+class Integrand:
+    """Sample sets with everything that does not depend on λ folded into their weights.
+
+    A set's sum is exp(log_scale) · Σ weight · Σ blend · factors(λ), over its rows and then over the
+    model's sub-populations. Within a set, the rows go from light to heavy.
+
+    Attributes:
+        model: The population.
+        sources: The masses and redshift of each row, and every other coordinate of the model.
+        weights: Those of a set add up to one.
+        blend: (rows, sub-populations): how a row's weight is divided, where spin models differ.
+        square_weights: What a row's squared summand counts for in Σw². It is 1 unless the row
+            stands for several.
+        rows: Each row's index in the `Samples` that it came from.
+        starts: The first row of each set, and then the number of rows.
+        log_scale: The logarithm of what was divided out of each set's weights.
+        draws: The number of draws behind each set.
+    """
+
+    model: PopulationModel
+    sources: dict[str, Array]
+    weights: Array
+    blend: Array
+    square_weights: Array
+    rows: Indices
+    starts: Indices
+    log_scale: Array
+    draws: Array
+
+    @classmethod
+    def of(cls, model: PopulationModel, sets: Sequence[SampleSet], hyper: Hyper) -> "Integrand":
+        """`hyper` is any valid batch, which shows the coordinates that the model needs."""
+        axes = model.axes(hyper)
+        names = sorted({*MASS_REDSHIFT}.union(*axes))
+        columns: dict[str, list[Array]] = {name: [] for name in names}
+        parts, rows, totals = [], [], []
+        for one in sets:
+            _require_coordinates(one, names)
+            samples = one.samples
+            weights = model.measure(samples.coordinates, axes)
+            weights *= (samples.weight / samples.prior)[:, None]
+            kept = np.flatnonzero(weights.any(1))
+            kept = kept[np.argsort(_sort_key(samples)[kept], kind="stable")]
+            padded = np.pad(kept, (0, -len(kept) % GRAIN), mode="edge") if len(kept) else kept
+            totals.append(weights.sum())
+            parts.append(weights[padded] / (totals[-1] or 1))
+            parts[-1][len(kept) :] = 0
+            rows.append(padded)
+            for name in names:
+                columns[name].append(coordinate(samples.coordinates, name)[padded])
+        blend = np.concatenate(parts)
+        weights = blend.sum(1)
+        blend /= np.where(weights > 0, weights, 1)[:, None]
+        with np.errstate(divide="ignore"):
+            log_scale = np.log(np.array(totals) * [one.scale for one in sets])
+        return cls(
+            model,
+            {name: np.concatenate(columns.pop(name)) for name in names},
+            weights,
+            blend,
+            np.ones_like(weights),
+            np.concatenate(rows),
+            np.cumsum([0, *map(len, rows)]),
+            log_scale,
+            np.array([one.draws for one in sets], dtype=float),
+        )
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def set_count(self) -> int:
+        """The number of sets."""
+        return len(self.starts) - 1
+
+    @property
+    def owners(self) -> Indices:
+        """The set of each row."""
+        return np.repeat(np.arange(self.set_count), np.diff(self.starts))
+
+    def take(self, rows: Indices, chance: Array, starts: Indices) -> "Integrand":
+        """The same sums estimated from some `rows`, each of which was kept with this `chance`."""
+        return replace(
+            self,
+            sources={name: values[rows] for name, values in self.sources.items()},
+            weights=self.weights[rows] / chance,
+            blend=self.blend[rows],
+            square_weights=self.square_weights[rows] * chance.clip(max=1),
+            rows=self.rows[rows],
+            starts=starts,
+        )
+
+    def only(self, subpopulation: int) -> "Integrand":
+        """The sums over one sub-population's part of the density."""
+        return replace(self, blend=self.blend * (np.arange(self.blend.shape[1]) == subpopulation))
+
+
+def _sort_key(samples: Samples) -> Array:
+    """An order in which thinning keeps a fair share of the rows on each side of a sharp edge.
+
+    Such edges lie at low secondary masses and at high primary masses.
+    """
+    second = samples["mass_2_source"]
+    return np.where(second < _LIGHT, second, _LIGHT + samples["mass_1_source"])
+
+
+def _require_coordinates(one: SampleSet, names: Sequence[str]) -> None:
+    needed = {*SPINS, "chi_eff", "chi_p"}.intersection(names) - set(one.samples.coordinates)
+    if needed and not one.samples.has_spins:
+        serves = "isotropic spins"
+        if "chi_eff" in one.samples.coordinates:
+            serves += " and models of chi_eff alone"
+        raise InputError(
+            f"{one.label} has no spin columns for {', '.join(sorted(needed))}, which the spin "
+            f"model needs. It serves only {serves}."
+        )

@@ -1,0 +1,149 @@
+"""The inner loop of `Tabulated` on a CPU, compiled by Numba.
+
+For each sample it adds up weighted rows of the tables, raises 2 to that power, and adds the result
+to Σw and Σw². It does so for `LANES` points of λ side by side, which the compiler turns into vector
+instructions. `Tabulated.summands` is the same in plain torch, for gradients and other devices.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import carray, njit, prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# Numba supplies an intrinsic's first argument itself, which its type does not say.
+_intrinsic: Callable[..., Any] = intrinsic
+
+LANES = 64
+
+LOWEST, HIGHEST = -60.0, 60.0
+"""Summands lie between these powers of 2, or are zero, so that their squares stay in range."""
+
+_FAST = {"nsz", "arcp", "contract", "reassoc", "nnan", "ninf"}
+# 2^x for x in [−½, ½], to 3 parts in a million: a Chebyshev fit, lowest power first.
+_C0, _C1, _C2, _C3, _C4 = (
+    np.polynomial.Chebyshev.interpolate(np.exp2, 4, (-0.5, 0.5))
+    .convert(kind=np.polynomial.Polynomial)
+    .coef.astype(np.float32)
+)
+
+
+@_intrinsic
+def _stack_space(context: Any) -> Any:
+    """A pointer to `LANES` floats on the stack, which the compiler can keep in registers."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.FloatType(), size=LANES)
+
+    return types.CPointer(types.float32)(), build
+
+
+@_intrinsic
+def _from_bits(context: Any, bits: Any) -> Any:
+    """The float that has these 32 bits."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.FloatType())
+
+    return types.float32(types.int32), build
+
+
+@njit(inline="always", fastmath=_FAST)
+def _exp2(exponent: Any) -> Any:
+    """2^exponent. The C library's would keep the loop from being vectorised."""
+    bounded = min(max(exponent, np.float32(LOWEST)), np.float32(HIGHEST))
+    biased = np.int32(bounded + np.float32(127.5))
+    x = bounded - np.float32(np.int32(biased - np.int32(127)))
+    value = (_C0 + x * (_C1 + x * (_C2 + x * (_C3 + x * _C4)))) * _from_bits(np.int32(biased << 23))
+    return value if exponent > np.float32(LOWEST) else np.float32(0)
+
+
+def use_torch_threads() -> None:
+    """Make the kernel use as many threads as torch does."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, vars(numba.config)["NUMBA_NUM_THREADS"]))
+    # Numba starts OpenMP with its own count of threads, and torch shares that library.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """Compiled on first use, and kept on disk as Python keeps bytecode, if anywhere is writable."""
+    try:
+        return njit(parallel=True, fastmath=_FAST, cache=True)(function)
+    except RuntimeError:
+        return njit(parallel=True, fastmath=_FAST)(function)
+
+
+@njit(fastmath=_FAST, error_model="numpy")
+def _add_rows(
+    table: Any, index: Any, weight: Any, offset: Any, extra: Any, square_weight: Any, out: Any
+) -> None:
+    exponent, value = carray(_stack_space(), LANES), carray(_stack_space(), LANES)
+    total, squares = carray(_stack_space(), LANES), carray(_stack_space(), LANES)
+    for lane in range(LANES):
+        total[lane] = squares[lane] = 0
+    for row in range(index.shape[0]):
+        for lane in range(LANES):
+            value[lane] = 0
+        for part in range(index.shape[1]):
+            for lane in range(LANES):
+                exponent[lane] = offset[row, part]
+            for tap in range(index.shape[2]):
+                node, share = np.uint32(index[row, part, tap]), weight[row, part, tap]
+                for lane in range(LANES):
+                    exponent[lane] += share * table[node, lane]
+            if extra.shape[0]:
+                for lane in range(LANES):
+                    exponent[lane] += extra[row, part, lane]
+            for lane in range(LANES):
+                value[lane] += _exp2(exponent[lane])
+        counted = square_weight[row]
+        for lane in range(LANES):
+            total[lane] += value[lane]
+            squares[lane] += value[lane] * value[lane] * counted
+    for lane in range(LANES):
+        out[0, lane], out[1, lane] = total[lane], squares[lane]
+
+
+@_compiled
+def sum_segments(
+    tables: Any,
+    index: Any,
+    weight: Any,
+    offset: Any,
+    extra: Any,
+    square_weight: Any,
+    starts: Any,
+    out: Any,
+) -> None:
+    """Write Σw and Σw² of each segment of rows into `out` (blocks, segments, 2, lanes).
+
+    Args:
+        tables: Logarithms, (blocks, nodes, lanes).
+        index: The nodes that each row reads, (rows, sub-populations, taps).
+        weight: Their weights, likewise.
+        offset: The logarithm of each row's weight, (rows, sub-populations).
+        extra: Logarithms of untabulated factors, (blocks, rows or 0, sub-populations, lanes).
+        square_weight: What each row counts for in Σw², (rows,).
+        starts: The first row of each segment, and then the number of rows.
+        out: Receives the sums.
+    """
+    segments = len(starts) - 1
+    for job in prange(len(tables) * segments):
+        block, segment = job // segments, job % segments
+        first, last = starts[segment], starts[segment + 1]
+        _add_rows(
+            tables[block],
+            index[first:last],
+            weight[first:last],
+            offset[first:last],
+            extra[block][first:last],
+            square_weight[first:last],
+            out[block, segment],
+        )

@@ -1,0 +1,210 @@
+"""Sums over a few samples that reproduce the sums over all of them.
+
+Over the region that a sampler explores, summands are far from independent: samples that lie close
+together rise and fall together. So a few hundred of an event's samples, with fitted weights, give
+nearly the same sum as all of them, however many those are. The weights stay positive and close to
+those of plain thinning, so far from that region the sum is noisy but still sensible.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.integrals.integrand import GRAIN, Indices, Integrand
+from flowpop.integrals.integrator import Batch, batches, integrate
+from flowpop.integrals.tables import Tables
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.priors import Hyper, select
+
+_IMPORTANCE_POINTS = 128
+# How much a row counts for whose summand is linear in λ, against one that is erratic.
+_SMOOTH_SHARE = 0.1
+# This share of the rows is picked evenly, for the sake of places far from the guide.
+_EVEN_SHARE = 0.15
+# How strongly the weights are held to those of plain thinning, relative to a row's own pull.
+_RIDGE = 1e-3
+_LEAST_MULTIPLE = 0.02
+_BANDS_AT_ONCE = 24
+_HELD_OUT = 128
+# The rows of a band that are tried in turn, each with the multiple of the tolerance that it may
+# use: the certificate corrects a small error, so ever slower sums do not pay.
+_SIZES = ((128, 1), (256, 6), (512, 6))
+
+
+def thinned(integrand: Integrand, count: int) -> Integrand:
+    """About `count` rows of each set, picked evenly from light to heavy."""
+    count = -(-count // GRAIN) * GRAIN
+    rows, chance, starts = _pick((integrand.weights > 0).astype(float), integrand.starts, count)
+    return integrand.take(rows, chance, starts)
+
+
+class Reduction:
+    """What reducing the sums of `full` needs, at any size: each row's importance, and the truth.
+
+    Args:
+        full: The sums over every sample.
+        guide: Some hundreds of points that cover the region where the reduced sums must hold.
+        bands: The number of bands of mass that each set is cut into. Each band is fitted
+            on its own, which keeps the fits small for a set that needs many rows.
+    """
+
+    @torch.no_grad()
+    def __init__(self, full: Tabulated, guide: Hyper, bands: int = 1) -> None:
+        self.integrand, self.guide = full.integrand, guide
+        self.importance = _importance(full, Batch(select(guide, slice(_IMPORTANCE_POINTS))))
+        self.starts = _band_starts(self.importance, self.integrand.starts, bands)
+        self.truth = torch.cat(
+            [full.sums(b, self.starts) for b in batches(guide, full.most_points)], 2
+        )
+        owners = np.searchsorted(self.integrand.starts, self.starts[:-1], side="right") - 1
+        self.owners = torch.tensor(owners, device=full.device)
+        self.totals = self.truth.new_zeros(2, self.integrand.set_count, self.truth.shape[2])
+        self.totals.index_add_(1, self.owners, self.truth)
+
+    @torch.no_grad()
+    def reduced(self, count: int, tables: Tables) -> Tabulated:
+        """Sums over `count` rows of each band, which read `tables`."""
+        rows, chance, starts = _pick(self.importance, self.starts, count, pad_to=count)
+        set_starts = starts[np.searchsorted(self.starts, self.integrand.starts)]
+        plain = self.integrand.take(rows, chance, set_starts)
+        sums, batch = Tabulated(plain, tables), Batch(self.guide)
+        square_weights = torch.tensor(plain.square_weights, dtype=torch.float32, device=sums.device)
+        multiples = []
+        for first in range(0, len(self.owners), _BANDS_AT_ONCE):
+            bands = slice(first, min(first + _BANDS_AT_ONCE, len(self.owners)))
+            own = slice(bands.start * count, bands.stop * count)
+            values = sums.summands(batch, own)
+            summands = torch.stack([values, values.square() * square_weights[own, None]])
+            # Errors count relative to the whole set's sum.
+            scale = self.totals[:, self.owners[bands]]
+            scale = torch.where(scale > 1e-30, 1 / scale, 0)
+            shares = summands.unflatten(1, (-1, count)) * scale[:, :, None].float()
+            multiples.append(_fit_multiples(shares, (self.truth[:, bands] * scale).float()))
+        for_sums, for_squares = torch.cat(multiples, dim=1).flatten(1).double().cpu().numpy()
+        fitted = replace(
+            plain,
+            weights=plain.weights * for_sums,
+            square_weights=plain.square_weights * for_squares / for_sums**2,
+        )
+        return Tabulated(fitted, tables)
+
+
+def _importance(full: Tabulated, batch: Batch) -> Array:
+    """How much each row adds to the error of thinning, with a floor."""
+    integrand = full.integrand
+    totals = full.sums(batch)[0]
+    inverse = torch.where(totals > full.least_sum, 1 / totals, 0).float()
+    owners = torch.tensor(integrand.owners, device=full.device)
+    # The fit follows changes that are linear in λ, so a row matters by the rest of its change.
+    values = torch.stack(list(batch.values()), dim=1).cpu()
+    features = torch.cat([values[:, :1] ** 0, values - values.mean(0)], dim=1)
+    basis = torch.linalg.qr(features[:, features.abs().amax(0) > 1e-12][:, : len(values) // 3]).Q
+    basis = basis.to(full.device, torch.float32)
+    shares = []
+    for rows in full.chunks(batch):
+        own = full.summands(batch, rows) * inverse[owners[rows]]
+        linear = (1 - _SMOOTH_SHARE**2) * (own @ basis).square().sum(1)
+        shares.append((own.square().sum(1) - linear).clamp(min=0).sqrt())
+    typical = torch.cat(shares).double().cpu().numpy() if shares else np.zeros(0)
+    mixed, sets = np.zeros(len(integrand)), integrand.owners
+    for part, share in ((typical, 1 - _EVEN_SHARE), (np.sign(integrand.weights), _EVEN_SHARE)):
+        sums = np.bincount(sets, part, integrand.set_count)
+        mixed += share * part / np.where(sums > 0, sums, 1)[sets]
+    return mixed
+
+
+def _band_starts(importance: Array, starts: Indices, bands: int) -> Indices:
+    """Cuts that divide each set into `bands` of equal importance."""
+    cuts = [starts]
+    for first, last in pairwise(starts) if bands > 1 else ():
+        if last > first:
+            cumulative = np.cumsum(importance[first:last])
+            inner = np.searchsorted(cumulative, cumulative[-1] * np.arange(1, bands) / bands)
+            cuts.append(first + inner // GRAIN * GRAIN)
+    return np.unique(np.concatenate(cuts))
+
+
+def _pick(
+    importance: Array, starts: Indices, count: int, pad_to: int = GRAIN
+) -> tuple[Indices, Array, Indices]:
+    """Up to `count` rows of each band, by systematic sampling in proportion to `importance`.
+
+    Returns the rows, the chance that each had, and where each band starts among them. Rows that
+    only pad a band to a multiple of `pad_to` have an infinite chance, and so no weight.
+    """
+    rows, chances = [np.zeros(0, np.intp)], [np.zeros(0)]
+    for first, last in pairwise(starts):
+        own = importance[first:last]
+        chance = (own > 0).astype(float)
+        if chance.sum() > count:
+            # Rows that are certain leave their excess to the others.
+            certain = np.zeros(len(own), dtype=bool)
+            for _ in range(8):
+                chance = np.minimum(own * (count - certain.sum()) / own[~certain].sum(), 1)
+                if (certain == (certain := chance >= 1)).all():
+                    break
+        picked = np.flatnonzero(np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0))[:count]
+        padding = -len(picked) % pad_to if len(picked) or first == last else pad_to
+        rows.append(
+            first + np.pad(picked, (0, padding), mode="edge" if len(picked) else "constant")
+        )
+        chances.append(np.pad(chance[picked], (0, padding), constant_values=np.inf))
+    return np.concatenate(rows), np.concatenate(chances), np.cumsum([len(own) for own in rows])
+
+
+def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
+    """Positive multiples, near 1, that make `shares` (..., rows, points) add up to `truth`."""
+    shares = shares.clamp(max=1e3)
+    gram = shares @ shares.mT
+    pull = shares @ (truth - shares.sum(-2))[..., None]
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    ridge = _RIDGE * diagonal.mean(-1, keepdim=True) + 1e-30
+    held = torch.zeros_like(diagonal)
+    for _ in range(3):
+        # A multiple that came out too low is held at its floor, and the others are fitted again.
+        system = gram + torch.diag_embed(ridge + held)
+        root = torch.linalg.cholesky_ex(system).L
+        change = torch.cholesky_solve(pull + (held * (_LEAST_MULTIPLE - 1))[..., None], root)
+        multiples = 1 + change[..., 0].nan_to_num(0, 0, 0)
+        held = torch.where(multiples < _LEAST_MULTIPLE, 1e4 * ridge, held)
+    return multiples.clamp(min=_LEAST_MULTIPLE)
+
+
+@torch.no_grad()
+def reduce_to_tolerance(
+    full: Tabulated,
+    tables: Tables,
+    guide: Hyper,
+    pull: Array,
+    tolerance: float,
+    bands: int = 1,
+    refinement: int = 1,
+) -> Tabulated:
+    """The smallest reduced sums whose error in ln L is within `tolerance` nats, if any is cheap.
+
+    Args:
+        full: The sums over every sample.
+        tables: What the reduced sums read.
+        guide: Points near the posterior. Some are held out of the fit, to measure its error.
+        pull: How much ln L changes with the logarithm of each set's sum.
+        tolerance: The rms error to aim for.
+        bands: See `Reduction`.
+        refinement: Multiplies the sizes that are tried.
+    """
+    held_out, fitted = select(guide, slice(_HELD_OUT)), select(guide, slice(_HELD_OUT, None))
+    truth, weights = integrate(full, held_out).log_value, torch.tensor(pull, device=full.device)
+    reduction = None
+    for count, leniency in _SIZES:
+        if count * refinement * bands * full.integrand.set_count >= 0.7 * len(full.integrand):
+            return Tabulated(full.integrand, tables)
+        reduction = reduction or Reduction(full, fitted, bands)
+        reduced = reduction.reduced(count * refinement, tables)
+        errors = (integrate(reduced, held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
+        # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.
+        if errors.abs().quantile(0.9) / 1.64 <= tolerance * leniency:
+            break
+    return reduced

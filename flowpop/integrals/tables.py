@@ -1,0 +1,144 @@
+"""A population's factors as tables of logarithms, and the way to read them at samples.
+
+Factors that depend on the same one or two coordinates form a group, whose product is tabulated on
+even nodes. Tables hold base-2 logarithms, so a sample's whole density is one exponential of a
+weighted sum of table rows. A group that no table can follow is evaluated at the samples instead.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowpop.population.component import Factor, product
+from flowpop.population.domain import Domain
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, batch_size
+
+ZERO = -1e4
+"""The logarithm that stands for a density of zero."""
+
+# Along an axis of this many nodes, only a step falls by this many powers of 2 in one cell.
+_FINE, _FALL_AT_A_STEP = 257, 2.3
+
+
+class Group(NamedTuple):
+    """The factors of one sub-population that depend on exactly these axes."""
+
+    subpopulation: int
+    axes: tuple[str, ...]
+
+
+class TableValues(NamedTuple):
+    """`logs` stacks all tables as (rows, batch). `rest` has each sub-population's other factors."""
+
+    logs: Tensor
+    rest: list[list[Factor]]
+
+
+def grouped(factors: Sequence[Sequence[Factor]]) -> dict[Group, list[Factor]]:
+    """Each sub-population's factors by their axes. Constants join those of the redshift."""
+    groups: dict[Group, list[Factor]] = {}
+    for index, own in enumerate(factors):
+        groups[Group(index, ("redshift",))] = []
+        for factor in own:
+            axes = tuple(sorted(set(factor.axes))) or ("redshift",)
+            groups.setdefault(Group(index, axes), []).append(factor)
+    return groups
+
+
+def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Tensor:
+    """The base-2 logarithm of a product of factors, in single precision and always finite."""
+    values = product(factors, columns)
+    if values.requires_grad:
+        # Keeping zeros away from the logarithm keeps NaN out of the gradient.
+        positive = values > torch.finfo(values.dtype).tiny ** 0.9
+        return torch.where(positive, torch.where(positive, values, 1.0).log2().float(), ZERO)
+    return values.log2().float().nan_to_num(ZERO, ZERO, ZERO)
+
+
+def _with_fair_steps(table: Tensor, axis: int) -> Tensor:
+    """`table` with no node far below its neighbours.
+
+    Interpolating a logarithm towards zero would lose the whole cell in which a density steps. With
+    this fall across it, the cell keeps half of its weight, which is right on average.
+    """
+    length, lowered = table.shape[axis] - 1, table - _FALL_AT_A_STEP
+    before = torch.cat([lowered.narrow(axis, 0, 1), lowered.narrow(axis, 0, length)], axis)
+    after = torch.cat([lowered.narrow(axis, 1, length), lowered.narrow(axis, length, 1)], axis)
+    return table.maximum(before).maximum(after)
+
+
+class Tables:
+    """The nodes of a model's tables.
+
+    Args:
+        model: The population.
+        counts: For each group that is tabulated, the number of nodes along each of its axes.
+        domain: A single-precision domain.
+    """
+
+    def __init__(
+        self, model: PopulationModel, counts: Mapping[Group, tuple[int, ...]], domain: Domain
+    ) -> None:
+        self.model, self.counts, self.domain = model, dict(counts), domain
+        self.key = f"tables {self.counts} {domain.fineness}"
+        self._nodes = {
+            group: {
+                axis: domain.tensor(model.support.nodes(axis, count)).view(
+                    -1, *[1] * (len(group.axes) - place)
+                )
+                for place, (axis, count) in enumerate(zip(group.axes, own, strict=True))
+            }
+            for group, own in self.counts.items()
+        }
+
+    def __call__(self, hyper: Hyper) -> TableValues:
+        """The tables at the single-precision points `hyper`."""
+        factors = self.model.factors(hyper, self.domain)
+        return self.of_groups(grouped(factors), len(factors), batch_size(hyper))
+
+    def of_groups(
+        self, groups: Mapping[Group, list[Factor]], subpopulations: int, batch: int
+    ) -> TableValues:
+        """The tables of factors that are already grouped."""
+        logs = []
+        for group, nodes in self._nodes.items():
+            counts = self.counts[group]
+            table = log_product(groups[group], nodes).to(self.domain.device).expand(*counts, batch)
+            for axis, count in enumerate(counts):
+                table = _with_fair_steps(table, axis) if count >= _FINE else table
+            logs.append(table.flatten(0, -2))
+        rest: list[list[Factor]] = [[] for _ in range(subpopulations)]
+        for group, factors in groups.items():
+            if group not in self.counts:
+                rest[group.subpopulation] += factors
+        return TableValues(torch.cat(logs), rest)
+
+    def taps(self, sources: Mapping[str, Tensor], subpopulation: int) -> tuple[Tensor, Tensor]:
+        """The rows and weights, each (sources, taps), that read a sub-population's tables."""
+        rows, weights, first_row = [], [], 0
+        for group, counts in self.counts.items():
+            if group.subpopulation == subpopulation:
+                index, weight = self._interpolation(sources, group.axes, counts)
+                rows += [first_row + one for one in index]
+                weights += weight
+            first_row += math.prod(counts)
+        return torch.stack(rows, dim=1), torch.stack(weights, dim=1)
+
+    def _interpolation(
+        self, sources: Mapping[str, Tensor], axes: Sequence[str], counts: Sequence[int]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The corners of each source's cell, and their weights in linear interpolation."""
+        like = sources[axes[0]]
+        index = [torch.zeros_like(like, dtype=torch.int32)]
+        weights = [torch.ones_like(like, dtype=torch.float32)]
+        for axis, count in zip(axes, counts, strict=True):
+            position = self.model.support.to_unit(axis, sources[axis]) * (count - 1)
+            below = position.floor().clamp(max=count - 2)
+            above = (position - below).float()
+            index = [count * one + below.int() + side for side in (0, 1) for one in index]
+            weights = [one * share for share in (1 - above, above) for one in weights]
+        return index, weights

@@ -1,0 +1,129 @@
+"""Sums over samples in single precision, with the model read from tables."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from flowpop.integrals.integrand import Indices, Integrand
+from flowpop.integrals.integrator import Batch, SampleSum
+from flowpop.integrals.tables import ZERO, Tables, TableValues, log_product
+from flowpop.population.priors import batch_size
+
+# Summands are scaled by 2³⁰ and kept within 2^±60, so that their squares fit single precision.
+_LOG_UNIT, _LOG_RANGE = 30, 60
+# The kernel adds this many rows in single precision before they go into a double.
+_SEGMENT = 1024
+# Below these sizes, plain torch finishes before the kernel has been loaded or has filled its lanes.
+_KERNEL_POINTS = 12
+_ROWS_AT_ONCE = 2**16
+
+
+class Tabulated(SampleSum):
+    """The sums of `integrand`, for any model, at about a nanosecond for each sample and point."""
+
+    unit = 2.0**_LOG_UNIT
+    least_sum = 2.0**-_LOG_RANGE
+
+    def __init__(self, integrand: Integrand, tables: Tables) -> None:
+        device = tables.domain.device
+        super().__init__(integrand, device, elements_on_cpu=2**18)
+        self.tables, self.most_points = tables, 512 if device.type == "cpu" else 4096
+        self._sources = {name: torch.from_numpy(x) for name, x in integrand.sources.items()}
+        self._index, self._weight = (x.to(device) for x in self._taps())
+        weights = torch.from_numpy(integrand.weights[:, None] * integrand.blend)
+        self._offset = (weights.log2() + _LOG_UNIT).clamp(min=ZERO).to(device, torch.float32)
+        self._square_weights = self._square_weights.float()
+        self._columns: dict[str, Tensor] = {}
+
+    def on(self, integrand: Integrand) -> "Tabulated":
+        return Tabulated(integrand, self.tables)
+
+    def _taps(self) -> tuple[Tensor, Tensor]:
+        """Rows and weights (samples, sub-populations, taps), padded with weightless taps."""
+        parts = range(self.integrand.blend.shape[1])
+        none = {name: values[:0] for name, values in self._sources.items()}
+        shape = (
+            len(self.integrand),
+            len(parts),
+            max(self.tables.taps(none, n)[0].shape[1] for n in parts),
+        )
+        index, weight = (
+            torch.zeros(shape, dtype=torch.int32),
+            torch.zeros(shape, dtype=torch.float32),
+        )
+        for start in range(0, shape[0], _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            for part in parts:
+                nodes, shares = self.tables.taps(
+                    {n: x[rows] for n, x in self._sources.items()}, part
+                )
+                index[rows, part, : nodes.shape[1]] = nodes
+                weight[rows, part, : nodes.shape[1]] = shares
+        return index, weight
+
+    def _values(self, batch: Batch) -> TableValues:
+        return batch.once(self.tables.key, lambda: self.tables(batch.cast(torch.float32)))
+
+    def _untabulated(self, batch: Batch, rows: slice) -> Tensor | None:
+        """The logarithms of the factors that have no table, (rows, sub-populations, batch)."""
+        rest = self._values(batch).rest
+        if not any(rest):
+            return None
+        for axis in {axis for own in rest for factor in own for axis in factor.axes}:
+            if axis not in self._columns:
+                self._columns[axis] = self.tables.domain.tensor(self._sources[axis])[:, None]
+        columns = {axis: column[rows] for axis, column in self._columns.items()}
+        shape = rows.stop - rows.start, batch_size(batch)
+        logs = [log_product(own, columns).to(self.device).expand(shape) for own in rest]
+        return logs[0][:, None] if len(logs) == 1 else torch.stack(logs, dim=1)
+
+    def summands(self, batch: Batch, rows: slice) -> Tensor:
+        logs, index, weight = self._values(batch).logs, self._index[rows], self._weight[rows]
+        if logs.shape[1] == 1:
+            exponent = (logs[:, 0][index] * weight).sum(2, keepdim=True)
+        else:
+            # A weighted bag of rows is linear interpolation, in one vectorised pass.
+            flat = index.flatten(0, 1), weight.flatten(0, 1)
+            bags = embedding_bag(flat[0], logs, mode="sum", per_sample_weights=flat[1])
+            exponent = bags.unflatten(0, index.shape[:2])
+        exponent = exponent + self._offset[rows, :, None]
+        if (extra := self._untabulated(batch, rows)) is not None:
+            exponent = exponent + extra
+        values = exponent.clamp(-_LOG_RANGE - 1, _LOG_RANGE).exp2()
+        values = torch.threshold(values, self.least_sum, 0.0)
+        return values[:, 0] if values.shape[1] == 1 else values.sum(1)
+
+    def sums(self, batch: Batch, starts: Indices | None = None) -> Tensor:
+        count = batch_size(batch)
+        if self.device.type != "cpu" or count < _KERNEL_POINTS or batch.needs_gradient:
+            return super().sums(batch, starts)
+        from flowpop.integrals.kernel import LANES, sum_segments, use_torch_threads
+
+        def in_blocks(values: Tensor) -> np.ndarray:
+            """(..., batch) as (blocks, ..., lanes)."""
+            whole = pad(values, (0, -count % LANES)) if count % LANES else values
+            return whole.unflatten(-1, (-1, LANES)).movedim(-2, 0).contiguous().numpy()
+
+        use_torch_threads()
+        starts = self.integrand.starts if starts is None else starts
+        values = self._values(batch)
+        tables = batch.once(f"{self.tables.key} in blocks", lambda: in_blocks(values.logs))
+        totals = torch.zeros(len(tables), len(starts) - 1, 2, LANES, dtype=torch.float64)
+        nothing = np.empty((len(tables), 0, 1, LANES), np.float32)
+        for rows in self.chunks(batch) if any(values.rest) else [slice(0, len(self.integrand))]:
+            inside = starts[(starts > rows.start) & (starts < rows.stop)]
+            cuts = np.union1d(np.arange(rows.start, rows.stop, _SEGMENT), [*inside, rows.stop])
+            extra = self._untabulated(batch, rows)
+            out = np.empty((len(tables), len(cuts) - 1, 2, LANES), np.float32)
+            sum_segments(
+                tables,
+                *(x[rows].numpy() for x in (self._index, self._weight, self._offset)),
+                nothing if extra is None else in_blocks(extra),
+                self._square_weights[rows, 0].numpy(),
+                cuts - rows.start,
+                out,
+            )
+            owners = torch.from_numpy(np.searchsorted(starts, cuts[:-1], side="right") - 1)
+            totals.index_add_(1, owners, torch.from_numpy(out).double())
+        return totals.permute(2, 1, 0, 3).flatten(2)[..., :count]

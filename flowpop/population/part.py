@@ -1,0 +1,209 @@
+"""A component in its place in a population: under a prefix, and with its trends applied."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flowpop.errors import InputError
+from flowpop.population.component import Component, Factor
+from flowpop.population.coordinates import EARLIER_AXES, OWN_AXES, Support
+from flowpop.population.domain import Domain
+from flowpop.population.normalisers import interpolated
+from flowpop.population.priors import Hyper, Prior, batch_size
+from flowpop.population.trends import Trend
+
+
+class Mapped(Mapping[str, Tensor]):
+    """Hyper-parameters that pass through `change(name, values)` when they are read."""
+
+    def __init__(self, hyper: Hyper, change: Callable[[str, Tensor], Tensor]) -> None:
+        self.hyper, self.change = hyper, change
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.change(name, self.hyper[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.hyper)
+
+    def __len__(self) -> int:
+        return len(self.hyper)
+
+
+class Part:
+    """The mass, spin or redshift model of one or more sub-populations.
+
+    A parameter with a trend takes another value at each source. The component is simply evaluated
+    with those values, so it stays normalised, and each factor that reads the parameter gains the
+    trend's coordinate as an axis. All of a part's factors broadcast.
+
+    Args:
+        role: "mass", "spin" or "redshift".
+        component: The model.
+        support: The masses and redshifts that the population may occupy.
+        prefix: What the population puts before the names of the component's parameters.
+        trends: Trends of the whole population, by full name. Those of other parts are ignored.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        component: Component,
+        support: Support,
+        prefix: str = "",
+        trends: Mapping[str, Trend] | None = None,
+    ) -> None:
+        self.role, self.component, self.support, self.prefix = role, component, support, prefix
+        defaults = component.priors(support)
+        self.names = list(defaults)
+        self.priors: dict[str, Prior | None] = {
+            prefix + name: prior and prior.renamed(prefix, self.names)
+            for name, prior in defaults.items()
+        }
+        self.trends = {n: replace(t, slope=prefix + t.slope) for n, t in component.trends.items()}
+        for name in self.names:
+            if trend := (trends or {}).get(prefix + name):
+                self._require_earlier(name, trend)
+                self.trends[name] = trend
+                self.priors[trend.slope] = None
+        # For each factor, the trends and conditions that it reads. The first batch shows them.
+        self._reads: list[list[str]] | None = None
+
+    def __str__(self) -> str:
+        owner = f" of {self.prefix[:-1]}" if self.prefix else ""
+        return f"The {self.role} model {self.component.name}{owner}"
+
+    def _require_earlier(self, name: str, trend: Trend) -> None:
+        earlier = EARLIER_AXES[self.role]
+        if name in self.component.pairing_parameters:
+            earlier = (*earlier, "mass_1_source")
+        if name in self.trends:
+            raise InputError(f"{self} already gives {name} a trend.")
+        if trend.axis not in earlier:
+            choices = f"only with {' or '.join(earlier)}" if earlier else "nor with anything else"
+            raise InputError(
+                f"{self.prefix}{name} cannot change with {trend.axis}, {choices}: a density is "
+                "conditional only on what comes before it, in the order redshift, masses, spins."
+            )
+
+    def _own(self, hyper: Hyper) -> dict[str, Tensor]:
+        return {**hyper, **{name: hyper[self.prefix + name] for name in self.names}}
+
+    def _at(self, own: Hyper, places: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`own` with the conditions and the trends at the coordinates `places`."""
+        moved = {
+            name: trend.at(own[name], own[trend.slope], places[trend.axis])
+            for name, trend in self.trends.items()
+            if trend.axis in places
+        }
+        return {**own, **moved, **{n: places[n] for n in self.component.conditions if n in places}}
+
+    def allowed(self, hyper: Hyper) -> Tensor | bool:
+        """Where the component's constraints and limits hold, for every source in the support."""
+        own, component = self._own(hyper), self.component
+        axes = sorted({trend.axis for trend in self.trends.values()})
+        limits = dict(component.limits)
+        limits |= dict.fromkeys(component.mass_edges, self.support.ends("mass_1_source"))
+        allowed: Tensor | bool = True
+        for corner in itertools.product(*map(self.support.ends, axes)):
+            ends = {
+                a: torch.tensor(x, dtype=torch.float64) for a, x in zip(axes, corner, strict=True)
+            }
+            values = self._at(own, ends)
+            allowed = allowed & component.allowed(values)
+            for name in self.trends.keys() & limits.keys():
+                low, high = limits[name]
+                allowed = allowed & (values[name] >= low) & (values[name] <= high)
+            if component.shares:
+                allowed = allowed & (sum(values[name] for name in component.shares) <= 1)
+        return allowed
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """The component's factors, with the axes that its trends and conditions add."""
+        own = self._own(hyper)
+        template = next(iter(own.values()))
+        # Conditions need a value even for the factors that do not read them.
+        own |= {a: torch.full_like(template, self._middle(a)) for a in self.component.conditions}
+        plain = self.component.factors(own, domain)
+        if self._reads is None:
+            self._reads = self._find_reads(own, domain, plain)
+        factors = []
+        for index, (factor, reads) in enumerate(zip(plain, self._reads, strict=True)):
+            added = [self.trends[name].axis if name in self.trends else name for name in reads]
+            axes = tuple(dict.fromkeys([*factor.axes, *added]))
+            evaluate = partial(self._evaluate, index, factor.axes, axes, domain)
+            if not reads and self.component.broadcasts:
+                factors.append(factor)
+            elif not reads:
+                factors.append(replace(factor, density=partial(_on_columns, factor, evaluate, own)))
+            elif factor.axes:
+                factors.append(Factor(axes, partial(evaluate, own), factor.smooth))
+            else:
+                factors.append(Factor(axes, interpolated(evaluate, own, axes, domain), smooth=True))
+        return factors
+
+    def _middle(self, axis: str) -> float:
+        return sum(self.support.ends(axis)) / 2
+
+    def _find_reads(self, own: Hyper, domain: Domain, plain: list[Factor]) -> list[list[str]]:
+        allowed = {*OWN_AXES[self.role], *EARLIER_AXES[self.role]}
+        for axis in sorted({axis for factor in plain for axis in factor.axes} - allowed):
+            raise InputError(
+                f"{self} depends on '{axis}', but may depend only on {', '.join(sorted(allowed))}. "
+                "The order is redshift, masses, spins: put a correlation into the later model."
+            )
+        varying = [*self.trends, *self.component.conditions]
+        if not varying:
+            return [[] for _ in plain]
+        read: set[str] = set()
+
+        def noted(name: str, values: Tensor) -> Tensor:
+            read.add(name)
+            return values[:1]
+
+        factors = self.component.factors(Mapped(own, noted), domain)
+        by_all, reads = set(read), []
+        for factor in factors:
+            read.clear()
+            factor.density(*(domain.tensor(torch.tensor([[self._middle(a)]])) for a in factor.axes))
+            reads.append([name for name in varying if name in read | by_all])
+        return reads
+
+    def _evaluate(
+        self,
+        index: int,
+        own_axes: tuple[str, ...],
+        axes: tuple[str, ...],
+        domain: Domain,
+        own: Hyper,
+        *coordinates: Tensor,
+    ) -> Tensor:
+        """One factor, with its parameters at their values for these `coordinates`."""
+        places = dict(zip(axes, coordinates, strict=True))
+        values = self._at(own, places)
+        if own_axes and self.component.broadcasts:
+            factor = self.component.factors(values, domain)[index]
+            return factor.density(*(places[axis] for axis in own_axes))
+        # Each pair of a source and a point becomes one point of a long batch.
+        shape = torch.broadcast_shapes(*(x.shape for x in coordinates), (batch_size(own),))
+        flat = Mapped(values, lambda _, value: value.expand(shape).reshape(-1))
+        factor = self.component.factors(flat, domain)[index]
+        density = factor.density(*(places[a].expand(shape).reshape(1, -1) for a in own_axes))
+        return density.expand(1, math.prod(shape)).reshape(shape)
+
+
+def _on_columns(
+    factor: Factor, evaluate: Callable[..., Tensor], own: Hyper, *coordinates: Tensor
+) -> Tensor:
+    """A factor that takes only (points, 1) tensors, on coordinates of any shape."""
+    if not coordinates:
+        return factor.density()
+    spread = torch.broadcast_tensors(*coordinates)
+    if spread[0].shape[-1] > 1:
+        return evaluate(own, *coordinates)
+    density = factor.density(*(x.reshape(-1, 1) for x in spread))
+    return density.expand(spread[0].numel(), batch_size(own)).reshape(*spread[0].shape[:-1], -1)

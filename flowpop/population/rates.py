@@ -1,0 +1,67 @@
+"""Merger rates of a population, summed over its masses and spins."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.population.component import axes_of, product
+from flowpop.population.coordinates import as_columns
+from flowpop.population.domain import Domain
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Values, as_hyper, batch_size, select
+
+_MASS_NODES = 256
+_RATIO_NODES = 24
+_POINTS_AT_ONCE = 64
+
+
+def subpopulation_evolution(model: PopulationModel, redshift: Array, values: Values) -> Tensor:
+    """Each sub-population's R(z) over `rate`, as (sub-populations, redshifts, batch)."""
+    hyper = as_hyper(values)
+    count = batch_size(hyper)
+    if set(model.shares.axes) <= {"redshift"}:
+        columns = as_columns({"redshift": redshift}, ["redshift"])
+        factors = model.factors(hyper, Domain(model.support), ["redshift"])
+        return torch.stack([product(own, columns).expand(len(redshift), count) for own in factors])
+    pieces = (
+        select(hyper, slice(n, n + _POINTS_AT_ONCE)) for n in range(0, count, _POINTS_AT_ONCE)
+    )
+    return torch.cat([_over_masses(model, redshift, piece) for piece in pieces], dim=2)
+
+
+def _over_masses(model: PopulationModel, redshift: Array, hyper: dict[str, Tensor]) -> Tensor:
+    """The same where the shares change with mass, and so must be averaged over it."""
+    domain, support = Domain(model.support), model.support
+    first = support.from_unit("mass_1_source", _midpoints(_MASS_NODES))[:, None, None]
+    height = (first / support.mass_min).log()
+    ratio = torch.exp(-height * _midpoints(_RATIO_NODES)[:, None])
+    masses = {"mass_1_source": first, "mass_ratio": ratio, "mass_2_source": first * ratio}
+    mass_model = model.subpopulations["main"]["mass"].factors(hyper, domain)
+    others = model.factors(hyper, domain, ["redshift"])
+    rows, weights = [], None
+    for z in redshift:
+        columns = masses | {"redshift": torch.full((1, 1, 1), z, dtype=torch.float64)}
+        if weights is None or "redshift" in axes_of(mass_model):
+            weights = product(mass_model, columns) * first * ratio * height
+            weights = weights / weights.sum((0, 1))
+        rows.append(torch.stack([(product(own, columns) * weights).sum((0, 1)) for own in others]))
+    return torch.stack(rows, dim=1)
+
+
+def _midpoints(count: int) -> Tensor:
+    return (torch.arange(count, dtype=torch.float64) + 0.5) / count
+
+
+def evolution(model: PopulationModel, redshift: Array, values: Values) -> Tensor:
+    """R(z)/R(0) of the whole population, as (redshifts, batch)."""
+    return subpopulation_evolution(model, redshift, values).sum(0)
+
+
+def volume(model: PopulationModel, values: Values) -> Tensor:
+    """∫ R(z)/R(0) dVc/(1 + z) in Gpc³: mergers per year at unit rate, (batch,)."""
+    nodes, weights = np.polynomial.legendre.leggauss(128)
+    half = model.support.redshift_max / 2
+    redshift = half * (nodes + 1)
+    measure = half * weights * model.cosmology.differential_volume(redshift) / (1 + redshift)
+    return torch.from_numpy(measure) @ evolution(model, redshift, values)

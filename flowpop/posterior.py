@@ -1,0 +1,90 @@
+"""The posterior as a sampler sees it: on the unit cube, and finite past the variance limit."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowpop.likelihood import Likelihood, Terms
+from flowpop.population.priors import LogUniform
+
+# Past its limit, the density falls as this power of the variance: by a factor e for each 2%.
+_STEEPNESS = 50.0
+
+
+class Evaluation(NamedTuple):
+    """The posterior at some points of the cube.
+
+    Attributes:
+        hyper: The hyper-parameters there.
+        terms: The parts of ln L.
+        log_prior: The logarithm of the prior's density on the cube.
+        penalty: What is taken off ln L for excess variance.
+    """
+
+    hyper: dict[str, Tensor]
+    terms: Terms
+    log_prior: Tensor
+    penalty: Tensor
+
+    @property
+    def log_density(self) -> Tensor:
+        """The logarithm of the unnormalised density that is sampled."""
+        return self.terms.log_likelihood + self.log_prior - self.penalty
+
+
+class Posterior:
+    """Likelihood times prior, as a density on the unit cube. Its integral is the evidence.
+
+    A log-uniform rate is drawn about the value that explains the number of events, which removes
+    the posterior's strongest correlation. The change of variable is exact, and covers the prior.
+
+    A wall would trap a sampler, so the variance limit is a steep slope that starts at `slack`
+    times the limit. The certificate undoes the slope and applies the exact limit.
+    """
+
+    def __init__(self, likelihood: Likelihood, slack: float = 1.0) -> None:
+        self.likelihood, self.prior = likelihood, likelihood.prior
+        self.dimension = len(self.prior.sampled)
+        self._limit = min(slack * likelihood.max_variance, 1e300)
+        self._count = max(likelihood.p_astro.sum().item(), 1.0)
+        self._log_allowed = math.log(self.prior.allowed_fraction)
+        self.allowed_point = self.prior.sample_cube(1).to(likelihood.device)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """The logarithm of the density at `points` (batch, dimension)."""
+        return self.evaluate(points).log_density
+
+    def hyper(self, points: Tensor) -> dict[str, Tensor]:
+        """The hyper-parameters at `points`."""
+        return self.evaluate(points).hyper
+
+    def evaluate(self, points: Tensor) -> Evaluation:
+        """The density at `points`, with its parts."""
+        hyper = self.prior.transform(points)
+        allowed = self.prior.allowed(hyper)
+        log_prior = torch.where(allowed, points.new_full((), -self._log_allowed), -torch.inf)
+        if self._log_allowed:
+            # Where its constraints fail a model may be undefined, and NaN would reach gradients.
+            hyper = self.prior.transform(torch.where(allowed[:, None], points, self.allowed_point))
+        events, selection = self.likelihood.integrals(hyper)
+        if isinstance(rate_prior := self.prior.priors["rate"], LogUniform):
+            unit = points[:, self.prior.sampled.index("rate")]
+            hyper["rate"], log_jacobian = self._rate(unit, selection.log_value[:, 0], rate_prior)
+            log_prior = log_prior + log_jacobian
+        terms = self.likelihood.combine(events, selection, hyper["rate"])
+        return Evaluation(hyper, terms, log_prior, self.penalty(terms.variance))
+
+    def penalty(self, variance: Tensor) -> Tensor:
+        """What is taken off ln L where its variance is this."""
+        return _STEEPNESS * (variance / self._limit).clamp(min=1).log()
+
+    def _rate(self, unit: Tensor, log_vt: Tensor, prior: LogUniform) -> tuple[Tensor, Tensor]:
+        """R, with ln R from a Cauchy distribution cut to the prior, and ln(prior / Cauchy)."""
+        low, high, width = math.log(prior.low), math.log(prior.high), self._count**-0.5
+        centre = (math.log(self._count) - log_vt).clamp(low, high)
+        start, stop = torch.atan((low - centre) / width), torch.atan((high - centre) / width)
+        offset = torch.tan(torch.lerp(start, stop, unit))
+        jacobian = (1 + offset.square()) * (stop - start) * (width / (high - low))
+        return torch.exp(centre + width * offset), jacobian.log()

@@ -1,0 +1,129 @@
+"""What a posterior shows about its own inputs: priors that cut it, and events that barely count."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.data.samples import Event, Injections
+from flowpop.likelihood import Terms
+from flowpop.population.checks import normalisation_faults
+from flowpop.population.coordinates import Support
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, JointPrior, select
+from flowpop.validation.certificate import Finding
+
+# A density that is flat from an edge has its 5% level a tenth as far from it as its median, and one
+# that falls away from the edge has it nearer still. Distances are in shares of the prior.
+_PILED_RATIO, _PILED_MEDIAN = 0.13, 0.25
+_NAMED_OUTSIDE, _DENYING_OUTSIDE = 0.5, 0.9
+_NAMED_SAMPLES, _DENYING_SAMPLES = 10, 4
+_NORMALISATION_DRAWS = 4
+_MOST_NAMED = 8
+
+
+def findings(
+    events: Sequence[Event],
+    injections: Injections,
+    model: PopulationModel,
+    prior: JointPrior,
+    hyper: Hyper,
+    terms: Terms,
+    weights: Tensor,
+) -> tuple[Finding, ...]:
+    """Every finding on the posterior draws `hyper`, at which the likelihood has these `terms`."""
+    names = np.array([event.name for event in events])
+    is_signal = (weights @ terms.p_astro).cpu().numpy() > 0.5
+    outside = np.array([share_outside(event, injections, model.support) for event in events])
+    samples = effective_samples(events, terms, weights)
+    draws = select(hyper, (weights > 0).nonzero()[:_NORMALISATION_DRAWS, 0])
+    return (
+        *(
+            Finding("normalisation", {}, fault, True)
+            for fault in normalisation_faults(model, draws)
+        ),
+        *_piled(prior, hyper, weights),
+        *_outside(names, outside, is_signal),
+        *_few_samples(names, samples, is_signal),
+    )
+
+
+def share_outside(event: Event, injections: Injections, support: Support) -> float:
+    """The share of an event's posterior that lies where the population cannot."""
+    samples = event.samples
+    outside = ~support.holds(samples.coordinates) | injections.uncovered(samples)
+    return float(samples.weight @ outside / samples.weight.sum())
+
+
+def effective_samples(events: Sequence[Event], terms: Terms, weights: Tensor) -> Array:
+    """How many equally weighted samples each event has inside the inferred population."""
+    draws = np.array([event.samples.independent_draws for event in events])
+    return 1 / ((weights @ terms.sample_variance).cpu().numpy() + 1 / draws).clip(1e-12, 1)
+
+
+def _piled(prior: JointPrior, hyper: Hyper, weights: Tensor) -> list[Finding]:
+    before, piled = prior.sample(2**13), {}
+    for name in prior.sampled:
+        values, order = hyper[name].cpu().sort()
+        cumulative = weights.cpu()[order].cumsum(0)
+        rows = torch.searchsorted(cumulative, cumulative[-1] * torch.tensor([0.05, 0.5, 0.95]))
+        ranked = np.sort(before[name].numpy())
+        knots = np.concatenate([prior.box[name][:1], ranked[63:-1:64], prior.box[name][1:]])
+        shares = np.interp(values[rows].numpy(), knots, np.linspace(0, 1, len(knots)))
+        for edge, (near, middle, _) in zip(
+            prior.box[name], (shares, 1 - shares[::-1]), strict=True
+        ):
+            if middle < _PILED_MEDIAN and near <= _PILED_RATIO * middle:
+                piled[name] = edge
+    found = []
+    if "rate" in piled:
+        edge = piled.pop("rate")
+        message = (
+            f"The rate piles against the edge of its prior, {edge:g} Gpc⁻³ yr⁻¹, so the prior "
+            "sets it and not the data. Check the injections' time and counts, or widen the prior."
+        )
+        found.append(Finding("piled_prior", {"rate": edge}, message, True))
+    if piled:
+        message = (
+            f"These parameters pile against an edge of their prior: {_listed(piled, 'at {:g}')}."
+        )
+        found.append(Finding("piled_prior", piled, message))
+    return found
+
+
+def _outside(names: np.ndarray, shares: Array, is_signal: np.ndarray) -> list[Finding]:
+    named = sorted(np.flatnonzero(shares > _NAMED_OUTSIDE), key=lambda index: -shares[index])
+    if not named:
+        return []
+    values = {str(names[index]): float(shares[index]) for index in named}
+    message = (
+        "These events lie mostly outside the masses and redshifts that the population covers, so "
+        f"only the rest of their samples counts: {_listed(values, '{:.0%} outside')}."
+    )
+    denies = bool((is_signal & (shares > _DENYING_OUTSIDE)).any())
+    if denies:
+        message += " Use injections that reach further, or leave such events out."
+    return [Finding("outside_support", values, message, denies)]
+
+
+def _few_samples(names: np.ndarray, samples: Array, is_signal: np.ndarray) -> list[Finding]:
+    named = sorted(np.flatnonzero(samples < _NAMED_SAMPLES), key=lambda index: samples[index])
+    if not named:
+        return []
+    values = {str(names[index]): float(samples[index]) for index in named}
+    message = (
+        f"These events have under {_NAMED_SAMPLES} effective samples inside the inferred "
+        f"population, so their part in the result is rough: {_listed(values, '{:.1f}')}."
+    )
+    denies = bool((is_signal & (samples < _DENYING_SAMPLES)).any())
+    if denies:
+        message += " Give them more distinct samples, or a model that reaches them."
+    return [Finding("few_samples", values, message, denies)]
+
+
+def _listed(values: Mapping[str, float], pattern: str) -> str:
+    shown = [f"{name} ({pattern.format(value)})" for name, value in values.items()]
+    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    return ", ".join(shown[:_MOST_NAMED]) + more
