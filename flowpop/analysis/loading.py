@@ -76,6 +76,7 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
 
 
 def stated_reference(config: Configuration, path: Path) -> Reference | None:
+    """The population of the table `[reference]`, if there is one."""
     if config.reference is None:
         return None
     models = {role: getattr(config.model, role) for role in MODEL_KEYS}
@@ -99,6 +100,7 @@ def travelling_reference(catalog: Catalog) -> Reference | None:
 def agreed_reference(
     stated: Reference | None, stored: Reference | None, path: Path
 ) -> Reference | None:
+    """The one reference population of a configuration and of its p_astro, which must agree."""
     if stated and stored and not stated.matches(stored):
         raise InputError(
             f"{path}: [reference] is not the population behind these p_astro, which is "

@@ -9,6 +9,9 @@ from flowpop.cosmology import Array, Cosmology
 
 DrawName = Literal["o3_bbh", "o3_imbh"]
 
+PRIMARY_SLOPE = 2.35
+"""Salpeter's slope: primary masses that are not log-flat go as m1 to minus this power."""
+
 _MAX_SPIN = 0.998
 
 
@@ -43,7 +46,8 @@ class Draw:
             area = (np.log(high / floor) ** 2 - np.log(low / floor) ** 2) / 2
             masses = 1 / (mass * ratio * area)
         else:
-            primary = 1.35 * mass**-2.35 / (low**-1.35 - high**-1.35)
+            power = 1 - PRIMARY_SLOPE
+            primary = power * mass**-PRIMARY_SLOPE / (high**power - low**power)
             masses = primary * 2 * ratio / (1 - (floor / mass) ** 2)
         spins = 1 / (2 * _MAX_SPIN) ** 2 if with_spins else 1
         return masses * spins * self._redshift_shape(redshift, cosmology) / self.volume(cosmology)

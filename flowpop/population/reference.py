@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flowpop.cosmology import Cosmology
+from flowpop.data.draws import DRAWS, PRIMARY_SLOPE, Draw
 from flowpop.errors import InputError, suggestion
 from flowpop.population.coordinates import Support
 from flowpop.population.model import PopulationModel
@@ -19,20 +20,19 @@ MODEL_KEYS = (*DEFAULTS, "trends", "subpopulations")
 
 _SUPPORT_KEYS = ("mass_min", "mass_max", "redshift_max")
 
-DRAWS: Mapping[str, Mapping[str, Any]] = {
-    # LVK's O3 injection sets (LIGO-T2100113). The peak has no share, so its place is idle.
-    "o3_bbh": {
-        **DEFAULTS,
-        **{"mass_min": 2.0, "mass_max": 100.0, "redshift_max": 1.9, "lamb": 1.0},
-        **{"alpha": 2.35, "beta": 1.0, "mmin": 2.0, "mmax": 100.0, "delta_m": 0.0},
-        **{"lam": 0.0, "mpp": 35.0, "sigpp": 5.0},
-    },
-    "o3_imbh": {
-        **DEFAULTS,
-        **{"mass_min": 10.0, "mass_max": 600.0, "redshift_max": 2.5, "lamb": 0.0},
-        **{"mass": "log_uniform_pair", "mmin": 10.0, "m1_min": 90.0, "mmax": 600.0},
-    },
-}
+
+def drawn_population(draw: Draw) -> dict[str, Any]:
+    """One of LVK's injection draws as a component of a reference, with everything but its rate."""
+    support = dict(
+        zip(_SUPPORT_KEYS, (draw.secondary_min, draw.mass_max, draw.redshift_max), strict=True)
+    )
+    shared = {**DEFAULTS, **support, "lamb": 0.0 if draw.time_dilation else 1.0}
+    shared |= {"mmin": draw.secondary_min, "mmax": draw.mass_max}
+    if draw.flat_in_log_masses:
+        return shared | {"mass": "log_uniform_pair", "m1_min": draw.primary_min}
+    # The peak has no share, so its place and width do not matter.
+    no_peak = {"delta_m": 0.0, "lam": 0.0, "mpp": 35.0, "sigpp": 5.0}
+    return shared | {"alpha": PRIMARY_SLOPE, "beta": 1.0} | no_peak
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _expand(part: Any, source: str, models: Mapping[str, Any]) -> dict[str, Any]
     if (draw := given.pop("draw", None)) is not None:
         if str(draw) not in DRAWS:
             raise InputError(f"{source}: there is no draw '{draw}'. {suggestion(str(draw), DRAWS)}")
-        base = DRAWS[draw]
+        base = drawn_population(DRAWS[draw])
     for key in given.keys() - MODEL_KEYS:
         if not is_number(given[key]):
             raise InputError(f"{source}: {key} must be a number, not {given[key]!r}.")

@@ -14,11 +14,12 @@ from flowpop.integrals.integrator import Integrals, integrate
 from flowpop.likelihood import Likelihood
 from flowpop.population.masses import PowerLawPeak
 from flowpop.population.priors import as_hyper
-from flowpop.population.reference import DRAWS
+from flowpop.population.reference import DRAWS, drawn_population
 from flowpop.simulation.run import O3_LIKE
 
 MODEL = PopulationModel()
 DENSITY = MODEL.density(samples().coordinates, O3_LIKE).item()
+O3_BBH = drawn_population(DRAWS["o3_bbh"])
 REFERENCE = {"draw": "o3_bbh", "rate": 220.0}
 SELECTIONS = ["exact", "grid", "separable"]
 
@@ -80,7 +81,7 @@ def test_the_exact_path_against_plain_numpy(analysis, threshold):
     other = {"alpha": 1.5, "beta": -0.7, "lamb": -1.0, "mmin": 3.3, "lam": 0.2, "rate": 40.0}
     for values in (O3_LIKE, O3_LIKE | other):
         log_likelihood, vt, variance, p_astro = oracle.likelihood(
-            analysis.events, analysis.injections, threshold, values, DRAWS["o3_bbh"] | REFERENCE
+            analysis.events, analysis.injections, threshold, values, O3_BBH | REFERENCE
         )
         terms = exact.terms(values)
         assert terms.log_likelihood.item() == pytest.approx(log_likelihood, abs=2e-3)
@@ -148,7 +149,7 @@ def test_one_model_object_serves_two_data_sets(selection):
 )
 def test_another_reference_gives_the_same_posterior(analysis, other):
     def evidence(event, spec):
-        parts = [DRAWS["o3_bbh"] | part for part in spec.get("components", [spec])]
+        parts = [O3_BBH | part for part in spec.get("components", [spec])]
         return sum(oracle.summands(event.samples, part).mean() for part in parts)
 
     def converted(event):
