@@ -53,3 +53,4 @@ class Configuration(Section):
     priors: dict[str, Any] = Field(default_factory=dict)
     reference: dict[str, Any] | None = None
     inference: Inference = Inference()
+    truth: dict[str, float] = Field(default_factory=dict)

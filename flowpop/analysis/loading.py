@@ -70,6 +70,7 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
             "file": str(path),
             "configuration": path.read_text(encoding="utf-8-sig"),
             "inputs": _hashes([*files, *(config.triggers.files() if config.triggers else [])]),
+            **({"truth": config.truth} if config.truth else {}),
         },
     }
     return arguments, catalog

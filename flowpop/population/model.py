@@ -201,7 +201,7 @@ class PopulationModel:
         redshift, inside = sources["redshift"], self.support.holds(sources)
         volume = inside * self.cosmology.differential_volume(redshift) / (1 + redshift)
         bases = [tuple(a for a in (*SPINS, *EFFECTIVE_SPINS) if a in own) for own in axes]
-        spins = {basis: _spin_measure(sources, basis) for basis in set(bases)}
+        spins = {basis: spin_measure(sources, basis) for basis in set(bases)}
         return np.stack([volume * spins[basis] for basis in bases], axis=1)
 
     def subpopulation_densities(self, sources: Mapping[str, Array], values: Values) -> list[Tensor]:
@@ -251,7 +251,7 @@ def _require_subpopulation(name: str, specs: Any) -> None:
         raise InputError(f"The sub-population {name} has no key '{role}'. {hint}")
 
 
-def _spin_measure(sources: Mapping[str, Array], basis: tuple[str, ...]) -> Array | float:
+def spin_measure(sources: Mapping[str, Array], basis: tuple[str, ...]) -> Array | float:
     """What turns a density in the spin coordinates `basis` into one in those of `sources`."""
     if set(basis) & set(SPINS):
         return 1.0
