@@ -1,5 +1,6 @@
 """What every sampler is given and what it returns."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +84,21 @@ class Draws:
     trail: Tensor
     trail_log_density: Tensor
     trouble: str | None = None
+
+    @classmethod
+    def without_evidence(
+        cls,
+        points: Tensor,
+        log_likelihood: Tensor,
+        effective_size: float,
+        calls: int,
+        trouble: str | None = None,
+    ) -> "Draws":
+        """The draws of a sampler that gives no ln Z, such as a Markov chain. They have no trail."""
+        no_trail = points[:0], log_likelihood[:0]
+        return cls(
+            points, log_likelihood, math.nan, math.nan, effective_size, calls, *no_trail, trouble
+        )
 
     @property
     def converged(self) -> bool:
