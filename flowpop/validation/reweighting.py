@@ -33,6 +33,8 @@ _EMPTIED_NATS = 2.0
 _DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 1e7, 32
 # An rms error of this many nats costs 1% of the effective samples.
 _MOST_SINGLE_PRECISION_ERROR = 0.1
+_EXACT_BOTH = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
+_EXACT_POSTERIOR = "The posterior is that of the exact Monte Carlo likelihood."
 _UNCHECKED = (
     "The event terms are exact, but too few injections fall in this population to check the p_det "
     "emulator. The result is as good as the emulator is."
@@ -56,11 +58,15 @@ class Judged:
 
     Attributes:
         fast: The draws, under the fast likelihood.
-        terms: The parts of the exact likelihood there.
+        likelihood: The exact likelihood that judged them.
+        terms: Its parts at the draws.
+        log_evidence: ln Z, or NaN if the sampler gave none.
+        log_evidence_error: The error of ln Z that comes from having finitely many draws.
         faults: Why the certificate failed, if it did.
     """
 
     fast: Evaluation
+    likelihood: Likelihood
     terms: Terms
     weights: Tensor
     log_evidence: float
@@ -121,7 +127,7 @@ def judge(
         status, verdict = "selection_unchecked", _UNCHECKED
     else:
         status = "certified"
-        verdict = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
+        verdict = _EXACT_POSTERIOR if math.isnan(draws.log_evidence) else _EXACT_BOTH
     finite = error[error.isfinite()]
     certificate = Certificate(
         status=status,
@@ -142,9 +148,8 @@ def judge(
     effective_size = draws.effective_size * final_fraction
     spread = (1 - final_fraction) / effective_size if anything_kept else math.inf
     evidence_error = math.sqrt(draws.log_evidence_error**2 + max(spread, 0))
-    return Judged(
-        fast, terms, weights, log_evidence, evidence_error, effective_size, certificate, faults
-    )
+    evidence = log_evidence, evidence_error
+    return Judged(fast, exact, terms, weights, *evidence, effective_size, certificate, faults)
 
 
 def _faults(
@@ -210,15 +215,17 @@ def _emptied(
     """Look for likely places that the sampler never saw, which reweighting cannot reveal.
 
     The sampler's trail weighs any such region that is wide. Posterior draws moved part of the way
-    to the trail, or along one axis, find the narrow ones beside the posterior.
+    to the trail, or along one axis, find the narrow ones beside the posterior. Without a trail they
+    move towards draws of the prior, and without an evidence regions are counted, not weighed.
     """
     if not on_posterior.isfinite().any():
         return 0.0, 0
     generator, device = torch.Generator().manual_seed(0), draws.points.device
     count = min(_PROBES, len(draws.points) // 4)
+    distant = draws.trail if len(draws.trail) else posterior.prior.sample_cube(_PROBES).to(device)
     near, far = (
         points[torch.randint(len(points), (2 * count,), generator=generator).to(device)]
-        for points in (draws.points, draws.trail)
+        for points in (draws.points, distant)
     )
     reach = torch.rand(2 * count, 1, generator=generator, dtype=near.dtype).repeat(1, near.shape[1])
     reach[:count] *= 0.5
@@ -233,7 +240,8 @@ def _emptied(
 
     trail = slice(len(draws.trail))
     mass = torch.exp(true[trail] - draws.trail_log_density - log_evidence)
-    missed = torch.where(too_low[trail], mass, 0).mean().item()
+    is_weighed = len(mass) and math.isfinite(log_evidence)
+    missed = torch.where(too_low[trail], mass, 0).mean().item() if is_weighed else 0.0
     likely = true > on_posterior[on_posterior.isfinite()].quantile(0.05)
     share = (too_low & likely).sum().item() / max(likely.sum().item(), 1 / MAX_EMPTIED_FRACTION)
     return max(1 - 1 / (1 + missed), share), len(points)

@@ -9,6 +9,7 @@ import torch
 from flowpop.analysis import choice as choosing
 from flowpop.analysis.inference import certify, sample
 from flowpop.integrals.integrator import Integrals
+from flowpop.samplers.base import Draws
 from flowpop.samplers.smc import SMC
 
 
@@ -64,6 +65,20 @@ def test_an_emptied_region_fails_though_the_weights_are_even(analysis, result, s
     assert certificate.ess_fraction > 0.99
     assert certificate.status == "failed"
     assert "rules out a region" in certificate.verdict
+
+
+@pytest.mark.parametrize(("depth", "status"), [(0.0, "certified"), (50.0, "failed")])
+def test_draws_with_no_evidence_and_no_trail_are_judged_too(analysis, result, depth, status):
+    class Chain:
+        def sample(self, problem):
+            draws = SMC(particles=800).sample(problem)
+            return Draws.without_evidence(draws.points, draws.log_likelihood, 800, draws.calls)
+
+    edge = np.median(result.draws["beta"])
+    found = judged(analysis, lambda hyper: -depth * (hyper["beta"] > edge), Chain())
+    assert found.certificate.status == status
+    assert "evidence" not in found.certificate.verdict
+    assert np.isnan(found.log_evidence)
 
 
 def test_reduced_sums_that_are_far_off_give_way_to_the_sums_over_every_sample(
