@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +10,11 @@ import torch
 from flowpop.analysis.choice import Choice, choose_integrators
 from flowpop.analysis.exact import explain_no_support
 from flowpop.analysis.inputs import Inputs
-from flowpop.emulators.pdet import EnsembleMean
-from flowpop.integrals.direct import Direct
-from flowpop.integrals.integrator import integrate
+from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
 from flowpop.samplers.multinest import MultiNest
 from flowpop.samplers.smc import SMC
-from flowpop.validation.certificate import MAX_NOISY_FRACTION, NOISY_SHARE_OF_LIMIT
 from flowpop.validation.findings import findings
 from flowpop.validation.reweighting import Judged, Judges, judge
 
@@ -46,7 +42,7 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
         selection = "separable" if choice.selection == "separable" else "grid"
         if attempt > 1 or judged.certificate.ess_fraction < _HOPELESS:
             selection = "separable"
-        if choice.quadrature and (attempt == 1 or not judged.certificate.selection_checked):
+        if choice.quadrature:
             selection = "neural_pdet"
         choice = choose_integrators(
             inputs, selection=selection, points=draws.points, refinement=2**attempt
@@ -67,28 +63,11 @@ def sample(
 
 def certify(inputs: Inputs, choice: Choice, draws: Draws) -> Judged:
     """Judge `draws` of the fast posterior by the exact likelihood."""
-    judges = Judges(choice.full, inputs.exact)
-    if choice.quadrature and not _injections_can_judge(choice, draws):
-        exact = Direct(choice.quadrature.integrand, inputs.exact.device)
-        judges = Judges(
-            replace(choice.full, selection=EnsembleMean(choice.quadrature)),
-            replace(inputs.exact, selection=EnsembleMean(exact)),
-            selection_checked=False,
-        )
+    judges = pdet_judges(inputs, choice) if choice.quadrature else Judges(choice.full, inputs.exact)
     events, injections, _ = inputs.data
     examine = partial(findings, events, injections, inputs.model, inputs.prior)
-    return judge(choice.posterior, draws, judges, inputs.names, examine, inputs.progress)
-
-
-@torch.no_grad()
-def _injections_can_judge(choice: Choice, draws: Draws) -> bool:
-    """Not if the noise of their sum, more than the events', would limit the run."""
-    fast = choice.posterior.evaluate(draws.points[:256])
-    relative = integrate(choice.full.selection, fast.hyper).variance[:, 0]
-    variance = fast.terms.expected.square() * relative
-    total = fast.terms.event_variance.sum(1) + variance
-    noisy = (total > NOISY_SHARE_OF_LIMIT * choice.full.max_variance) & (variance > total / 2)
-    return noisy.double().mean().item() <= MAX_NOISY_FRACTION
+    judged = judge(choice.posterior, draws, judges, inputs.names, examine, inputs.progress)
+    return tested_against_injections(choice, judged) if choice.quadrature else judged
 
 
 def sampler_problem(

@@ -35,21 +35,13 @@ _DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 1e7, 32
 _MOST_SINGLE_PRECISION_ERROR = 0.1
 _EXACT_BOTH = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
 _EXACT_POSTERIOR = "The posterior is that of the exact Monte Carlo likelihood."
-_UNCHECKED = (
-    "The event terms are exact, but too few injections fall in this population to check the p_det "
-    "emulator. The result is as good as the emulator is."
-)
 
 
 class Judges(NamedTuple):
-    """The exact likelihood twice: `full` in single precision, and `exact` in double.
-
-    Unless `selection_checked`, their selection is a p_det emulator's and not the injections'.
-    """
+    """The exact likelihood twice: `full` in single precision, and `exact` in double."""
 
     full: Likelihood
     exact: Likelihood
-    selection_checked: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,12 +111,8 @@ def judge(
         status, verdict = "failed", f"Do not use this result: {'; '.join(faults)}."
     elif noisy > MAX_NOISY_FRACTION:
         status, verdict = "noise_limited", noise_advice(terms, weights, noisy, names, anything_kept)
-        if not judges.selection_checked:
-            verdict += f" {_UNCHECKED}"
     elif denials:
         status, verdict = "unreliable", " ".join(denials)
-    elif not judges.selection_checked:
-        status, verdict = "selection_unchecked", _UNCHECKED
     else:
         status = "certified"
         verdict = _EXACT_POSTERIOR if math.isnan(draws.log_evidence) else _EXACT_BOTH
@@ -136,7 +124,7 @@ def judge(
         emptied_fraction=emptied,
         noisy_fraction=noisy,
         sampler_converged=draws.converged,
-        selection_checked=judges.selection_checked,
+        selection_checked=True,
         exact_evaluations=len(error) + probes,
         verdict=verdict,
         notes=tuple(finding.message for finding in found),
@@ -176,7 +164,7 @@ def _exact_terms(
 
     Returns the likelihood that gave them, the terms, the size of that share and its rms error.
     """
-    full, exact, _ = judges
+    full, exact = judges
     count, stage = batch_size(hyper), "Checking against exact Monte Carlo"
     rows = sum(
         len(s.integrand) for s in (exact.events, exact.selection) if isinstance(s, SampleSum)

@@ -92,15 +92,9 @@ def test_a_population_too_narrow_for_the_injections(emulator, analysis):
     assert "neural_pdet" in summed.verdict
 
     neural = study.replace(inference={"checkpoint": emulator.source})
-    unchecked = neural.run()
-    assert unchecked.certificate.status == "selection_unchecked"
-    assert not unchecked.certificate.passed
-
-    limit = 1.1 * float(np.median(unchecked.diagnostics["variance"]))
-    strict = study.replace(inference={"checkpoint": emulator.source, "max_variance": limit})
-    both = strict.run().certificate
-    assert both.status == "noise_limited"
-    assert unchecked.certificate.verdict in both.verdict
+    certificate = neural.run().certificate
+    assert certificate.passed
+    assert "differs from the injection sum by" in certificate.verdict
 
     peaks = np.linspace(26, 34, 6)
     statistic = noise.statistic_at(10)

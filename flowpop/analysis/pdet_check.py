@@ -1,0 +1,95 @@
+"""Certifying a run whose selection is a p_det emulator.
+
+Such a run is not reweighted to the injection sum, which would bring back the noise that the
+emulator removes. It is reweighted to the exact event sums with the emulator's VT, and that VT is
+then tested against the injection sum.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from flowpop.analysis.choice import Choice
+from flowpop.analysis.inputs import Inputs
+from flowpop.emulators.pdet import EnsembleMean
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrator import integrate
+from flowpop.population.priors import select
+from flowpop.validation.certificate import Certificate
+from flowpop.validation.reweighting import Judged, Judges
+
+_TESTED_DRAWS = 512
+# A correct emulator is further from the sum than this many standard deviations once in 80 runs.
+_DEVIATIONS = 2.5
+# With fewer effective injections than this, the sum's own error is not known well enough.
+_LEAST_EFFECTIVE = 25
+
+
+def pdet_judges(inputs: Inputs, choice: Choice) -> Judges:
+    """The exact event sums with the emulator's VT, in single and in double precision."""
+    assert choice.quadrature
+    exact = Direct(choice.quadrature.integrand, inputs.exact.device)
+    return Judges(
+        replace(choice.full, selection=EnsembleMean(choice.quadrature)),
+        replace(inputs.exact, selection=EnsembleMean(exact)),
+    )
+
+
+@torch.no_grad()
+def tested_against_injections(choice: Choice, judged: Judged) -> Judged:
+    """`judged`, with the test of the emulator's VT added to its status and its verdict."""
+    weights, terms = judged.weights, judged.terms
+    # The draws are in random order, so the first ones are a random share.
+    rows = (weights > 0).nonzero()[:_TESTED_DRAWS, 0]
+    summed = integrate(choice.full.selection, select(judged.fast.hyper, rows))
+    variance = summed.variance[:, 0]
+    usable = variance <= 1 / _LEAST_EFFECTIVE
+    if weights[rows] @ usable.double() < weights[rows].sum() / 2:
+        return replace(judged, certificate=_unchecked(judged.certificate))
+    rows, log_vt, variance = rows[usable], summed.log_value[usable, 0], variance[usable]
+    shares = weights[rows] / weights[rows].sum()
+    distance = (shares @ ((terms.log_vt[rows] - log_vt).square() / variance)).sqrt().item()
+    own_variance = terms.selection_variance[rows] / terms.expected[rows].square()
+    ratio = (shares @ (own_variance / variance)).item()
+    noise = (shares @ variance).sqrt().item()
+    return replace(judged, certificate=_checked(judged.certificate, distance, noise, ratio))
+
+
+def allowed_distance(ratio: float) -> float:
+    """How far an emulator's VT may be from the injection sum: rms, in units of the sum's noise.
+
+    `ratio` is the emulator's variance over the sum's. The emulator was fitted to the same
+    injections, so the two differ only by the noise that it removes, whose variance is 1 − `ratio`.
+    A difference below the sum's own noise is always allowed.
+    """
+    return max(_DEVIATIONS * math.sqrt(max(1 - ratio, 0)), 1.0)
+
+
+def _checked(certificate: Certificate, distance: float, noise: float, ratio: float) -> Certificate:
+    limit = allowed_distance(ratio)
+    finding = (
+        f"Over the posterior, the p_det emulator's VT differs from the injection sum by "
+        f"{distance:.1f} times that sum's noise of {noise:.1%} (rms), where {limit:.1f} is allowed."
+    )
+    if not distance <= limit:
+        start = certificate.verdict if certificate.status == "failed" else "Do not use this result."
+        advice = 'Train the emulator for more steps, or sum the injections: selection = "grid".'
+        return replace(certificate, status="failed", verdict=f"{start} {finding} {advice}")
+    start = certificate.verdict
+    if certificate.passed:
+        start = "The result is that of the exact event sums, with VT from the p_det emulator."
+    gain = f"The emulator's variance is {ratio:.2f} of the sum's."
+    return replace(certificate, verdict=f"{start} {finding} {gain}")
+
+
+def _unchecked(certificate: Certificate) -> Certificate:
+    verdict = (
+        "The event terms are exact, but too few injections fall in this population to check the "
+        "p_det emulator. The result is as good as the emulator is."
+    )
+    if certificate.passed:
+        certificate = replace(certificate, status="selection_unchecked", verdict=verdict)
+    else:
+        certificate = replace(certificate, verdict=f"{certificate.verdict} {verdict}")
+    return replace(certificate, selection_checked=False)
