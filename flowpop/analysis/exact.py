@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,31 +26,40 @@ def p_astro_of(events: Sequence[Event]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
-def reference_integrals(
-    events: Sequence[Event], reference: Reference | None, campaign: Injections, folder: Path
-) -> Tensor:
-    """ln E(λ0) of each marginal event, by exact sums, and 0 for the others.
+def reference_sums(
+    events: Sequence[Event], reference: Reference, campaign: Injections, folder: Path
+) -> list[tuple[Direct, dict[str, Tensor]]]:
+    """For each population of the reference, its exact sums over `events` and its parameters.
 
     The reference never follows the model: unless it states its own, it has the support and the
     cosmology in which the injections were drawn.
     """
+    drawn = campaign.in_cosmology(campaign.drawn_in or campaign.cosmology)
+    support = Support(drawn.mass_min, drawn.mass_max, drawn.redshift_max)
+    parts = []
+    for model, values in reference.populations(support, drawn.cosmology, folder):
+        converted = (Event(e.name, e.samples.in_cosmology(model.cosmology)) for e in events)
+        if sets := [SampleSet.of_event(event) for event in converted]:
+            hyper = as_hyper(values)
+            parts.append((Direct(Integrand.of(model, sets, hyper), torch.device("cpu")), hyper))
+    return parts
+
+
+def reference_integrals(
+    events: Sequence[Event], reference: Reference | None, campaign: Injections, folder: Path
+) -> Tensor:
+    """ln E(λ0) of each marginal event, by exact sums, and 0 for the others."""
     p_astro = p_astro_of(events)
     marginal, log_reference = (p_astro > 0) & (p_astro < 1), torch.zeros_like(p_astro)
     if reference is None:
         return log_reference
-    drawn = campaign.in_cosmology(campaign.drawn_in or campaign.cosmology)
-    support = Support(drawn.mass_min, drawn.mass_max, drawn.redshift_max)
-    populations = reference.populations(support, drawn.cosmology, folder)
     chosen = [event for event, keep in zip(events, marginal.tolist(), strict=True) if keep]
+    parts = [
+        integrate(sums, hyper).log_value[0] + hyper["rate"].log()
+        for sums, hyper in reference_sums(chosen, reference, campaign, folder)
+    ]
     if not chosen:
         return log_reference
-    parts = []
-    for model, values in populations:
-        converted = (Event(e.name, e.samples.in_cosmology(model.cosmology)) for e in chosen)
-        hyper = as_hyper(values)
-        integrand = Integrand.of(model, [SampleSet.of_event(event) for event in converted], hyper)
-        sums = integrate(Direct(integrand, torch.device("cpu")), hyper)
-        parts.append(sums.log_value[0] + np.log(values["rate"]))
     total = torch.stack(parts).logsumexp(0)
     if outside := [e.name for e, ok in zip(chosen, total.isfinite(), strict=True) if not ok]:
         raise InputError(
