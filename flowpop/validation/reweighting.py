@@ -45,22 +45,34 @@ class Judges(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Judged:
-    """Posterior draws under both likelihoods, and the `weights` that make them exact.
+class Weighted:
+    """Posterior draws under both likelihoods, and the weights that make them exact.
 
     Attributes:
         fast: The draws, under the fast likelihood.
-        likelihood: The exact likelihood that judged them.
+        likelihood: The exact likelihood, which sums over every sample.
         terms: Its parts at the draws.
-        log_evidence: ln Z, or NaN if the sampler gave none.
-        log_evidence_error: The error of ln Z that comes from having finitely many draws.
-        faults: Why the certificate failed, if it did.
+        weights: They add up to one, (draws,).
     """
 
     fast: Evaluation
     likelihood: Likelihood
     terms: Terms
     weights: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Judged(Weighted):
+    """Weighted draws, with the verdict on them.
+
+    Attributes:
+        log_evidence: ln Z, or NaN if the sampler gave none.
+        log_evidence_error: The error of ln Z that comes from having finitely many draws.
+        effective_size: How many independent draws the weighted ones are worth.
+        certificate: The verdict.
+        faults: Why the certificate failed, if it did.
+    """
+
     log_evidence: float
     log_evidence_error: float
     effective_size: float
