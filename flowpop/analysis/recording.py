@@ -1,5 +1,6 @@
 """Turning a judged posterior into a result that stands on its own."""
 
+import math
 from importlib.metadata import version
 
 import numpy as np
@@ -11,6 +12,7 @@ from flowpop import __version__
 from flowpop.analysis.choice import Choice
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.uncertainty import errors_of
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.integrals.integrator import integrate
@@ -75,11 +77,13 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
         "versions": {"flowpop": __version__}
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
     }
+    error = errors_of(inputs, choice, judged, draws)
     return Result(
         draws=draws,
         weights=weights,
         log_evidence=judged.log_evidence,
-        log_evidence_error=judged.log_evidence_error,
+        log_evidence_error=math.hypot(judged.log_evidence_error, error.log_evidence),
+        monte_carlo_error=error,
         effective_size=judged.effective_size,
         certificate=judged.certificate,
         events=events,

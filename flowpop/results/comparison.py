@@ -21,6 +21,7 @@ from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
 from flowpop.results.page import Part, render_page
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
+from flowpop.results.uncertainty import bayes_factor_error, remark_on_errors
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +55,12 @@ def load_posterior(path: str | Path) -> Posterior:
 def log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]:
     """ln(Z₁/Z₂) and its standard error. An `InputError` says why there can be none.
 
+    The error includes the Monte Carlo error; if a result lacks that, a warning in the log says so.
     A Bayes factor compares priors as well as models. Where the two results give a shared parameter
     different priors, a warning in the log names them; `differing_priors` gives them as data.
     """
     factor = _log_bayes_factor(first, second)
-    if remark := _remark_on_priors(first, second):
+    if remark := _remarks(first, second):
         logger.warning("%s", remark)
     return factor
 
@@ -76,6 +78,10 @@ def differing_priors(first: Posterior, second: Posterior) -> dict[str, tuple[Any
         for name, prior in ours.items()
         if name in theirs and _in_words(prior) != _in_words(theirs[name])
     }
+
+
+def _remarks(first: Posterior, second: Posterior) -> str:
+    return f"{_remark_on_priors(first, second)} {remark_on_errors(first, second)}".strip()
 
 
 def _remark_on_priors(first: Posterior, second: Posterior) -> str:
@@ -106,9 +112,9 @@ def _log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float
         raise InputError("the events, their p_astro or the injections differ")
     if not (first.certificate.passed and second.certificate.passed):
         raise InputError("a result is not certified")
-    return first.log_evidence - second.log_evidence, math.hypot(
-        first.log_evidence_error, second.log_evidence_error
-    )
+    if math.isnan(first.log_evidence - second.log_evidence):
+        raise InputError("a result's sampler gave no evidence")
+    return first.log_evidence - second.log_evidence, bayes_factor_error(first, second)
 
 
 def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
@@ -126,13 +132,13 @@ def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
 
 
 def evidence_remarks(posteriors: Mapping[str, Posterior]) -> list[str]:
-    """A sentence for each Bayes factor of `evidence_table` whose two results' priors differ."""
+    """A sentence for each Bayes factor of `evidence_table` that needs a caution."""
     (base, first), *others = posteriors.items()
     remarks = []
     for label, other in others:
         with suppress(InputError):
             _log_bayes_factor(other, first)
-            if remark := _remark_on_priors(other, first):
+            if remark := _remarks(other, first):
                 remarks.append(f"{label} over {base}: {remark}")
     return remarks
 

@@ -9,6 +9,7 @@ import pandas as pd
 from flowpop.cosmology import Array
 from flowpop.results.statistics import equally_weighted, quantiles
 from flowpop.validation.certificate import Certificate
+from flowpop.validation.errors import MonteCarloError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +41,10 @@ class ResultContents(Posterior):
     `draws` come from the fast likelihood, and `weights` make them the exact likelihood's.
 
     Attributes:
-        log_evidence: ln Z.
-        log_evidence_error: Its standard error.
+        log_evidence: ln Z. It is NaN if the sampler gave none.
+        log_evidence_error: Its standard error: the sampler's and the Monte Carlo error together.
+        monte_carlo_error: How far other samples and injections would move ln Z and the medians.
+            A result of format 1 has None, and its `log_evidence_error` is the sampler's alone.
         effective_size: How many independent draws the weighted ones are worth.
         certificate: Whether the result can be trusted, and why.
         events: A row for each event. Its `p_astro` is under the inferred population (Eq. 6).
@@ -60,6 +63,7 @@ class ResultContents(Posterior):
     predictive: dict[str, Array]
     trigger_densities: dict[str, Array]
     provenance: dict[str, Any]
+    monte_carlo_error: MonteCarloError | None = None
 
     def __repr__(self) -> str:
         status, count = self.certificate.status, len(self.events)
@@ -78,10 +82,13 @@ class ResultContents(Posterior):
 
     def summary(self) -> dict[str, Any]:
         """What `summary.json` holds. A number that is not finite becomes None."""
+        error = self.monte_carlo_error
         summary = {
             "quantiles": self.quantiles,
             "log_evidence": self.log_evidence,
             "log_evidence_error": self.log_evidence_error,
+            "monte_carlo_error": error
+            and {"log_evidence": error.log_evidence, "medians": error.medians},
             "effective_sample_size": self.effective_size,
             "certificate": {"passed": self.certificate.passed, **asdict(self.certificate)},
             "selection": self.provenance["selection"],

@@ -14,6 +14,7 @@ from flowpop.files import fingerprint
 from flowpop.outputs import claim
 from flowpop.results.contents import ResultContents
 from flowpop.validation.certificate import Certificate
+from flowpop.validation.errors import MonteCarloError
 
 FORMAT_VERSION = 2
 FILES = ("result.h5", "summary.json", "report.html")
@@ -57,6 +58,8 @@ class Result(ResultContents):
             file.attrs.update(format="flowpop result", format_version=FORMAT_VERSION)
             file["certificate"] = json.dumps(asdict(self.certificate))
             file["provenance"] = json.dumps(self.provenance)
+            if self.monte_carlo_error:
+                file["monte_carlo_error"] = json.dumps(self.monte_carlo_error.to_dict())
             file["weights"] = self.weights
             events = {name: column.to_numpy() for name, column in self.events.items()}
             events["name"] = np.array(events["name"], dtype=h5py.string_dtype())
@@ -83,6 +86,9 @@ class Result(ResultContents):
                 groups["events"]["name"] = file["events/name"].asstr()[()]
                 certificate = json.loads(file["certificate"][()])
                 numbers: dict[str, Any] = {name: float(file.attrs[name]) for name in _NUMBERS}
+                if "monte_carlo_error" in file:
+                    stored = json.loads(file["monte_carlo_error"][()])
+                    numbers["monte_carlo_error"] = MonteCarloError.from_dict(stored)
                 return cls(
                     weights=file["weights"][()],
                     certificate=Certificate.from_dict(certificate),

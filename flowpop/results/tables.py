@@ -7,6 +7,7 @@ import pandas as pd
 
 from flowpop.results.contents import Posterior, ResultContents
 from flowpop.results.symbols import rounded, symbol, unit
+from flowpop.results.uncertainty import error_cells, error_line
 
 _HEADLINES = {
     "certified": "Certified.",
@@ -32,8 +33,8 @@ def verdict(result: ResultContents, label: str = "") -> Verdict:
     emulator = f" ({provenance['emulator']})" if provenance["emulator"] else ""
     lines = [
         f"{len(result.events)} events at IFAR > {provenance['ifar_threshold_yr']:g} yr. "
-        f"ln Z = {result.log_evidence:.2f} ± {result.log_evidence_error:.2f}, from "
         f"{result.effective_size:,.0f} effective samples.",
+        error_line(result),
         f"Fast path: {provenance['selection']}{emulator}. Before reweighting it is "
         f"{certificate.error_nats:.3f} nat rms from the exact one; "
         f"ESS fraction {certificate.ess_fraction:.3f}.",
@@ -55,6 +56,7 @@ def parameter_table(result: ResultContents) -> pd.DataFrame:
             "5%": cells[1],
             "95%": cells[2],
         }
+        row |= error_cells(result, name)
         rows.append(row | ({"True": cells[3]} if name in truth else {}) | {"Unit": unit(name)})
     return pd.DataFrame(rows).fillna("")
 

@@ -1,0 +1,54 @@
+"""A result's Monte Carlo errors: in words, in tables, and in a Bayes factor."""
+
+import math
+
+from flowpop.results.contents import Posterior, ResultContents
+from flowpop.results.symbols import rounded
+
+
+def _sampler_error(result: ResultContents) -> float:
+    """The part of the error of ln Z that another seed would give."""
+    noise = result.monte_carlo_error.log_evidence if result.monte_carlo_error else 0.0
+    return math.sqrt(max(result.log_evidence_error**2 - noise**2, 0))
+
+
+def error_line(result: ResultContents) -> str:
+    """Sentences that give ln Z, and say what its error and those of the medians stand for."""
+    evidence = f"ln Z = {result.log_evidence:.2f} ± {result.log_evidence_error:.2f}"
+    if result.monte_carlo_error is None:
+        return (
+            f"{evidence}, which is the sampler's error alone. This result was saved without Monte "
+            "Carlo errors, which are usually far larger. Run it again to get them."
+        )
+    meaning = "MC error is how far other posterior samples and injections would move a median."
+    if math.isnan(result.log_evidence):
+        return f"There is no ln Z, since the sampler gave none. {meaning}"
+    return f"{evidence}; the sampler's part of that is {_sampler_error(result):.2f}. {meaning}"
+
+
+def error_cells(result: ResultContents, name: str) -> dict[str, str]:
+    """A table's cell for the Monte Carlo error of a parameter's median, if the result has one."""
+    medians = result.monte_carlo_error.medians if result.monte_carlo_error else {}
+    if name not in medians:
+        return {}
+    return {"MC error": rounded([medians[name]], medians[name])[0]}
+
+
+def bayes_factor_error(first: ResultContents, second: ResultContents) -> float:
+    """The standard error of ln(Z₁/Z₂), for two results of the same data.
+
+    It is the samplers' and, if both results have them, the Monte Carlo error together.
+    """
+    ours, theirs = first.monte_carlo_error, second.monte_carlo_error
+    noise = ours.of_bayes_factor(theirs) if ours and theirs else 0.0
+    return math.hypot(_sampler_error(first), _sampler_error(second), noise)
+
+
+def remark_on_errors(*results: Posterior) -> str:
+    """A caution if the error of these results' Bayes factor lacks its Monte Carlo part."""
+    if all(isinstance(one, ResultContents) and one.monte_carlo_error for one in results):
+        return ""
+    return (
+        "The error is the samplers' alone, and so too small: a result was saved without Monte "
+        "Carlo errors. Run it again to get them."
+    )
