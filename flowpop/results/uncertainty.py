@@ -31,7 +31,8 @@ def error_cells(result: ResultContents, name: str) -> dict[str, str]:
     medians = result.monte_carlo_error.medians if result.monte_carlo_error else {}
     if name not in medians:
         return {}
-    return {"MC error": rounded([medians[name]], medians[name])[0]}
+    # The width is chosen to leave two significant digits.
+    return {"MC error": rounded([medians[name]], 10 * medians[name])[0]}
 
 
 def bayes_factor_error(first: ResultContents, second: ResultContents) -> float:

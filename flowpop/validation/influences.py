@@ -156,11 +156,8 @@ class _Sums:
             columns = slice(done, done := done + batch_size(batch))
             own = scales[columns].T.contiguous()
             for rows in sums.chunks(batch):
-                yield (
-                    rows,
-                    columns,
-                    own.index_select(0, sets[rows]).mul_(sums.summands(batch, rows)),
-                )
+                summands = sums.summands(batch, rows)
+                yield rows, columns, own.index_select(0, sets[rows]).mul_(summands)
 
     def survey(self, draws: _Draws, halves: Tensor) -> Survey:
         weights = halves.to(self.sums.device, torch.float32)
@@ -234,5 +231,5 @@ def _slots(count: int, seed: int) -> Indices:
 
 def _sketch(halves: Array, slots: Indices) -> Array:
     """Terms added into projections with random signs, which keeps sums of squares on average."""
-    sums = np.stack([np.bincount(slots, half, 2 * _PROJECTIONS) for half in halves])
+    sums = np.stack([np.bincount(slots, half, 2 * _PROJECTIONS) for half in halves], dtype=float)
     return sums[:, :_PROJECTIONS] - sums[:, _PROJECTIONS:]

@@ -17,6 +17,11 @@ from flowpop import Result
 FLOWPOP = [sys.executable, "-m", "flowpop"]
 
 
+def sampler_error(found):
+    noise = found["monte_carlo_error"]["log_evidence"]
+    return (found["log_evidence_error"] ** 2 - noise**2) ** 0.5
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
@@ -48,7 +53,8 @@ def test_run_writes_the_documented_files_and_keeps_them(finished, simulated_fold
     assert set(found["quantiles"]) == {*FREE, "rate_z0p2"}
     assert found["certificate"]["passed"] is True
     assert found["certificate"].keys() >= {"status", "error_nats", "ess_fraction"}
-    assert 0 < found["log_evidence_error"] < 0.2
+    assert 0 < sampler_error(found) < 0.2
+    assert found["monte_carlo_error"]["medians"].keys() == found["quantiles"].keys()
     assert len(Result.load(finished).provenance["inputs"]) == 3
     again = command("run", simulated_folder / "quick.toml", "--out", finished, "--seed", 9)
     assert again.exit_code == 2
@@ -204,6 +210,6 @@ def test_a_run_under_multinest(multinest_library, folder, finished, ranks):
     assert ("It runs unfused" in ran.stderr) == (ranks > 1 or not shutil.which("g++"))
     nested, tempered = summary(folder / "out"), summary(finished)
     assert nested["log_evidence"] == pytest.approx(
-        tempered["log_evidence"], abs=4 * nested["log_evidence_error"]
+        tempered["log_evidence"], abs=4 * sampler_error(nested)
     )
     assert worst_shift(nested["quantiles"], tempered["quantiles"]) < 0.2
