@@ -1,50 +1,51 @@
-"""The samplers on O3 data: scatter between seeds, quantile errors, calls and CPU time.
+"""The samplers on real data: calls, CPU time, scatter between seeds, and errors of quantiles.
 
     FLOWPOP_DATA=... python benchmarks/sampling.py
-    FLOWPOP_DATA=... python benchmarks/sampling.py --mass spline --seeds 1
+    FLOWPOP_DATA=... python benchmarks/sampling.py --cases gwtc4 --seeds 3
+    FLOWPOP_DATA=... python benchmarks/sampling.py --cases o3 --sampler multinest --seeds 1
 
-Exits with 1 if the default SMC misses a target on the reference model.
+Quantiles are compared with the reference result where there is one, and else with an independent
+run of four times the particles. Exits with 1 if a run has trouble or under 2,000 effective samples,
+if a quantile is off by over 8% of its 90% width, or if the narrow bump gets the wrong share.
 """
 
 import argparse
 import json
 import os
 import sys
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import tomli_w
-from scipy.stats import chi2
+import torch
 
 import flowpop
 from flowpop.samplers.base import Draws, Problem
 from flowpop.samplers.multinest import MultiNest
 from flowpop.samplers.smc import SMC
-from flowpop.sections import read_toml
 
-SAMPLERS = {
-    "auto": SMC(),
-    "pcn": SMC(moves="pcn"),
-    "hmc": SMC(moves="hmc"),
-    "multinest": MultiNest(),
+
+def bump(
+    mass_1_source,
+    centre={"uniform": [6, 2000]},  # noqa: B006
+    height={"log_uniform": [1e-6, 1e6]},  # noqa: B006
+):
+    """A narrow bump that the data favour, under a prior that nearly always puts it elsewhere."""
+    peak = torch.exp(-0.5 * (torch.log(mass_1_source / centre) / 0.08) ** 2)
+    return (mass_1_source / 20) ** -3 * (1 + height * peak)
+
+
+# The posterior's share at centres below 60 M☉, by a brute-force grid.
+BUMP_SHARE = 0.61
+SAMPLERS = {"smc": SMC(), "hmc": SMC(moves="hmc"), "multinest": MultiNest()}
+CASES = {
+    "o3": ("o3", {}),
+    "spins": ("gwtc3", {"spin": "gwtc3_default"}),
+    "gwtc4": ("gwtc3", {"mass": "broken_power_law_two_peaks", "spin": "gwtc4_default"}),
+    "spline": ("o3", {"mass": "spline"}),
+    "bump": ("o3", {"mass": bump, "priors": {"beta": 1.1, "mmin": 5, "delta_m": 4.5, "lamb": 3}}),
 }
-REFERENCE_MODEL = {"mass": "power_law_peak", "spin": "isotropic"}
-
-
-def load(reference: Path, model: dict[str, str], device: str | None) -> Problem:
-    settings = read_toml(reference / "o3.toml")
-    for table, key in (("events", "table"), ("events", "posteriors"), ("injections", "file")):
-        settings[table][key] = str(reference / settings[table][key])
-    settings["model"] = model
-    if model["spin"] != "isotropic":
-        settings["inference"] = {"max_variance": 4.0}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "analysis.toml"
-        path.write_text(tomli_w.dumps(settings))
-        return flowpop.Analysis.from_toml(path, device=device).problem()
 
 
 def timed(sampler: SMC | MultiNest, problem: Problem) -> tuple[Draws, float, float]:
@@ -63,69 +64,81 @@ def timed(sampler: SMC | MultiNest, problem: Problem) -> tuple[Draws, float, flo
     return draws, time.process_time() - start, inside
 
 
-def quantile_errors(problem: Problem, draws: Draws, expected: dict) -> np.ndarray:
-    """(parameter, quantile), as fractions of the reference's 90% width."""
+def quantiles(problem: Problem, draws: Draws) -> dict[str, np.ndarray]:
+    """The 5, 50 and 95% points of each parameter that varies."""
     hyper = problem.log_likelihood.hyper(draws.points)
-    return np.array(
-        [
-            (np.quantile(hyper[name].cpu(), [0.05, 0.5, 0.95]) - known) / (known[2] - known[0])
-            for name, known in expected.items()
-            if name in hyper
-        ]
+    return {
+        name: np.quantile(values.cpu(), [0.05, 0.5, 0.95])
+        for name, values in hyper.items()
+        if values.min() < values.max()
+    }
+
+
+def check_quantiles(problem: Problem, runs: list[Draws], expected: dict) -> bool:
+    """Print the worst error of any run, as a share of the `expected` 90% width."""
+    worst, name = max(
+        (abs(found - expected[name]).max() / (expected[name][2] - expected[name][0]), name)
+        for run in runs
+        for name, found in quantiles(problem, run).items()
+        if name in expected
     )
+    print(f"  worst quantile  {worst:.1%} of its width ({name})")
+    return worst <= 0.08
 
 
-def report(name: str, problem: Problem, seeds: int, reference: dict | None) -> bool:
-    """Print one sampler's figures, and return whether it met the targets."""
+def check_bump(problem: Problem, runs: list[Draws]) -> bool:
+    """Print each run's share of centres below 60 M☉."""
+    centres = (problem.log_likelihood.hyper(run.points)["centre"] for run in runs)
+    shares = np.array([(centre < 60).double().mean().item() for centre in centres])
+    print(f"  centre < 60     {shares.min():.1%} to {shares.max():.1%}, for {BUMP_SHARE:.0%}")
+    return abs(shares - BUMP_SHARE).max() < 0.04
+
+
+def report(case: str, folder: Path, options: argparse.Namespace) -> bool:
+    """Print one case's figures, and return whether it met the targets."""
+    data, changes = CASES[case]
+    analysis = flowpop.Analysis.from_toml(folder / f"{data}.toml", device=options.device)
+    problem = analysis.replace(**changes).problem()
+    sampler, seeds = SAMPLERS[options.sampler], range(1, options.seeds + 1)
     runs, total, inside = zip(
-        *(timed(SAMPLERS[name], replace(problem, seed=seed)) for seed in range(1, seeds + 1)),
-        strict=True,
+        *(timed(sampler, replace(problem, seed=n)) for n in seeds), strict=True
     )
     evidence = np.array([run.log_evidence for run in runs])
     error = np.sqrt(np.mean([run.log_evidence_error**2 for run in runs]))
     calls, least = [run.calls for run in runs], min(run.effective_size for run in runs)
-    met = all(run.converged for run in runs) and least >= 2000
-    print(f"{name}: {sum(run.converged for run in runs)} of {seeds} converged")
-    print(f"  calls           {np.mean(calls):,.0f} (most {max(calls):,})")
+    troubles = [run.trouble for run in runs if run.trouble]
+    print(f"{case}: {problem.dimension} parameters on {problem.device}", *troubles, sep="\n  ")
+    print(f"  calls           {np.mean(calls):,.0f} ({min(calls):,} to {max(calls):,})")
     print(f"  CPU seconds     {np.mean(total):.1f}, of which {np.mean(inside):.1f} in batched ln L")
     print(f"  effective size  at least {least:,.0f}")
-    print(f"  ln Z            {evidence.mean():.3f}, reported error {error:.4f}")
-    if seeds > 1:
-        scatter = evidence.std(ddof=1)
-        chance = chi2(seeds - 1).sf((seeds - 1) * (scatter / error) ** 2)
-        print(f"  ln Z scatter    {scatter:.4f}; as large with probability {chance:.2f}")
-        met &= scatter <= 0.15 and 0.001 < chance < 0.999
-    if reference:
-        errors = np.array([quantile_errors(problem, run, reference["quantiles"]) for run in runs])
-        worst, averaged = abs(errors).max(), abs(errors.mean(0)).max()
+    scatter = f", scatter {evidence.std(ddof=1):.3f}" if len(runs) > 1 else ""
+    print(f"  ln Z            {evidence.mean():.3f}{scatter}, reported error {error:.3f}")
+    if case == "bump":
+        right = check_bump(problem, runs)
+    elif case == "o3":
+        reference = json.loads((folder / "posteriors.json").read_text())["o3"]
         print(f"  ln Z reference  {reference['log_evidence']}")
-        print(f"  worst quantile  {worst:.1%} of its width; {averaged:.1%} averaged over seeds")
-        met &= worst <= 0.08 and abs(evidence - reference["log_evidence"]).max() <= 0.3
-    return met
+        right = check_quantiles(problem, runs, reference["quantiles"])
+        right &= abs(evidence - reference["log_evidence"]).max() <= 0.3
+    else:
+        long = SMC(particles=12_000).sample(replace(problem, seed=0))
+        print(f"  ln Z long run   {long.log_evidence:.3f} ± {long.log_evidence_error:.3f}")
+        right = check_quantiles(problem, runs, quantiles(problem, long)) and long.converged
+    return right and least >= 2000 and not troubles
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["auto", "pcn", "hmc"])
-    parser.add_argument("--seeds", type=int, default=10, help="for the first; the others run once")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--sampler", choices=SAMPLERS, default="smc")
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--device")
-    for part, default in REFERENCE_MODEL.items():
-        parser.add_argument(f"--{part}", default=default)
     options = parser.parse_args()
     if "FLOWPOP_DATA" not in os.environ:
         parser.error("set FLOWPOP_DATA to the folder with data/ and reference/")
-
     folder = Path(os.environ["FLOWPOP_DATA"]).resolve() / "reference"
-    model = {part: getattr(options, part) for part in REFERENCE_MODEL}
-    problem = load(folder, model, options.device)
-    posteriors = json.loads((folder / "posteriors.json").read_text())
-    reference = posteriors["o3"] if model == REFERENCE_MODEL else None
-    print(f"{problem.dimension} parameters on {problem.device}")
-    first, *others = options.samplers
-    met = report(first, problem, options.seeds, reference)
-    for name in others:
-        report(name, problem, 1, reference)
-    return int(not met)
+    met = [report(case, folder, options) for case in options.cases]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

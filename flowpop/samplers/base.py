@@ -12,7 +12,7 @@ from flowpop.errors import InputError
 from flowpop.progress import Progress, silent
 
 LogLikelihood = Callable[[Tensor], Tensor]
-"""Float64 points (batch, dimension) in the unit cube, to ln L (batch,), which may be −inf."""
+"""Points (batch, dimension) in the unit cube, to ln L (batch,), which may be −inf."""
 
 
 class NoSupport(InputError):
@@ -24,6 +24,7 @@ class UndefinedLikelihood(InputError):
 
     @classmethod
     def at(cls, point: list[float]) -> "UndefinedLikelihood":
+        """The error for this `point` of the unit cube."""
         place = ", ".join(f"{value:.6g}" for value in point)
         return cls(
             f"The log-likelihood is NaN or +inf at ({place}), in fractions of each prior's range. "
@@ -36,7 +37,7 @@ class Problem:
     """A likelihood on the unit cube, whose prior is uniform.
 
     Attributes:
-        log_likelihood: Takes float64 points (batch, dimension) and gives ln L (batch,).
+        log_likelihood: Takes points (batch, dimension) and gives ln L (batch,).
         dimension: The number of parameters.
         device: Where the points are made, and where the sampler does its own arithmetic.
         seed: Decides every random choice.
@@ -45,6 +46,8 @@ class Problem:
         state_dir: The folder for the state from which a killed run resumes. None saves nothing.
         progress: Is told the stage and the fraction that is done.
         single: Builds the same likelihood, tuned for one point at a time. MultiNest uses it.
+        dtype: Of the points that the likelihood is given. The sampler's own arithmetic and its
+            draws are always float64, since narrow posteriors need that.
     """
 
     log_likelihood: LogLikelihood
@@ -55,6 +58,7 @@ class Problem:
     state_dir: Path | None = None
     progress: Progress = silent
     single: Callable[[], LogLikelihood] | None = None
+    dtype: torch.dtype = torch.float64
 
 
 @dataclass(frozen=True)

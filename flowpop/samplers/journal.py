@@ -45,7 +45,9 @@ class Journal:
         return None
 
     def record(self, coordinate: float, value: float) -> None:
+        """Append a call: its first coordinate and its ln L."""
         self._file.write(_ENTRY.pack(coordinate, value))
 
     def close(self) -> None:
+        """Write out what is buffered."""
         self._file.close()

@@ -8,10 +8,15 @@ from torch import Tensor
 
 from flowpop.samplers.randomness import categorical, normal, resample
 
-DEGREES = 12
+DEGREES = 20
+"""Of freedom, of every component. Its tails are then a little heavier than a Gaussian's."""
 _MOST_COMPONENTS = 12
-_ITERATIONS = 15
-_POINTS_PER_PARAMETER = 3.0
+_ITERATIONS = 10
+# Imagined members, like the average component's, that each component counts beside its own: for
+# its variances, and for each entry of its covariance matrix.
+_BORROWED_FOR_VARIANCES = 5
+_BORROWED_PER_ENTRY = 0.2
+_ENOUGH_FOR_VARIANCES = 80
 
 
 class Mixture(NamedTuple):
@@ -24,6 +29,7 @@ class Mixture(NamedTuple):
 
     @classmethod
     def from_moments(cls, weight: Tensor, mean: Tensor, covariance: Tensor) -> "Mixture":
+        """From weights (M, K), means (M, K, D) and scale matrices (M, K, D, D)."""
         # Unlike `cholesky`, this does not wait for the device. Callers keep the matrices positive.
         factor = torch.linalg.cholesky_ex(covariance).L
         identity = torch.eye(mean.shape[-1], dtype=mean.dtype, device=mean.device)
@@ -52,9 +58,11 @@ class Mixture(NamedTuple):
         return peak[:, None] - power * (1 + distance / DEGREES).log(), distance
 
     def log_density(self, points: Tensor) -> Tensor:
+        """At `points` (M, N, D), as (M, N)."""
         return self.components(points)[0].logsumexp(-1)
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draws (M, count, D)."""
         chosen = categorical(self.log_weight[:, None].expand(-1, count, -1), generator)
         mean, noise = self.mean_and_noise(chosen, generator)
         return mean + noise * (DEGREES / chi_square(noise, DEGREES, generator)).sqrt()
@@ -78,55 +86,76 @@ def fit_one(points: Tensor, size: float) -> Mixture:
     dimension = points.shape[-1]
     mean = points.mean(1, keepdim=True)
     covariance = (points - mean).mT @ (points - mean) / points.shape[1]
-    variance = covariance.diagonal(dim1=-2, dim2=-1)
+    variance = _diagonal(covariance)
     # One or two points say nothing of the width, and a few more little of the correlations.
     floor = 0.1 if size <= 2 else 1e-20
-    shrinkage = min(1.0, max(0.0, 4 * dimension / size - 0.2)) * 0.5 + 1e-8
+    shrinkage = min(1.0, max(0.0, 2 * dimension / size - 0.5)) * 0.5 + 1e-8
     covariance = (1 - shrinkage) * covariance + (shrinkage * variance + floor).diag_embed()
     return Mixture.from_moments(torch.ones_like(mean[..., 0]), mean, covariance[:, None])
 
 
 def fit(points: Tensor, size: float, generator: torch.Generator) -> Mixture:
-    """As many components as `size` draws can pay for, by Gaussian expectation-maximisation."""
+    """Mixtures fitted to `points` (M, N, D) by Gaussian expectation-maximisation.
+
+    They get as many components as `size` independent draws, which the points are worth, can fix.
+    """
     mixtures, count, dimension = points.shape
     whole = fit_one(points, size)
     parameters = (dimension + 1) * (dimension + 2) / 2
-    components = min(_MOST_COMPONENTS, int(size / (_POINTS_PER_PARAMETER * parameters)))
+    components = min(_MOST_COMPONENTS, int(size / parameters))
     if components < 2:
         return whole
-    white = (points - whole.mean) @ whole.inverse[:, 0].mT
+    centred = (points - whole.mean).mT
 
     # A Gaussian's log density is linear in products of (x, 1), so each half-step is one product.
-    extended = torch.cat([white, torch.ones_like(white[..., :1])], -1).mT.contiguous()
+    extended = torch.cat([centred, torch.ones_like(centred[:, :1])], 1)
     row, column = torch.triu_indices(dimension + 1, dimension + 1, device=points.device)
-    products = extended[:, row] * extended[:, column]
+    products = torch.cat([extended[:, n, None] * extended[:, n:] for n in range(dimension + 1)], 1)
     multiplicity = 2.0 - (row == column).to(points.dtype)
-    identity = torch.eye(dimension, dtype=points.dtype, device=points.device)
 
-    seeds = resample(white.new_zeros(mixtures, count), components, generator)
-    centres = white.take_along_dim(seeds[..., None], 1)
-    share = (centres @ white.mT - 0.5 * centres.square().sum(-1, keepdim=True)).softmax(1)
-    moments = white.new_empty(mixtures, components, dimension + 1, dimension + 1)
+    white = whole.inverse[:, 0] @ centred
+    seeds = resample(points.new_zeros(mixtures, count), components, generator)
+    centres = white.mT.take_along_dim(seeds[..., None], 1)
+    share = (centres @ white - 0.5 * centres.square().sum(-1, keepdim=True)).softmax(1)
+    moments = points.new_empty(mixtures, components, dimension + 1, dimension + 1)
     for _ in range(_ITERATIONS):
         sums = share @ products.mT * (size / count)
         moments[..., row, column] = moments[..., column, row] = sums
-        members = moments[..., -1, -1] + 1e-3
-        mean = moments[..., -1, :-1] / members[..., None]
-        scatter = moments[..., :-1, :-1] - moments[..., :-1, -1:] * mean[..., None, :]
-        pooled = scatter.sum(1, keepdim=True) / size + 1e-10 * identity
-        covariance = (scatter + dimension * pooled) / (members[..., None, None] + dimension)
-        fitted = Mixture.from_moments(members / members.sum(1, keepdim=True), mean, covariance)
-        affine = torch.cat([fitted.inverse, -fitted.inverse @ mean[..., None]], -1)
+        fitted = _from_sums(moments)
+        affine = torch.cat([fitted.inverse, -fitted.inverse @ fitted.mean[..., None]], -1)
         quadratic = -0.5 * affine.mT @ affine
         quadratic[..., -1, -1] += fitted.log_weight + _log_determinant(fitted.inverse)
         share = ((quadratic[..., row, column] * multiplicity) @ products).softmax(1)
-    return Mixture(
-        fitted.log_weight,
-        whole.mean + fitted.mean @ whole.factor[:, 0].mT,
-        whole.factor @ fitted.factor,
-        fitted.inverse @ whole.inverse,
-    )
+    return fitted._replace(mean=whole.mean + fitted.mean)
+
+
+def _from_sums(moments: Tensor) -> Mixture:
+    """Components from their members' summed products of (x, 1), (M, K, D + 1, D + 1).
+
+    A few members fix a component's variances, but its correlations take many. So those are drawn
+    towards the correlations that the components have on average, and the variances hardly at all.
+    """
+    dimension = moments.shape[-1] - 1
+    members = moments[..., -1:, -1:] + 1e-3
+    total = members.sum(1, keepdim=True)
+    mean = moments[..., -1:, :-1] / members
+    scatter = moments[..., :-1, :-1] - moments[..., :-1, -1:] * mean
+    average = scatter.sum(1, keepdim=True) / total
+    # The floor keeps a covariance positive definite where its members are copies of a few points.
+    floor = 1e-12 * _diagonal(moments.sum(1, keepdim=True) / total)[..., :-1] + 1e-24
+    ratio = (_diagonal(scatter).relu() / _diagonal(average).maximum(floor))[..., None, :]
+    # A large component borrows nothing, so that it can be far narrower than the others.
+    few = _BORROWED_FOR_VARIANCES * (1 - members / _ENOUGH_FOR_VARIANCES).relu()
+    stretch = ((ratio + few) / (members + few)).sqrt()
+    borrowed = max(dimension, _BORROWED_PER_ENTRY * dimension**2)
+    covariance = (scatter + borrowed * stretch.mT * average * stretch) / (members + borrowed)
+    covariance = covariance + floor.diag_embed()
+    return Mixture.from_moments((members / total)[..., 0, 0], mean[..., 0, :], covariance)
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=-2, dim2=-1)
 
 
 def _log_determinant(triangular: Tensor) -> Tensor:
-    return triangular.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return _diagonal(triangular).log().sum(-1)

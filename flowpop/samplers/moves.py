@@ -27,6 +27,7 @@ class Particles(NamedTuple):
         return cls(*(torch.cat(parts, 1) for parts in zip(*groups, strict=True)))
 
     def take(self, index: Tensor) -> "Particles":
+        """The particles at `index` (island, particle)."""
         return Particles(
             self.points.take_along_dim(index[..., None], 1), self.log_likelihood.gather(1, index)
         )

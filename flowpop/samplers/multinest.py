@@ -40,7 +40,14 @@ _SEEDS = 30_000  # The range of MultiNest's generator.
 
 
 class MultiNest(Section):
-    """`tolerance` is on ln Z. A lower `efficiency` gives wider, safer ellipsoids."""
+    """Nested sampling by MultiNest, for comparison with published work.
+
+    Attributes:
+        live_points: At least five for each parameter.
+        tolerance: On ln Z, for stopping.
+        efficiency: A lower value gives wider, safer ellipsoids, and more calls.
+        max_calls: A run that reaches this stops, with `Draws.trouble`.
+    """
 
     live_points: int = Field(default=2048, ge=50, le=100_000)
     tolerance: float = Field(default=0.25, gt=0, le=10)
@@ -52,6 +59,7 @@ class MultiNest(Section):
         multinest_library.load()
 
     def sample(self, problem: Problem) -> Draws:
+        """Draw from the posterior of `problem`, and estimate its evidence."""
         library, world = multinest_library.load()
         if self.live_points < 5 * problem.dimension:
             raise InputError(
@@ -59,7 +67,7 @@ class MultiNest(Section):
                 f"Use at least {5 * problem.dimension}."
             )
         generator = generator_for(problem.seed, "multinest", problem.device)
-        local = partial(evaluate, problem.log_likelihood)
+        local = partial(evaluate, problem)
         likelihood = ProbitLikelihood(local, problem.dimension, problem.device)
 
         # MultiNest redraws points where L = 0, so to it the rest is the whole prior.

@@ -38,13 +38,15 @@ class Callbacks:
         self._first_points, self._plateau = first_points, _PLATEAU
         self._point = torch.empty(1, problem.dimension, dtype=torch.float64)
         self._address, self._bytes = self._point.data_ptr(), self._point.nbytes
-        self._on_host = problem.device.type == "cpu"
+        self._placement = problem.device, problem.dtype
+        self._as_it_is = problem.device.type == "cpu" and problem.dtype == torch.float64
         try:
             self._single = problem.single() if problem.single else problem.log_likelihood
         except BaseException as error:  # The other ranks of an MPI launch must hear of it.
             self._fail(error)
 
     def log_likelihood(self, cube: Any, dimension: int, parameters: int) -> float:
+        """ln L at the point to which `cube` points. MultiNest dictates the arguments."""
         if self.stopped:
             self._plateau += 1e-6
             return self._plateau
@@ -68,6 +70,7 @@ class Callbacks:
             return _PLATEAU
 
     def dump(self, *status: Any) -> None:
+        """Keep the table of points so far, which MultiNest passes now and then."""
         _, live, _, _, table, _, _, log_evidence, *_ = status
         if self.stopped or table[:, -2].max() >= _PLATEAU:
             return
@@ -81,7 +84,7 @@ class Callbacks:
 
     def _evaluate(self, cube: Any) -> float:
         ctypes.memmove(self._address, cube, self._bytes)
-        point = self._point if self._on_host else self._point.to(self._problem.device)
+        point = self._point if self._as_it_is else self._point.to(*self._placement)
         value = self._single(point).item()
         if not value < math.inf:
             raise UndefinedLikelihood.at(point[0].tolist())

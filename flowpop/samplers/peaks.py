@@ -1,10 +1,10 @@
 """The search for narrow modes that the chains have missed.
 
 A mode that fills 10⁻⁴ of the prior can hold most of the posterior, and yet never be entered by a
-chain. Its flanks are wider, so some of the many proposals do land there. Such leads have high
-importance weights. The search climbs from the best of them, measures each peak that it reaches, and
-offers those that matter as further components of the proposal. Metropolis steps then decide, as
-ever, how many chains belong there.
+chain. Its flanks are wider, so some of the many proposals do land there, or some points of a scan
+along each axis. Such leads have high importance weights. The search climbs from the best of them,
+measures each peak that it reaches, and offers those that matter as further components of the
+proposal. Metropolis steps then decide how many chains belong there.
 """
 
 import math
@@ -14,12 +14,16 @@ import torch
 from torch import Tensor
 
 from flowpop.samplers.mixture import Mixture
-from flowpop.samplers.moves import Moves, Particles
+from flowpop.samplers.moves import Moves, Particles, Step
 from flowpop.samplers.populations import partners
-from flowpop.samplers.probit import log_prior
+from flowpop.samplers.probit import LOG_ZERO, log_prior, to_probit
+from flowpop.samplers.randomness import uniform
+from flowpop.samplers.sorting import sort
 
 _LEADS = 24
 """Kept on each island. More than are climbed, because a later proposal ranks them differently."""
+_SCANS = 4
+"""Calls for each chain, in the scan along the axes."""
 _CLIMBERS = 3
 _ROUNDS = 10
 _PROBE = 0.5
@@ -32,6 +36,12 @@ _LEAST_MASS = 0.005
 """Of the posterior. A missed peak with less moves ln Z by less than its error."""
 _MOST_WEIGHT = 0.3
 """Of the proposal, for the peaks of one search."""
+
+
+def leads_among(step: Step, beta: float) -> Particles:
+    """The proposals of an independent `step` at `beta` with the highest weights for β = 1."""
+    log_weight = step.proposed + (1 - beta) * step.proposal.log_likelihood.clamp(min=LOG_ZERO)
+    return step.proposal.take(log_weight.topk(_LEADS).indices)
 
 
 def best_leads(moves: Moves, calls: Particles) -> Particles:
@@ -48,12 +58,12 @@ def missed_peaks(moves: Moves, leads: Particles, chains: Particles) -> Mixture |
     curvature = precision.diagonal(dim1=-2, dim2=-1)
     top, width = _climb(
         lambda points: moves.likelihood(points) + log_prior(points),
-        best_leads(moves, leads).points[:, :_CLIMBERS],
+        best_leads(moves, Particles.joined([leads, _scan(moves, chains)])).points[:, :_CLIMBERS],
         curvature.rsqrt(),
     )
     # Shaped like the known posterior, but narrower along the coordinates where the peak is.
     precision = precision + (width**-2 - curvature).clamp(min=0).diag_embed()
-    covariance = torch.cholesky_inverse(torch.linalg.cholesky_ex(precision).L)
+    covariance = torch.linalg.inv_ex(precision).inverse
     mass = _missed_mass(moves, top, covariance, chains)
     moves.likelihood.check()
     if not mass.any():
@@ -61,6 +71,24 @@ def missed_peaks(moves: Moves, leads: Particles, chains: Particles) -> Mixture |
     mass, top, covariance = (torch.cat([own, partners(own)], 1) for own in (mass, top, covariance))
     weight = _MOST_WEIGHT * mass / mass.sum(1, keepdim=True).clamp(min=_MOST_WEIGHT)
     return Mixture.from_moments(weight, top, covariance)
+
+
+def _scan(moves: Moves, chains: Particles) -> Particles:
+    """Copies of the chains, each with one coordinate moved to a place in that one's whole prior.
+
+    Proposals soon stop going where L is low. This finds a mode there that differs from a known
+    one in a single parameter, such as the position of a narrow feature.
+    """
+    points = chains.points.repeat(1, _SCANS, 1)
+    islands, count, dimension = points.shape
+    index = torch.arange(count, device=points.device)
+    places = math.ceil(count / dimension)
+    # Evenly spaced along each axis, and the two islands of a population fill each other's gaps.
+    start = uniform(points, moves.generator, islands // 2, 1)
+    shift = torch.cat([start, start + 1], 1).view(islands, 1) / 2
+    place = to_probit((index // dimension + shift) / places)
+    points.scatter_(2, (index % dimension).expand(islands, -1)[..., None], place[..., None])
+    return Particles(points, moves.likelihood(points))
 
 
 def _climb(
@@ -102,10 +130,12 @@ def _missed_mass(moves: Moves, top: Tensor, covariance: Tensor, chains: Particle
 
     known = moves.log_weight(chains)
     # The typical importance weight of a posterior point stands in for the evidence.
-    typical = known.sort().values[:, known.shape[1] // 2, None]
+    typical = sort(known)[:, known.shape[1] // 2, None]
     thin = moves.log_weight(draws) > typical + _THIN_NATS
     log_share = draws.log_likelihood + log_prior(points) - log_density - typical
     mass = torch.where(thin, log_share, -math.inf).view(*shape, -1).exp().mean(-1).clamp(max=1)
     # Chains that are already in such places show that local steps reach them.
     reached = (known > typical + _THIN_NATS).double().mean(1, keepdim=True)
-    return mass * (mass > _LEAST_MASS + 2 * reached)
+    # A climb that ends where the proposal is not thin has only found a known mode again.
+    new = moves.log_weight(Particles(top, moves.likelihood(top))) > typical + _THIN_NATS
+    return mass * (new & (mass > _LEAST_MASS + 2 * reached))

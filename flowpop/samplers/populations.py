@@ -1,27 +1,31 @@
-"""Two independent populations of chains, and whether they tell the same story.
+"""Two independent populations of chains, and whether they agree.
 
 Each population lives on two islands, and each island's proposals are fitted to its partner's
 points: a proposal fitted to the chains that it moves would bias them. Islands 0 and 1 are the first
-population, and 2 and 3 the second. No point or proposal passes from one population to the other.
+population, and 2 and 3 the second. Until the two have agreed, no point or proposal passes between
+them. No chain ever does.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flowpop.samplers.estimates import bridge, normal_scores
 from flowpop.samplers.moves import Particles
 
-POPULATIONS = 2
-ISLANDS = 2 * POPULATIONS
+ISLANDS = 4
 
-_SIGNIFICANT = 4.0
-"""Standard errors. Chance alone parts one pair of means in 16,000 by more."""
+# In standard errors. These take the chains for independent, and are up to 30% too small while
+# chains remember common ancestors. That leaves about four true ones, or one chance in 10,000.
+_SIGNIFICANT = 5.0
+# In posterior standard deviations: 3% of a 90% interval.
 _NEGLIGIBLE_SHIFT = 0.1
-"""Posterior standard deviations, or 3% of a 90% interval."""
 _NEGLIGIBLE_NATS = 0.03
+# Resampling leaves copies, so that at least this many chains begin with the worth of one.
+_CHAINS_PER_ANCESTOR = 4
 _BOTH = "The sampler's two independent populations"
 
 
@@ -42,52 +46,79 @@ def partners(tensor: Tensor) -> Tensor:
     return tensor.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
 
 
+def others(tensor: Tensor) -> Tensor:
+    """For each island of `tensor` (island, point, ...), the points of all the other islands."""
+    return torch.cat([tensor.roll(shift, 0) for shift in range(1, ISLANDS)], 1)
+
+
 def each_population(particles: Particles) -> list[Particles]:
     """The particles of each population, on its two islands."""
     return [Particles(*pair) for pair in zip(*(part.split(2) for part in particles), strict=True)]
 
 
-def evidences(log_weights: Tensor) -> list[Evidence]:
-    """Each population's, from log importance weights (step, point or proposal, island, chain)."""
-    return [Evidence(*bridge(*own.flatten(2).unbind(1))) for own in log_weights.split(2, 2)]
+def evidences(log_weights: Tensor, islands: int = 2) -> list[Evidence]:
+    """An estimate from each group of so many `islands`, which by default is a population.
+
+    `log_weights` are log importance weights (step, point or proposal, island, chain).
+    """
+    groups = log_weights.split(islands, 2)
+    return [Evidence(*bridge(*own.flatten(2).unbind(1))) for own in groups]
 
 
-def pooled(estimates: list[Evidence]) -> Evidence:
-    """The mean. Its error is the larger of what the estimates state and what their spread shows."""
-    value, error = torch.tensor(estimates, dtype=torch.float64).T
-    variance = max(float(error.square().mean()), float(value.var()))
-    return Evidence(float(value.mean()), math.sqrt(variance / len(estimates)))
+def combined_evidence(log_weights: Tensor) -> Evidence:
+    """The populations' mean ln Z, from `log_weights` as for `evidences`.
+
+    Its error is the largest of those that the scatter between chains, between islands and between
+    populations would give.
+    """
+    values, errors = np.transpose(evidences(log_weights))
+    by_island = np.transpose(evidences(log_weights, 1))[0]
+    variances = np.mean(errors**2) / 2, by_island.var(ddof=1) / ISLANDS, values.var(ddof=1) / 2
+    return Evidence(float(values.mean()), math.sqrt(max(variances)))
+
+
+def drifts(log_weights: Tensor) -> bool:
+    """Whether a population's ln Z still changes, as it does while chains move between modes."""
+    early, late = (evidences(steps) for steps in log_weights.tensor_split(2))
+    return any(max(pair).exceeds(min(pair)) for pair in zip(early, late, strict=True))
 
 
 def effective_size(start: Particles, draws: list[Particles]) -> float:
     """How many independent points the `draws` are worth, for the slowest coordinate or ln L.
 
-    They are the same chains at different times, and `start` is where those began.
+    They are the same chains at different times, and `start` is where those began. The variance of
+    their mean has two parts: the scatter between chains, and what they keep of common ancestors.
     """
     count, chains = len(draws), start.log_likelihood.numel()
-    scores = torch.cat(
-        [normal_scores(own) for own in each_population(Particles.joined([start, *draws]))]
-    )
-    scores = scores.unflatten(1, (count + 1, -1))
-    mean = scores[:, 1:].mean(1)
-    remembered = (scores[:, 0] * mean).mean((0, 1))
-    # The chains began as copies from a resampling, which four times fewer points would match.
-    variance = (mean.square().mean((0, 1)) + 4 * remembered.square()) / chains
+    scores = normal_scores(Particles.joined([start, *draws])).unflatten(1, (count + 1, -1))
+    first, later = scores[:, 0], scores[:, 1:]
+    mean = later.mean(1)
+    scatter = mean.square().mean((0, 1)) / later.square().mean((0, 1, 2)).clamp(min=1e-12)
+    # The squared correlation with the start, less what chance makes of it at three deviations.
+    remembered = ((first * mean).mean((0, 1)).square() - 9 * scatter / chains).relu()
+    # The islands' means show how many chains began with the worth of one.
+    per_ancestor = (first.mean(1).var(0).mean() * first.shape[1]).clamp(min=_CHAINS_PER_ANCESTOR)
+    variance = (scatter + (per_ancestor - 1) * remembered) / chains
     return 1 / max(float(variance.max()), 1 / (count * chains))
 
 
-def disagreement(draws: list[Particles], estimates: list[Evidence]) -> str:
-    """A sentence that says how the populations differ. It is empty if they agree."""
+def disagreement(draws: list[Particles], estimates: list[Evidence]) -> str | None:
+    """A sentence that says how the populations differ, or None if they agree.
+
+    Args:
+        draws: The chains at one or more times.
+        estimates: Each population's evidence.
+    """
     low, high = sorted(estimates)
     if high.exceeds(low):
         return f"{_BOTH} gave ln Z = {low.value:.2f} and {high.value:.2f}."
     scores = normal_scores(Particles.joined(draws)).unflatten(1, (len(draws), -1))
     # Centres and spreads, both with unit variance. A chain's draws count as one observation.
     moments = torch.cat([scores, scores.square() / math.sqrt(2)], -1).mean(1)
-    first, second = moments.unflatten(0, (POPULATIONS, 2)).flatten(1, 2)
+    first, second = moments.unflatten(0, (2, 2)).flatten(1, 2)
     shift = (first.mean(0) - second.mean(0)).abs()
     error = ((first.var(0) + second.var(0)) / len(first)).sqrt()
     worst = float((shift * (shift > _SIGNIFICANT * error)).max())
     if worst > _NEGLIGIBLE_SHIFT:
         return f"{_BOTH} gave posteriors {worst:.1f} standard deviations apart."
-    return ""
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flowpop.samplers.base import LogLikelihood, NoSupport, UndefinedLikelihood
+from flowpop.samplers.base import NoSupport, Problem, UndefinedLikelihood
 
 Evaluate = Callable[[Tensor, bool], Tensor]
 """Probit points (batch, dimension) and whether to differentiate, to rows of ln L or gradients."""
@@ -19,29 +19,37 @@ _GRADIENT_BATCH = 512
 _MOST_PRIOR_DRAWS = 50_000
 
 
-def to_cube(points: Tensor) -> Tensor:
-    return (0.5 * torch.erfc(-points / math.sqrt(2))).clamp(1e-16, 1 - 1e-16)
+def to_cube(points: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Probit points as points of this `dtype`, strictly inside the unit cube."""
+    margin = torch.finfo(dtype).eps / 2
+    return (0.5 * torch.erfc(-points / math.sqrt(2))).to(dtype).clamp(margin, 1 - margin)
 
 
 def to_probit(cube: Tensor) -> Tensor:
+    """The inverse of `to_cube`."""
     return torch.special.ndtri(cube.clamp(1e-16, 1 - 1e-16))
 
 
 def log_prior(points: Tensor) -> Tensor:
+    """The log of the standard normal density at `points` (..., dimension)."""
     return -0.5 * (points.square().sum(-1) + points.shape[-1] * math.log(2 * math.pi))
 
 
-def evaluate(log_likelihood: LogLikelihood, points: Tensor, differentiate: bool) -> Tensor:
+def evaluate(problem: Problem, points: Tensor, differentiate: bool) -> Tensor:
     """An `Evaluate` that works in this process, in batches of bounded size."""
+
+    def log_likelihood(batch: Tensor) -> Tensor:
+        return problem.log_likelihood(to_cube(batch, problem.dtype))
+
     if not differentiate:
         with torch.no_grad():
-            values = [log_likelihood(to_cube(batch)) for batch in points.split(_BATCH)]
+            values = [log_likelihood(batch) for batch in points.split(_BATCH)]
         return torch.cat(values).to(points.dtype)[:, None]
     gradients = []
     for batch in points.split(_GRADIENT_BATCH):
         with torch.enable_grad():
             batch = batch.detach().requires_grad_()
-            value = log_likelihood(to_cube(batch))
+            value = log_likelihood(batch)
             if value.requires_grad:
                 gradients.append(torch.autograd.grad(value.sum(), batch)[0])
             else:
@@ -59,6 +67,7 @@ class ProbitLikelihood:
         self._undefined = torch.full((dimension,), math.nan, dtype=torch.float64, device=device)
 
     def __call__(self, points: Tensor) -> Tensor:
+        """ln L at `points` (..., dimension)."""
         flat = points.flatten(end_dim=-2)
         self.calls += len(flat)
         values = self.evaluate(flat, False)[:, 0]
@@ -73,6 +82,7 @@ class ProbitLikelihood:
         return self.evaluate(flat, True).nan_to_num(0, 0, 0).view(points.shape)
 
     def check(self) -> None:
+        """Raise `UndefinedLikelihood` if any call so far gave NaN or +inf."""
         if not self._undefined.isnan().all():
             raise UndefinedLikelihood.at(to_cube(self._undefined).tolist())
 

@@ -12,11 +12,13 @@ def generator_for(seed: int, stage: object, device: torch.device) -> torch.Gener
 
 
 def normal(like: Tensor, generator: torch.Generator, *shape: int) -> Tensor:
+    """Standard normal draws, with the device and dtype of `like`."""
     # Single precision is five times faster to draw on a CPU.
     return like.new_empty(shape, dtype=torch.float32).normal_(generator=generator).to(like.dtype)
 
 
 def uniform(like: Tensor, generator: torch.Generator, *shape: int) -> Tensor:
+    """Uniform draws on [0, 1), with the device and dtype of `like`."""
     return like.new_empty(shape).uniform_(generator=generator)
 
 
@@ -37,4 +39,5 @@ def resample(log_weight: Tensor, count: int, generator: torch.Generator) -> Tens
 
 
 def shuffled(rows: Tensor, generator: torch.Generator) -> Tensor:
+    """The `rows` in random order."""
     return rows[torch.randperm(len(rows), generator=generator, device=rows.device)]

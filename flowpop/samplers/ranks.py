@@ -24,7 +24,7 @@ _ERRORS = (NoSupport, UndefinedLikelihood, InputError)
 def on_all_ranks(problem: Problem, sample: Callable[[Evaluate], Draws]) -> Draws:
     """Call `sample` on the first rank. Every rank returns its draws, or raises its `InputError`."""
     rank, ranks = join_ranks(problem.device)
-    local = partial(evaluate, problem.log_likelihood)
+    local = partial(evaluate, problem)
     if ranks == 1:
         return sample(local)
     return _follow(local, problem.device) if rank else _lead(local, problem.device, sample)

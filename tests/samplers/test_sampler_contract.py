@@ -84,6 +84,15 @@ def test_flat_likelihood_gives_the_prior(sampler, device):
 
 
 @quick
+def test_likelihood_gets_the_problems_dtype(sampler, device):
+    def single_precision(cube):
+        assert cube.dtype == torch.float32
+        return SMALL.log_likelihood(cube)
+
+    assert_matches(sampler.sample(Problem(single_precision, 2, device, dtype=torch.float32)), SMALL)
+
+
+@quick
 def test_seed_decides_the_result(sampler, device):
     first, again, other = (sampler.sample(SMALL.problem(device, seed=seed)) for seed in (1, 1, 2))
     assert_identical(first, again)
@@ -138,7 +147,7 @@ def test_undefined_value_near_the_peak_is_an_error(sampler, value, device):
 @for_each(smc=SMC(max_steps=3), multinest=MultiNest(live_points=200, max_calls=5000))
 def test_run_cut_short_is_not_converged(sampler, device):
     draws = sampler.sample(correlated(5).problem(device))
-    assert not draws.converged
+    assert not draws.converged and "max_" in draws.trouble
     assert draws.points.isfinite().all() and math.isfinite(draws.log_evidence)
 
 

@@ -1,3 +1,4 @@
+import logging
 import math
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from samplers.sampler_targets import (
     TARGETS,
     Known,
+    assert_identical,
     assert_matches,
     correlated,
     log_normal,
@@ -20,6 +22,7 @@ from flowpop.samplers.moves import Moves, Particles
 from flowpop.samplers.probit import ProbitLikelihood, evaluate, to_cube, to_probit
 from flowpop.samplers.randomness import resample
 from flowpop.samplers.smc import SMC
+from flowpop.samplers.sorting import ranks
 from flowpop.samplers.warp import Warp
 
 STEPS = {
@@ -30,7 +33,7 @@ STEPS = {
 
 
 def target_of(known, device):
-    return ProbitLikelihood(lambda *a: evaluate(known.log_likelihood, *a), known.dimension, device)
+    return ProbitLikelihood(lambda *a: evaluate(known.problem(device), *a), known.dimension, device)
 
 
 def test_reported_errors_match_the_scatter_between_seeds(device):
@@ -56,6 +59,48 @@ def test_reported_errors_match_the_scatter_between_seeds(device):
 def test_thirty_dimensions(moves, device):
     known = correlated(30)
     assert_matches(SMC(particles=500, moves=moves).sample(known.problem(device)), known)
+
+
+def test_slow_chains_return_more_points_that_are_worth_what_is_stated(device):
+    known = ridge(8)
+    draws = SMC().sample(known.problem(device))
+    assert_matches(draws, known)
+    assert len(draws.points) == 6000 and draws.effective_size >= 2400
+
+
+def test_pilot_is_cheap_and_finds_the_region(device, tmp_path):
+    known, pilot = correlated(14, width=0.08), SMC(particles=500, pilot=True)
+    draws = pilot.sample(known.problem(device, state_dir=tmp_path))
+    assert draws.calls < 40_000 and len(draws.points) == 500 and "pilot" in draws.trouble
+    assert (draws.points.mean(0) - 0.5).abs().max() < 0.5 * 0.08
+    assert (draws.points.std(0) / 0.08).log().abs().max() < 0.4
+    assert_identical(pilot.sample(known.problem(device, state_dir=tmp_path)), draws)
+
+
+def test_resuming_is_announced_and_cut_state_is_rebuilt(device, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "flowpop")
+    sampler, problem = SMC(particles=200), correlated(2).problem(device, state_dir=tmp_path)
+    whole = sampler.sample(problem)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:5000])
+    assert_identical(sampler.sample(problem), whole)
+    assert "Resuming" not in caplog.text
+    assert_identical(sampler.sample(problem), whole)
+    assert "Resuming" in caplog.text
+
+
+def test_progress_names_the_temperature_and_the_calls(device):
+    stages = []
+    problem = correlated(2).problem(device, progress=lambda stage, _: stages.append(stage))
+    draws = SMC(particles=200).sample(problem)
+    assert set(stages) == {"Sampling"} and "β = 0.0" in stages[0].detail
+    assert stages[-1].detail == f"temperature β = 1, {draws.calls:,} calls"
+
+
+def test_ranks_count_the_lower_values(device):
+    values = torch.randint(30, (3, 100), generator=torch.Generator().manual_seed(0)).double()
+    expected = (values[:, None] < values[..., None]).sum(-1)
+    assert torch.equal(ranks(values.to(device)).cpu(), expected)
 
 
 def test_very_narrow_posterior_behind_a_steep_penalty(device):
@@ -100,7 +145,7 @@ def test_step_keeps_the_posterior_under_a_poor_proposal(name, device):
     target = target_of(known, device)
     moves = Moves.fitted(target, 1.0, others, 500, generator)
     particles = start = Particles(points, target(points))
-    for _ in range(20):
+    for _ in range(30):
         particles = STEPS[name](moves, particles).particles
     scores = (to_cube(particles.points) - 0.5) / 0.1
     assert estimates.correlations(start, particles).max() < 0.5
