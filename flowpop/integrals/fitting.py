@@ -86,8 +86,8 @@ class TableFitter:
 
         Args:
             tolerance: The rms error in ln L.
-            samples: How many will read the tables. One of two axes that would need nearly as many
-                nodes is left out, so that its factors are evaluated at the samples.
+            samples: How many will read the tables. One that would need about as many nodes
+                is left out, so that its factors are evaluated at the samples.
             mass_nodes: The least nodes of a table of one mass, 2ⁿ + 1. A sharp edge spoils few
                 points, but badly, so a measured error does not show it reliably. No axis gets more
                 than twice this.
@@ -98,7 +98,7 @@ class TableFitter:
             if len(group.axes) > 2:
                 continue
             counts = _first_counts(group, factors, mass_nodes)
-            most = most_nodes if len(counts) == 1 else min(samples / 2, 70_000)
+            most = max(samples, 257) if len(counts) == 1 else min(samples / 2, 70_000)
             while self._error(group, counts) > tolerance and math.prod(counts) <= most:
                 finer = [
                     (*counts[:axis], 2 * count - 1, *counts[axis + 1 :])
@@ -108,7 +108,7 @@ class TableFitter:
                 if not finer:
                     break
                 counts = min(finer, key=lambda one: self._error(group, one))
-            if math.prod(counts) <= most:
+            if math.prod(counts) <= most or group.axes == ("redshift",):
                 chosen[group] = counts
         domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
         return Tables(self.model, chosen, domain)

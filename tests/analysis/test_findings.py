@@ -21,11 +21,11 @@ def with_event(analysis, index, samples):
 
 def test_a_rate_against_its_priors_edge_is_not_certified(analysis, tmp_path):
     result = analysis.replace(
-        priors=analysis.priors | {"rate": {"log_uniform": [80, 900]}, "lamb": 3}
+        priors=analysis.priors | {"rate": {"log_uniform": [30, 900]}, "lamb": 3}
     ).run()
     assert result.certificate.status == "unreliable"
-    assert "The rate piles against the edge of its prior, 80" in result.certificate.verdict
-    assert {"kind": "piled_prior", "values": {"rate": 80}, "denies": True}.items() <= (
+    assert "The rate piles against the edge of its prior, 30" in result.certificate.verdict
+    assert {"kind": "piled_prior", "values": {"rate": 30}, "denies": True}.items() <= (
         result.summary()["certificate"]["findings"][0].items()
     )
     result.save(tmp_path)
@@ -47,7 +47,8 @@ def test_an_under_sampled_marginal_event_is_named(analysis):
 
 def test_a_real_event_with_one_sample_is_not_certified(analysis):
     index = int(np.argmax([event.p_astro for event in analysis.events]))
-    thin, name = with_event(analysis, index, analysis.events[index].samples.select([0] * 50))
+    rows = analysis.events[index].samples
+    thin, name = with_event(analysis, index, rows.select([rows["mass_ratio"].argmax()] * 50))
     result = thin.replace(inference={"max_variance": 10}).run()
     assert result.certificate.status == "unreliable"
     assert finding(result, "few_samples").values == {name: pytest.approx(1)}

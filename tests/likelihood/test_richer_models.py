@@ -18,7 +18,7 @@ from flowpop.simulation.run import O3_LIKE
 CHI = {"mu_chi_eff": 0.06, "sigma_chi_eff": 0.15}
 WITH_Z = {"with": "redshift", "pivot": 0.5}
 HEAVY = {f"heavy_{name}": value for name, value in O3_LIKE.items() if name not in ("rate", "lamb")}
-HEAVY |= {"heavy_alpha": 1.0, "heavy_mmin": 9.0, "heavy_mmax": 100.0, "heavy_fraction": 0.1}
+HEAVY |= {"heavy_alpha": 1.3, "heavy_mmin": 9.0, "heavy_mmax": 100.0, "heavy_fraction": 0.1}
 HEAVY |= {"heavy_mu_chi_eff": 0.3, "heavy_sigma_chi_eff": 0.25}
 TWO = {"heavy": {"mass": "power_law_peak", "spin": "gaussian_chi_eff"}}
 
@@ -134,7 +134,7 @@ def test_posteriors_with_only_aligned_components_serve_a_model_of_chi_eff(confid
     partial = whole.replace(events=list(map(aligned, whole.events)))
     first, second = (a.likelihood(exact=True).terms({}).log_likelihood for a in (whole, partial))
     assert first.item() == pytest.approx(second.item(), abs=1e-6)
-    with pytest.raises(InputError, match="no spin columns for chi_p.*models of chi_eff alone"):
+    with pytest.raises(InputError, match=r"no spin columns for chi_p.*models of chi_eff alone"):
         partial.replace(spin="gaussian_chi_eff_chi_p").likelihood(exact=True)
 
 

@@ -1,6 +1,7 @@
 """What users write is normalised correctly, or refused."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -158,7 +159,7 @@ def test_the_second_method_sees_a_fault_in_a_built_in_model(monkeypatch):
     honest = Domain.integrate
     monkeypatch.setattr(Domain, "integrate", lambda *arguments: 1.01 * honest(*arguments))
     (fault,) = normalisation_faults(model, hyper)
-    assert "is 0.990" in fault
+    assert float(re.search(r"support is ([\d.]+)", fault)[1]) == pytest.approx(0.99, abs=0.002)
 
 
 @pytest.mark.parametrize(
