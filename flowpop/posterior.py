@@ -9,8 +9,8 @@ from torch import Tensor
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import LogUniform
 
-# Past its limit, the density falls as this power of the variance: by a factor e for each 2%.
-_STEEPNESS = 50.0
+# Past its limit, the density falls as this power of the variance: by a factor e for each 1%.
+_STEEPNESS = 100.0
 
 
 class Evaluation(NamedTuple):
@@ -54,7 +54,14 @@ class Posterior:
 
     def __call__(self, points: Tensor) -> Tensor:
         """The logarithm of the density at `points` (batch, dimension)."""
-        return self.evaluate(points).log_density
+        if not self._log_allowed or len(points) == 1:
+            return self.evaluate(points).log_density
+        # The sums are not spent on points that the constraints rule out.
+        rows = self.prior.allowed(self.prior.transform(points.detach())).nonzero()[:, 0]
+        if len(rows) in (0, len(points)):
+            return self.evaluate(points).log_density
+        nowhere = points.new_full((len(points),), -torch.inf)
+        return nowhere.index_copy(0, rows, self.evaluate(points[rows]).log_density)
 
     def hyper(self, points: Tensor) -> dict[str, Tensor]:
         """The hyper-parameters at `points`."""

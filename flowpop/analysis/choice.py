@@ -71,7 +71,7 @@ class Choice:
     @cached_property
     def posterior(self) -> Posterior:
         """`fast` on the unit cube. Its variance limit is looser by about its variance's error."""
-        return Posterior(self.fast, slack=1.15 if self.selection == "neural_vt" else 1.02)
+        return Posterior(self.fast, slack=1.15 if self.selection == "neural_vt" else 1.005)
 
     @cached_property
     def everywhere(self) -> Likelihood:

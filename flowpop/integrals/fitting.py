@@ -10,7 +10,6 @@ from torch.nn.functional import embedding_bag
 from flowpop.cosmology import Array
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.tables import Group, Tables, grouped, log_product
-from flowpop.population.component import Factor
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import FINEST, Domain
 from flowpop.population.model import PopulationModel
@@ -94,10 +93,10 @@ class TableFitter:
         """
         most_nodes = 2 * mass_nodes - 1
         chosen = {}
-        for group, factors in self.groups.items():
+        for group in self.groups:
             if len(group.axes) > 2:
                 continue
-            counts = _first_counts(group, factors, mass_nodes)
+            counts = _first_counts(group, mass_nodes)
             most = max(samples, 257) if len(counts) == 1 else min(samples / 2, 70_000)
             while self._error(group, counts) > tolerance and math.prod(counts) <= most:
                 finer = [
@@ -114,15 +113,13 @@ class TableFitter:
         return Tables(self.model, chosen, domain)
 
 
-def _first_counts(group: Group, factors: Sequence[Factor], mass_nodes: int) -> tuple[int, ...]:
+def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
     """Enough nodes that the tables are fair also away from where their error is measured."""
     is_mass = [axis.endswith("_source") for axis in group.axes]
-    if len(group.axes) == 1:
-        return (mass_nodes if is_mass[0] else 33,)
     if not any(is_mass):
-        return 17, 17
-    masses = 33 if all(factor.smooth for factor in factors) else max(mass_nodes // 4 + 1, 129)
-    return tuple(masses if along_mass else 5 for along_mass in is_mass)
+        return (33,) if len(group.axes) == 1 else (17, 17)
+    masses = (mass_nodes - 1) // (4 if group.smooth else 1) // len(group.axes) + 1
+    return tuple(masses if along_mass else 3 for along_mass in is_mass)
 
 
 def _fineness(model: PopulationModel, guide: Hyper) -> int:

@@ -25,10 +25,14 @@ _FINE, _FALL_AT_A_STEP = 257, 2.3
 
 
 class Group(NamedTuple):
-    """The factors of one sub-population that depend on exactly these axes."""
+    """The factors of one sub-population that depend on exactly these axes.
+
+    Those of a mass that are `smooth` are kept apart, since far fewer nodes serve them.
+    """
 
     subpopulation: int
     axes: tuple[str, ...]
+    smooth: bool = False
 
 
 class TableValues(NamedTuple):
@@ -45,7 +49,8 @@ def grouped(factors: Sequence[Sequence[Factor]]) -> dict[Group, list[Factor]]:
         groups[Group(index, ("redshift",))] = []
         for factor in own:
             axes = tuple(sorted(set(factor.axes))) or ("redshift",)
-            groups.setdefault(Group(index, axes), []).append(factor)
+            smooth = factor.smooth and any(axis.endswith("_source") for axis in axes)
+            groups.setdefault(Group(index, axes, smooth), []).append(factor)
     return groups
 
 

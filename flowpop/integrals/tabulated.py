@@ -1,5 +1,7 @@
 """Sums over samples in single precision, with the model read from tables."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,17 @@ _SEGMENT = 1024
 # Below these sizes, plain torch finishes before the kernel has been loaded or has filled its lanes.
 _KERNEL_POINTS = 12
 _ROWS_AT_ONCE = 2**16
+# On a CPU, a batch is cut so that its largest table has about this many values.
+_TABLE_ELEMENTS = 2**19
+
+
+def _keep_freed_memory() -> None:
+    """Let the C library reuse large temporaries, instead of fetching fresh pages for each.
+
+    glibc keeps freed blocks up to the size of the largest that it has seen, with a limit of 32 MB.
+    Showing it one makes the tables twice as fast. Elsewhere this does nothing.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 class Tabulated(SampleSum):
@@ -28,7 +41,11 @@ class Tabulated(SampleSum):
     def __init__(self, integrand: Integrand, tables: Tables) -> None:
         device = tables.domain.device
         super().__init__(integrand, device, elements_on_cpu=2**18)
-        self.tables, self.most_points = tables, 512 if device.type == "cpu" else 4096
+        self.tables, self.most_points = tables, 4096
+        if device.type == "cpu":
+            largest = max(map(math.prod, tables.counts.values()))
+            self.most_points = 64 * min(max(round(_TABLE_ELEMENTS / largest / 64), 1), 8)
+            _keep_freed_memory()
         self._sources = {name: torch.from_numpy(x) for name, x in integrand.sources.items()}
         self._index, self._weight = (x.to(device) for x in self._taps())
         weights = torch.from_numpy(integrand.weights[:, None] * integrand.blend)

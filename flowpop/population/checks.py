@@ -145,7 +145,9 @@ def _importance_sample(
             proposal = proposal.adapted(points, weights)
     # A bin that reaches far past a step would hide a rare, large weight, so some stay even.
     even = np.linspace(0, 1, proposal.edges.shape[1])
-    proposal = AdaptiveBins(np.array([np.interp(even, 0.7 * even + 0.3 * e, e) for e in proposal.edges]))
+    proposal = AdaptiveBins(
+        np.array([np.interp(even, 0.7 * even + 0.3 * e, e) for e in proposal.edges])
+    )
     points, volume = proposal.place(engine.draw(_POINTS * 2, dtype=torch.float64).numpy().T)
     means = (function(points) * volume).reshape(_REPEATS, -1).mean(1)
     return float(means.mean()), float(means.std(ddof=1) / math.sqrt(_REPEATS))

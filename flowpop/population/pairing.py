@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.population.component import Component, Factor
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import Density, level_above, power_integral, taper, unit_taper
+from flowpop.population.shapes import Density, at_most, level_above, power_integral, taper
 
 PIVOT = 20.0
 """Masses are divided by this before they are raised to a power, to stay in single precision."""
@@ -65,18 +65,28 @@ class PairedMass(Component):
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         def per_partner(mass: Tensor) -> Tensor:
-            # The primary's taper goes here, as it vanishes together with the integral.
             low, width = (hyper[name] for name in self.secondary_taper)
             partners = partner_integral(mass, hyper["beta"], low, width, domain)
-            return self.rise(hyper, self.primary_taper)(mass) * mass * reciprocal(partners)
+            return (1 - at_most(mass, low)) * mass * reciprocal(partners)
 
-        def power(mass: Tensor) -> Tensor:
+        def secondary(mass: Tensor) -> Tensor:
             return torch.exp2(hyper["beta"] * torch.log2(mass / PIVOT))
 
+        def own_taper(mass: Tensor) -> Tensor:
+            first, second = (
+                self.rise(hyper, self.primary_taper),
+                self.rise(hyper, self.secondary_taper),
+            )
+            return first(mass) * reciprocal(second(mass))
+
+        # The integral over partners is taken relative to the secondary's taper at m1, which leaves
+        # a smooth factor. Where both bodies have one taper, it then cancels from the primary.
+        is_shared = self.primary_taper == self.secondary_taper
         return [
             *self.primary_factors(hyper, domain),
-            Factor(("mass_1_source",), per_partner),
-            Factor(("mass_2_source",), power, smooth=True),
+            *([] if is_shared else [Factor(("mass_1_source",), own_taper)]),
+            Factor(("mass_1_source",), per_partner, smooth=True),
+            Factor(("mass_2_source",), secondary),
             Factor(("mass_2_source",), self.rise(hyper, self.secondary_taper)),
         ]
 
@@ -89,7 +99,10 @@ def reciprocal(integral: Tensor) -> Tensor:
 def partner_integral(
     mass: Tensor, beta: Tensor, low: Tensor, width: Tensor, domain: Domain
 ) -> Tensor:
-    """∫ (m2/pivot)^beta S(m2) dm2 up to `mass`: a Gauss rule on the taper, a formula above it."""
+    """∫ (m2/pivot)^beta S(m2) dm2 up to `mass`, over S(`mass`).
+
+    It is a Gauss rule on the taper, and a formula above it.
+    """
     width = width.clamp(min=1e-9)
     order, last = len(domain.taper_rule) // 2, domain.taper_rule.shape[1] - 1
 
@@ -97,19 +110,24 @@ def partner_integral(
         end = ((mass - low) / width).clamp(0, 1)
         position = end * last
         start = position.detach().nan_to_num().floor().clamp(max=last - 1)
-        index, offset = start.long(), position - start
+        index, offset = start.int(), position - start
         rule = [
-            torch.lerp(row.take(index), row[1:].take(index), offset) for row in domain.taper_rule
+            torch.lerp(_read(row, index), _read(row[1:], index), offset)
+            for row in domain.taper_rule
         ]
         foot, reach = low / PIVOT, end * (width / PIVOT)
         total = sum(
             weight * torch.exp2(beta * torch.addcmul(foot, reach, node).log2())
             for node, weight in zip(rule[:order], rule[order:], strict=True)
         )
-        return total * (end.square() * unit_taper(end) * width)
+        return total * (end.square() * width)
 
     log_top = torch.log((low + width) / PIVOT)
     log_range = (torch.log(mass / PIVOT) - log_top).clamp(min=0)
     above = power_integral(beta, log_range, PIVOT * torch.exp((beta + 1) * log_top))
     is_plain = max(beta.ndim, low.ndim, width.ndim) == 1
     return above + (level_above(low + width, within_taper) if is_plain else within_taper)(mass)
+
+
+def _read(row: Tensor, index: Tensor) -> Tensor:
+    return row.index_select(0, index.flatten()).view(index.shape)

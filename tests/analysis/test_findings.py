@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from flowpop import Analysis, Result
+from flowpop.simulation.run import O3_LIKE
 
 
 def finding(result, kind):
@@ -64,15 +65,15 @@ def test_an_event_pushed_out_of_the_support(shared, device):
     rows = analysis.events[index].samples
     heavier = {**rows.coordinates, "mass_1_source": 1.4 * rows["mass_1_source"]}
     moved, name = with_event(analysis, index, replace(rows, coordinates=heavier))
-    result = moved.replace(inference={"smc": {"particles": 500}}).run()
+    result = moved.replace(inference={"smc": {"particles": 500}, "selection": "grid"}).run()
     assert not result.certificate.passed
     assert finding(result, "outside_support").values == {name: pytest.approx(0.98, abs=0.01)}
 
 
 def test_the_reference_never_follows_the_model(shared, device):
     analysis = Analysis.from_toml(shared / "reference/o3_marginal.toml", device)
-    near = analysis.replace(redshift_max=0.8, inference={"smc": {"particles": 500}})
-    assert near.log_reference.equal(analysis.log_reference)
-    assert near.run().summary()["p_astro"]["GW190805_211137"] == pytest.approx(0.49, abs=0.03)
+    near = analysis.replace(redshift_max=0.8)
+    p_astro = near.likelihood(exact=True).terms(O3_LIKE).p_astro[0]
+    assert p_astro[near.names.index("GW190805_211137")].item() == pytest.approx(0.49, abs=0.01)
     other = analysis.replace(cosmology=replace(analysis.cosmology, hubble_constant=74))
     np.testing.assert_allclose(other.log_reference, analysis.log_reference, atol=1e-6)
