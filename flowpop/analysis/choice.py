@@ -138,7 +138,7 @@ def choose_integrators(
     fast = full
     if selection != "separable":
         coarse = fitter.tables(
-            *_finer(_REDUCED_TABLES, refinement), 2 * sum(len(p) for p, _ in probes)
+            *_finer(_REDUCED_TABLES, refinement), 2 * sum(len(p) for p, _ in probes), local=True
         )
 
         def reduced(sums: Integrator, pull: Array, bands: int) -> Tabulated:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,14 +10,19 @@ from torch.nn.functional import embedding_bag
 
 from flowpop.cosmology import Array
 from flowpop.integrals.integrand import Integrand
-from flowpop.integrals.tables import Group, Tables, grouped, log_product
+from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
+from flowpop.integrals.tables import Group, Tables, even, grouped, log_product
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import FINEST, Domain
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.registry import is_built_in
 
-_POINTS = 48
+_POINTS = 128
+# Even tables are judged at fewer points, since many sizes are tried.
+_POINTS_FOR_EVEN = 32
+# Fitted weights take up most of a smooth table's error, but none of an edge's.
+_SHARE_FOR_EDGES = 0.5
 _NORMALISATION_ERROR = 1e-3
 
 
@@ -37,9 +43,18 @@ class TableFitter:
         self.model, self.device = probes[0][0].model, device
         guide = {name: values.cpu() for name, values in select(guide, slice(_POINTS)).items()}
         self.points = batch_size(guide)
-        self.domain = Domain(self.model.support, torch.float32, "cpu", _fineness(self.model, guide))
+        self.domain = Domain(
+            self.model.support,
+            torch.float32,
+            "cpu",
+            _fineness(self.model, select(guide, slice(24))),
+        )
         single = {name: values.float() for name, values in guide.items()}
         self.groups = grouped(self.model.factors(single, self.domain))
+        self._few = min(self.points, _POINTS_FOR_EVEN)
+        self._few_groups = grouped(
+            self.model.factors(select(single, slice(self._few)), self.domain)
+        )
         self.sources = {
             name: torch.cat([torch.from_numpy(probe.sources[name]) for probe, _ in probes])
             for name in probes[0][0].sources
@@ -70,47 +85,71 @@ class TableFitter:
     def _error(self, group: Group, counts: tuple[int, ...]) -> float:
         """The rms error in ln L that this table alone would make."""
         if (group, counts) not in self._errors:
-            table = Tables(self.model, {group: counts}, self.domain)
-            logs = table.of_groups(self.groups, len(self.model.subpopulations), self.points).logs
+            table = Tables(self.model, {group: even(*counts)}, self.domain)
+            logs = table.of_groups(self._few_groups, len(self.model.subpopulations), self._few).logs
             index, weights = table.taps(self.sources, group.subpopulation)
             read = embedding_bag(index, logs, mode="sum", per_sample_weights=weights)
-            changes = (read - self.logs[group]).clamp(-30, 4).exp2() - 1
-            errors = (changes * self.leverage[:, group.subpopulation]).sum(0)
+            changes = (read - self.logs[group][:, : self._few]).clamp(-30, 4).exp2() - 1
+            errors = (changes * self.leverage[:, group.subpopulation, : self._few]).sum(0)
             self._errors[group, counts] = errors.square().mean().sqrt().item()
         return self._errors[group, counts]
 
     @torch.no_grad()
-    def tables(self, tolerance: float, mass_nodes: int, samples: int) -> Tables:
+    def tables(
+        self, tolerance: float, mass_nodes: int, samples: int, *, local: bool = False
+    ) -> Tables:
         """The smallest tables that each keep within `tolerance` nats.
 
         Args:
             tolerance: The rms error in ln L.
-            samples: How many will read the tables. One that would need about as many nodes
-                is left out, so that its factors are evaluated at the samples.
-            mass_nodes: The least nodes of a table of one mass, 2ⁿ + 1. A sharp edge spoils few
-                points, but badly, so a measured error does not show it reliably. No axis gets more
-                than twice this.
+            mass_nodes: The least nodes of an even table of one mass, 2ⁿ + 1. A sharp edge spoils
+                few points, but badly, so a measured error does not show it reliably. No axis gets
+                more than twice this.
+            samples: How many will read the tables. One that would need about as many nodes is left
+                out, so that its factors are evaluated at the samples.
+            local: Whether they need hold only near the guide. Tables of one mass then have their
+                nodes where the guide needs them.
         """
-        most_nodes = 2 * mass_nodes - 1
         chosen = {}
         for group in self.groups:
+            most = max(samples, 257) if len(group.axes) == 1 else min(samples / 2, 70_000)
             if len(group.axes) > 2:
                 continue
-            counts = _first_counts(group, mass_nodes)
-            most = max(samples, 257) if len(counts) == 1 else min(samples / 2, 70_000)
-            while self._error(group, counts) > tolerance and math.prod(counts) <= most:
-                finer = [
-                    (*counts[:axis], 2 * count - 1, *counts[axis + 1 :])
-                    for axis, count in enumerate(counts)
-                    if count < most_nodes
-                ]
-                if not finer:
-                    break
-                counts = min(finer, key=lambda one: self._error(group, one))
-            if math.prod(counts) <= most or group.axes == ("redshift",):
-                chosen[group] = counts
+            if (
+                local
+                and group.axes in (("mass_1_source",), ("mass_2_source",))
+                and not group.smooth
+            ):
+                knots: tuple[Tensor, ...] = (self._placed(group, tolerance * _SHARE_FOR_EDGES),)
+            else:
+                knots = even(*self._even_counts(group, tolerance, mass_nodes, most))
+            if math.prod(map(len, knots)) <= most or group.axes == ("redshift",):
+                chosen[group] = knots
         domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
         return Tables(self.model, chosen, domain)
+
+    def _placed(self, group: Group, tolerance: float) -> Tensor:
+        (axis,), support = group.axes, self.model.support
+        nodes = support.nodes(axis, *even(BLOCKS * FINEST_CELLS + 1)).float()[:, None]
+        logs = log_product(self.groups[group], {axis: nodes}).expand(len(nodes), self.points)
+        positions = support.to_unit(axis, self.sources[axis])
+        return place_knots(logs, positions, self.leverage[:, group.subpopulation], tolerance)
+
+    def _even_counts(
+        self, group: Group, tolerance: float, mass_nodes: int, most: float
+    ) -> tuple[int, ...]:
+        """Keep halving the cells along whichever axis lowers the error more."""
+        counts = _first_counts(group, mass_nodes)
+        while math.prod(counts) <= most and self._error(group, counts) > tolerance:
+            finer = [
+                (*counts[:axis], 2 * count - 1, *counts[axis + 1 :])
+                for axis, count in enumerate(counts)
+                if count <= mass_nodes
+            ]
+            if not finer:
+                break
+            counts = min(finer, key=partial(self._error, group))
+        return counts
 
 
 def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """A population's factors as tables of logarithms, and the way to read them at samples.
 
 Factors that depend on the same one or two coordinates form a group, whose product is tabulated on
-even nodes. Tables hold base-2 logarithms, so a sample's whole density is one exponential of a
+some nodes. Tables hold base-2 logarithms, so a sample's whole density is one exponential of a
 weighted sum of table rows. A group that no table can follow is evaluated at the samples instead.
 """
 
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flowpop.files import fingerprint
 from flowpop.population.component import Factor, product
 from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
@@ -21,7 +22,7 @@ ZERO = -1e4
 """The logarithm that stands for a density of zero."""
 
 # Along an axis of this many nodes, only a step falls by this many powers of 2 in one cell.
-_FINE, _FALL_AT_A_STEP = 257, 2.3
+_FINE, _FALL_AT_A_STEP = 129, 2.3
 
 
 class Group(NamedTuple):
@@ -64,7 +65,7 @@ def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Ten
     return values.log2().float().nan_to_num(ZERO, ZERO, ZERO)
 
 
-def _with_fair_steps(table: Tensor, axis: int) -> Tensor:
+def with_fair_steps(table: Tensor, axis: int) -> Tensor:
     """`table` with no node far below its neighbours.
 
     Interpolating a logarithm towards zero would lose the whole cell in which a density steps. With
@@ -76,28 +77,38 @@ def _with_fair_steps(table: Tensor, axis: int) -> Tensor:
     return table.maximum(before).maximum(after)
 
 
+def even(*counts: int) -> tuple[Tensor, ...]:
+    """Evenly spaced knots: so many along each axis."""
+    return tuple(torch.linspace(0, 1, count, dtype=torch.float64) for count in counts)
+
+
 class Tables:
     """The nodes of a model's tables.
 
     Args:
         model: The population.
-        counts: For each group that is tabulated, the number of nodes along each of its axes.
+        knots: For each group that is tabulated, its nodes along each axis. They run from 0 to 1,
+            on the scale of `Support.to_unit`.
         domain: A single-precision domain.
+
+    Attributes:
+        counts: The number of nodes along each axis of each table.
+        key: Equal for two sets of tables exactly when they are the same.
     """
 
     def __init__(
-        self, model: PopulationModel, counts: Mapping[Group, tuple[int, ...]], domain: Domain
+        self, model: PopulationModel, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
     ) -> None:
-        self.model, self.counts, self.domain = model, dict(counts), domain
-        self.key = f"tables {self.counts} {domain.fineness}"
+        self.model, self.knots, self.domain = model, dict(knots), domain
+        self.counts = {group: tuple(map(len, own)) for group, own in knots.items()}
+        arrays = (axis.numpy() for own in knots.values() for axis in own)
+        self.key = fingerprint(repr(self.counts), domain.fineness, *arrays)
         self._nodes = {
             group: {
-                axis: domain.tensor(model.support.nodes(axis, count)).view(
-                    -1, *[1] * (len(group.axes) - place)
-                )
-                for place, (axis, count) in enumerate(zip(group.axes, own, strict=True))
+                axis: domain.tensor(model.support.nodes(axis, unit)).view(-1, *[1] * (len(own) - n))
+                for n, (axis, unit) in enumerate(zip(group.axes, own, strict=True))
             }
-            for group, own in self.counts.items()
+            for group, own in knots.items()
         }
 
     def __call__(self, hyper: Hyper) -> TableValues:
@@ -114,7 +125,7 @@ class Tables:
             counts = self.counts[group]
             table = log_product(groups[group], nodes).to(self.domain.device).expand(*counts, batch)
             for axis, count in enumerate(counts):
-                table = _with_fair_steps(table, axis) if count >= _FINE else table
+                table = with_fair_steps(table, axis) if count >= _FINE else table
             logs.append(table.flatten(0, -2))
         rest: list[list[Factor]] = [[] for _ in range(subpopulations)]
         for group, factors in groups.items():
@@ -127,23 +138,24 @@ class Tables:
         rows, weights, first_row = [], [], 0
         for group, counts in self.counts.items():
             if group.subpopulation == subpopulation:
-                index, weight = self._interpolation(sources, group.axes, counts)
+                index, weight = self._interpolation(sources, group)
                 rows += [first_row + one for one in index]
                 weights += weight
             first_row += math.prod(counts)
         return torch.stack(rows, dim=1), torch.stack(weights, dim=1)
 
     def _interpolation(
-        self, sources: Mapping[str, Tensor], axes: Sequence[str], counts: Sequence[int]
+        self, sources: Mapping[str, Tensor], group: Group
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The corners of each source's cell, and their weights in linear interpolation."""
-        like = sources[axes[0]]
+        like = sources[group.axes[0]]
         index = [torch.zeros_like(like, dtype=torch.int32)]
         weights = [torch.ones_like(like, dtype=torch.float32)]
-        for axis, count in zip(axes, counts, strict=True):
-            position = self.model.support.to_unit(axis, sources[axis]) * (count - 1)
-            below = position.floor().clamp(max=count - 2)
-            above = (position - below).float()
-            index = [count * one + below.int() + side for side in (0, 1) for one in index]
+        for axis, knots in zip(group.axes, self.knots[group], strict=True):
+            unit = self.model.support.to_unit(axis, sources[axis])
+            below = torch.searchsorted(knots[1:-1], unit, out_int32=True)
+            starts, widths = (x.index_select(0, below) for x in (knots, knots.diff()))
+            above = ((unit - starts) / widths).float()
+            index = [len(knots) * one + below + side for side in (0, 1) for one in index]
             weights = [one * share for share in (1 - above, above) for one in weights]
         return index, weights

@@ -66,9 +66,9 @@ class Support:
         low, high = _stretch(axis, torch.tensor(self.ends(axis), dtype=torch.float64)).tolist()
         return _unstretch(axis, low + (high - low) * unit)
 
-    def nodes(self, axis: str, count: int) -> Tensor:
-        """`count` values of `axis`, even on its scale and a hair inside its ends."""
-        return self.from_unit(axis, torch.linspace(1e-6, 1 - 1e-6, count, dtype=torch.float64))
+    def nodes(self, axis: str, unit: Tensor) -> Tensor:
+        """As `from_unit`, but a hair inside the ends, where a density may have a step."""
+        return self.from_unit(axis, unit.clamp(1e-6, 1 - 1e-6))
 
 
 def _stretch(axis: str, values: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ def interpolated(
 
     @cache
     def grid() -> tuple[Tensor, Tensor]:
-        nodes = torch.meshgrid([support.nodes(axis, count) for axis in axes], indexing="ij")
+        unit = torch.linspace(0, 1, count, dtype=torch.float64)
+        nodes = torch.meshgrid([support.nodes(axis, unit) for axis in axes], indexing="ij")
         values = evaluate(hyper, *(domain.tensor(x)[..., None] for x in nodes))
         logs = values.clamp(min=torch.finfo(values.dtype).tiny).log()
         limit = _EXACT_ROUGHNESS if domain.is_exact else _FAST_ROUGHNESS
