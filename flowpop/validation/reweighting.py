@@ -128,7 +128,7 @@ def judge(
     else:
         status = "certified"
         verdict = _EXACT_POSTERIOR if math.isnan(draws.log_evidence) else _EXACT_BOTH
-    finite = error[error.isfinite()]
+    finite = error[error.isfinite() & (kept | (not anything_kept))]
     certificate = Certificate(
         status=status,
         error_nats=finite.std().item() if len(finite) > 1 else math.inf,
