@@ -91,7 +91,8 @@ def analyse(search, flows, seed, settings=SETTINGS, analyses=ANALYSES):
 
 def p_values(runs):
     """Of each parameter's Kolmogorov–Smirnov test, and of all together by Fisher's method."""
-    each = {key: stats.kstest(runs[f"level_{key}"], "uniform").pvalue for key in FREE}
+    levels = runs.filter(like="level_").rename(columns=lambda name: name.removeprefix("level_"))
+    each = {key: stats.kstest(column, "uniform").pvalue for key, column in levels.items()}
     return each | {"combined": stats.combine_pvalues(list(each.values())).pvalue}
 
 

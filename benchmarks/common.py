@@ -116,6 +116,10 @@ class Bench:
         points = [{name: values[n].item() for name, values in hyper.items()} for n in range(10)]
         return self.seconds(lambda: [peer(point) for point in points]) / len(points)
 
+    def spin_peer_seconds(self):
+        """The same with Default spins on GWTC-3: the yardstick of every run with spins."""
+        return self.peer_seconds(*self.spin_peer)
+
     def command(self, *arguments):
         """Run `flowpop` from the shell, into a new folder."""
         out = Path(tempfile.mkdtemp(dir=self.scratch))
@@ -134,6 +138,12 @@ class Bench:
     @cached_property
     def o3_posterior(self):
         return posterior(self.analysis(inference={"selection": "grid"}))
+
+    @cached_property
+    def spin_peer(self):
+        """gwpopulation with Default spins on GWTC-3, and some points to call it at."""
+        analysis = self.analysis("gwtc3", model={"spin": "gwtc3_default"})
+        return gwpopulation_likelihood(analysis), analysis.prior.sample(10)
 
     @cached_property
     def _peer(self):

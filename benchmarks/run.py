@@ -16,6 +16,7 @@ import reading
 import recovery
 import scaling
 import speed
+import spin_runs
 import whole_runs
 from common import RESULTS, Bench
 
@@ -27,7 +28,9 @@ PARTS = {
     for part in (
         *(speed.speed, speed.single, speed.models),
         *(whole_runs.default_run, whole_runs.selections, whole_runs.multinest),
-        *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large),
+        *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large, scaling.gwtc5_size),
+        *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
+        *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
         *(reading.audit_cost, reading.conversion),
         *(recovery.spins, recovery.spline, recovery.pdet),
     )

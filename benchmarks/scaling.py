@@ -6,6 +6,8 @@ import numpy as np
 import tomli_w
 from common import RESULTS, Figure, certified, posterior
 from matplotlib.figure import Figure as Plot
+from spin_runs import GWTC4, timed
+from whole_runs import PEER_CALLS
 
 import flowpop
 from flowpop.data.native import write_injections, write_posteriors
@@ -17,14 +19,15 @@ _FOUND = 0.485
 _EVENTS_A_YEAR = 54
 
 
-def _simulate(events, samples, injections):
+def _simulate(events, samples, injections, population=O3_LIKE):
     settings = RunSettings(
         years=events / _EVENTS_A_YEAR,
         samples=samples,
         injections=round(injections / _FOUND),
         least_ifar_yr=1,
     )
-    return simulate_catalog(O3_LIKE, settings, seed=1), simulate_search(settings, seed=1).injections
+    catalog = simulate_catalog(population, settings, seed=1)
+    return catalog, simulate_search(settings, seed=1).injections
 
 
 def _analysis(bench, catalog, injections):
@@ -41,6 +44,11 @@ def _times(bench, analyses):
     grid = [[bench.per_point(a.likelihood(), h, budget=0) for a, h in cases] for _ in range(30)]
     exact = [bench.per_point(a.likelihood(exact=True), hyper, 64) for a, hyper in cases]
     return np.transpose([np.median(grid, 0), exact])
+
+
+def _rows(analysis):
+    fast = analysis.likelihood()
+    return len(fast.events.integrand) + len(fast.selection.integrand)
 
 
 def scaling(bench):
@@ -74,33 +82,53 @@ def scaling(bench):
         label = f"{factor:.3g} times the {name}: grid's time a point, as a multiple"
         # A tenth is allowed for the clock's noise.
         yield Figure(label, times[-1, 0] / times[0, 0], most=factor if name == "events" else 1.1)
-        work = [sizes[size].likelihood().integrals.sums.multiply_adds for size in sorted(sizes)]
-        yield Figure(f"{factor:.3g} times the {name}: its multiply-adds", work[-1] / work[0])
+        work = [_rows(sizes[size]) for size in sorted(sizes)]
+        yield Figure(f"{factor:.3g} times the {name}: the rows that it keeps", work[-1] / work[0])
     plot.axes[0].set_ylabel("µs a point")
     plot.axes[0].legend(frameon=False)
     plot.savefig(RESULTS / "scaling.png", dpi=100)
 
 
-def large(bench):
-    catalog, injections = _simulate(1000, 5000, 5_000_000)
-    folder = bench.scratch / "large"
+def _written(folder, sizes, population=O3_LIKE, **tables):
+    """The configuration of a simulated run, and its numbers of events and found injections."""
+    catalog, injections = _simulate(*sizes, population)
     write_table(catalog.table.assign(p_astro=catalog.truth["p_astro"]), folder / "events.csv")
     write_posteriors(folder / "posteriors.h5", catalog.events)
     write_injections(folder / "injections.h5", injections)
-    tables = {
+    tables |= {
         "events": {"table": "events.csv", "posteriors": "posteriors.h5"},
         "injections": {"file": "injections.h5"},
         "reference": RunSettings().reference.to_spec(),
-        "inference": {"max_variance": 4.0},
     }
     (folder / "analysis.toml").write_text(tomli_w.dumps(tables))
-    yield Figure("Large run: events", len(catalog.events))
-    yield Figure("Large run: found injections", len(injections.samples))
-    del catalog, injections
-    run = bench.command("run", folder / "analysis.toml")
+    return folder / "analysis.toml", len(catalog.events), len(injections.samples)
+
+
+def gwtc5_size(bench):
+    """260 events of 5,000 samples and a million injections, with GWTC-4.0's model."""
+    truth = GWTC4["model"] | {"rate": 16.0, "lamb": 3.0, "beta": 1.2, "mmax": 100.0}
+    truth |= {"alpha_1": 1.7, "alpha_2": 4.5, "break_mass": 36.0, "lam_0": 0.4, "lam_1": 0.56}
+    truth |= {"mpp_1": 9.8, "sigpp_1": 0.9, "mpp_2": 33.0, "sigpp_2": 4.0}
+    truth |= {"mlow_1": 5.0, "delta_m_1": 4.3, "mlow_2": 3.6, "delta_m_2": 4.9}
+    truth |= {"mu_chi": 0.1, "sigma_chi": 0.35, "xi_spin": 0.6, "mu_spin": 0.3, "sigma_spin": 1.0}
+    path, events, found = _written(bench.scratch / "gwtc5", (260, 5000, 10**6), truth, **GWTC4)
+    yield Figure("GWTC-5.0's size: events", events)
+    yield Figure("GWTC-5.0's size: found injections", found)
+    yield from timed("GWTC-5.0's size", bench.command("run", path), bench.spin_peer_seconds(), 15)
+
+
+def large(bench):
+    sizes, inference = (1000, 5000, 5_000_000), {"max_variance": 4.0}
+    path, events, found = _written(bench.scratch / "large", sizes, inference=inference)
+    yield Figure("Large run: events", events)
+    yield Figure("Large run: found injections", found)
+    run = bench.command("run", path)
     result = run.result
     yield certified("Large run", result)
     yield Figure("Large run: s", run.seconds)
+    # Five times the speed of version 0.1.0, for which this ratio was 2.9.
+    ratio = PEER_CALLS * bench.peer_seconds() / run.seconds
+    yield Figure("Large run: times gwpopulation on O3", ratio, least=5 * 2.9)
     yield Figure("Large run: peak GB", run.gigabytes, most=8)
     yield Figure("Large run: error, nat", result.certificate.error_nats)
     yield Figure("Large run: median var(ln L)", np.median(result.diagnostics["variance"]))

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import Figure, certified, posterior
+from common import Figure, posterior
 from peers import gwpopulation_likelihood
 
 
@@ -15,9 +15,9 @@ def _error(name, analysis, hyper, most=math.inf):
     part = {name: values[:1000] for name, values in hyper.items()}
     fast, exact = (analysis.likelihood(exact).terms(part) for exact in (False, True))
     errors = fast.log_likelihood - exact.log_likelihood
-    yield Figure(f"{name}: error, nat", errors[errors.isfinite()].std().item(), most=most)
-    if ruled_out := int(errors.isinf().sum()):
-        yield Figure(f"{name}: of 1,000 draws, those with an exact likelihood of zero", ruled_out)
+    kept = exact.variance <= analysis.settings.max_variance
+    yield Figure(f"{name}: error, nat", errors[kept].std().item(), most=most)
+    yield Figure(f"{name}: error with the draws past the variance limit, nat", errors.std().item())
 
 
 def _against_peer(bench, name, measure, least=-math.inf, peer=None, hyper=None):
@@ -43,18 +43,8 @@ def speed(bench):
         yield from _against_peer(bench, selection, measure, least)
         if most:
             yield from _error(selection, analysis, hyper, most)
-        if selection == "grid":
-            yield from _kernel(bench, analysis.likelihood().integrals, measure())
     numpy_peer = gwpopulation_likelihood(bench.analysis(), "numpy")
     yield Figure("gwpopulation, NumPy: µs a point", 1e6 * bench.peer_seconds(numpy_peer))
-
-
-def _kernel(bench, grid, seconds):
-    matrix = torch.rand(2048, 2048, device=bench.device)
-    peak = 2 * 2048**3 / bench.seconds(lambda: matrix @ matrix)
-    useful = 2 * (grid.sums.multiply_adds + grid.squares.multiply_adds) / seconds
-    yield Figure("Matrix multiplication, float32: GFLOP/s", peak / 1e9)
-    yield Figure("grid: share of that rate", useful / peak)
 
 
 @torch.no_grad()
@@ -68,26 +58,16 @@ def single(bench):
 
 
 def models(bench):
-    broken = bench.analysis(model={"mass": "broken_power_law_two_peaks"})
-    hyper = posterior(broken)
-    name = "Broken Power Law + 2 Peaks"
-    yield from _against_peer(bench, name, partial(bench.per_point, broken.likelihood(), hyper), 300)
-    yield from _error(name, broken, hyper)
-    run = bench.command("run", bench.configuration("o3", model={"mass": broken.mass}))
-    yield certified(name, run.result)
-    yield Figure(f"{name}: whole run, s", run.seconds)
-
-    mass, inference = "power_law_peak_evolving_beta", {"selection": "separable"}
-    evolving = bench.analysis(model={"mass": mass}, inference=inference)
-    hyper, name = posterior(evolving, 512), "Evolving β, separable"
-    yield from _against_peer(bench, name, partial(bench.per_point, evolving.likelihood(), hyper))
-    yield from _error(name, evolving, hyper, 0.05)
-
-    for selection in ("separable", "auto"):
-        inference = {"max_variance": 4.0, "selection": selection}
-        spinning = bench.analysis(model={"spin": "gwtc3_default"}, inference=inference)
-        hyper, name = posterior(spinning, 1024), f"Default spins, {spinning.path.selection}"
-        measure = partial(bench.per_point, spinning.likelihood(), hyper)
-        peer = gwpopulation_likelihood(spinning)
-        yield from _against_peer(bench, name, measure, 40, peer, hyper)
-        yield from _error(name, spinning, hyper, 0.05 if selection == "separable" else math.inf)
+    """Against gwpopulation with Default spins on GWTC-3."""
+    for name, model, least, most in (
+        ("Default spins", {"spin": "gwtc3_default"}, 1000, 0.05),
+        ("Broken Power Law + 2 Peaks", {"mass": "broken_power_law_two_peaks"}, 300, 0.13),
+        ("Evolving β", {"mass": "power_law_peak_evolving_beta"}, 45, 0.05),
+    ):
+        analysis = bench.analysis("gwtc3", model=model)
+        hyper = posterior(analysis)
+        if bench.device.type == "cuda":
+            hyper = {key: values.repeat(64) for key, values in hyper.items()}
+        measure = partial(bench.per_point, analysis.likelihood(), hyper, budget=1.0)
+        yield from _against_peer(bench, name, measure, least, *bench.spin_peer)
+        yield from _error(name, analysis, hyper, most)

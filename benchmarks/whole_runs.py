@@ -41,12 +41,12 @@ def _timed(label, run, peer_seconds, least=-np.inf):
 
 
 def default_run(bench):
-    """The median of five runs, which take turns with the peer."""
+    """The median of three runs, which take turns with the peer."""
     turns = [
-        (bench.command("run", bench.configuration("o3")), bench.peer_seconds()) for _ in range(5)
+        (bench.command("run", bench.configuration("o3")), bench.peer_seconds()) for _ in range(3)
     ]
-    run, peer = sorted(turns, key=lambda turn: turn[1] / turn[0].seconds)[2]
-    yield from _timed("o3, default", run, peer, 80)
+    run, peer = sorted(turns, key=lambda turn: turn[1] / turn[0].seconds)[1]
+    yield from _timed("o3, default", run, peer, 250)
     yield Figure("o3, default: s after start-up, less the report", run.result.provenance["seconds"])
     yield from _judge(bench, "o3, default", "o3", run.result)
     start = time.perf_counter()

@@ -14,6 +14,7 @@ from flowpop.cosmology import Cosmology
 from flowpop.data.draws import DRAWS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+QUESTIONS = sorted(EXAMPLES.glob("gwtc3_*.toml"))
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +56,27 @@ def folder(shared, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", sorted({*EXAMPLES.glob("*.toml")} - {*QUESTIONS}), ids=lambda path: path.stem
+)
 def test_example_loads(folder, example):
     analysis = flowpop.Analysis.from_toml(shutil.copy(example, folder), device="cpu")
     assert len(analysis.events) == (58 if example.stem == "ias_hm_1yr" else 59)
     assert analysis.injections.mass_max == (600 if "500" in example.stem else 100)
     assert analysis.injections.analysis_time_yr == pytest.approx(0.91, abs=0.002)
     assert {event.p_astro for event in analysis.events} == {None if "lvk" in example.stem else 0.9}
+
+
+@pytest.mark.parametrize("example", QUESTIONS, ids=lambda path: path.stem)
+def test_an_open_question_takes_at_most_eight_lines(shared, tmp_path, example):
+    (tmp_path / "data/gwtc3").mkdir(parents=True)
+    for name, source in (
+        ("events.csv", "gwtc3_events.csv"),
+        ("posteriors.h5", "gwtc3_posteriors.h5"),
+        ("injections.h5", "o1o2o3_injections.h5"),
+    ):
+        (tmp_path / "data/gwtc3" / name).symlink_to(shared / "data" / source)
+    analysis = flowpop.Analysis.from_toml(shutil.copy(example, tmp_path), device="cpu")
+    assert any(name.endswith(("_slope", "_fraction")) for name in analysis.prior.sampled)
+    _, model = example.read_text().split("[model]")
+    assert len([line for line in f"[model]{model}".splitlines() if line]) <= 8

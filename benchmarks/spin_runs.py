@@ -1,0 +1,136 @@
+"""Whole runs on GWTC-3 with spins, from the shell, against gwpopulation with Default spins."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import Figure
+from whole_runs import PEER_CALLS
+
+from flowpop.sections import read_toml
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DEFAULT_SPINS = {"model": {"spin": "gwtc3_default"}}
+GWTC4 = {"model": {"mass": "broken_power_law_two_peaks", "spin": "gwtc4_default"}}
+
+_FUNCTION = """
+import torch
+
+def widening(chi_eff, redshift, width={"uniform": [0.05, 0.5]}, growth={"uniform": [-1, 3]}):
+    return torch.exp(-0.5 * (chi_eff / (width * (1 + redshift) ** growth)) ** 2)
+"""
+
+# The 90% intervals of github.com/Masaki1108/AnalyticalJointPrior, on GWTC-3.
+_PUBLISHED = {
+    "mu_chi_eff": (0.021, 0.105),
+    "sigma_chi_eff": (0.079, 0.145),
+    "mu_chi_p": (0.06, 0.28),
+    "sigma_chi_p": (0.07, 0.39),
+    "spin_covariance": (-0.65, 0.61),
+}
+
+
+def timed(label, run, peer_seconds, least):
+    """The figures that every run must meet. `noise_limited` is acceptable, and `failed` is not."""
+    result = run.result
+    yield Figure(f"{label}: s", run.seconds)
+    yield Figure(f"{label}: times gwpopulation", PEER_CALLS * peer_seconds / run.seconds, least)
+    yield Figure(f"{label}: peak GB", run.gigabytes, most=4)
+    status = result.certificate.status
+    yield Figure(f"{label}: {status}", status in ("certified", "noise_limited"), least=1)
+    yield Figure(f"{label}: error, nat", result.certificate.error_nats)
+    yield Figure(f"{label}: ESS fraction", result.certificate.ess_fraction, least=0.9)
+    yield Figure(f"{label}: effective samples", result.effective_size, least=2000)
+
+
+def _run(bench, label, least, **tables):
+    bench.empty_cache()
+    run = bench.command("run", bench.configuration("gwtc3", **tables))
+    yield from timed(label, run, bench.spin_peer_seconds(), least)
+    return run.result
+
+
+def _example(name):
+    tables = read_toml(EXAMPLES / f"gwtc3_{name}.toml")
+    return {key: tables[key] for key in ("model", "priors")}
+
+
+def _large_posteriors():
+    """GWTC-3's events with all their samples, which only $FLOWPOP_DATA has."""
+    data = Path(os.environ["FLOWPOP_DATA"]).resolve() / "data"
+    files = {"table": "gwtc3_events.csv", "posteriors": "gwtc3_posteriors_large.h5"}
+    return {"events": {"ifar_threshold_yr": 1.0} | {k: str(data / v) for k, v in files.items()}}
+
+
+def default_spins(bench):
+    yield Figure("gwpopulation with Default spins: ms a call", 1e3 * bench.spin_peer_seconds())
+    yield from _run(bench, "Default spins", 200, **DEFAULT_SPINS)
+    if "FLOWPOP_DATA" in os.environ:
+        yield from _run(
+            bench, "Default spins, large file", 120, **DEFAULT_SPINS, **_large_posteriors()
+        )
+
+
+def richer_models(bench):
+    (bench.scratch / "models.py").write_text(_FUNCTION)
+    function = {"spin": f"{bench.scratch / 'models.py'}:widening"}
+    yield from _run(bench, "A trend", 75, **_example("q_chi_eff"))
+    yield from _run(bench, "A conditional function", 75, model=function)
+    yield from _run(bench, "Two populations", 40, **_example("heavy_spinning"))
+
+
+def other_examples(bench):
+    for name in ("z_chi_eff", "z_q", "drifting_peak"):
+        yield from _run(bench, name, 75, **_example(name))
+
+
+def effective_spins(bench):
+    model = {"spin": "gaussian_chi_eff_chi_p"}
+    result = yield from _run(bench, "χ_eff and χ_p", -np.inf, model=model, **_large_posteriors())
+    for name, interval in _PUBLISHED.items():
+        yield Figure(f"Median of {name}", result.quantiles[name][1], *interval)
+
+
+def gwtc4_model(bench):
+    yield from _run(bench, "GWTC-4.0's model", 50, **GWTC4)
+
+
+@torch.no_grad()
+def gwtc4_against_emcee(bench, walkers=256, steps=12_000):
+    """A long run of another sampler, with the variance limit as a wall, reweighted to be exact."""
+    import emcee
+
+    analysis = bench.analysis("gwtc3", **GWTC4, inference={"seed": 7})
+    fast, prior, names = analysis.likelihood(), analysis.prior, analysis.prior.sampled
+
+    def hyper(points):
+        fixed = {name: np.full(len(points), value) for name, value in prior.fixed.items()}
+        return {
+            n: torch.tensor(x) for n, x in (fixed | dict(zip(names, points.T, strict=True))).items()
+        }
+
+    def log_posterior(points):
+        values = prior.log_density(hyper(points)).numpy()
+        inside = np.isfinite(values)
+        values[inside] += fast.log_prob(hyper(points[inside])).cpu().numpy()
+        return values
+
+    # The walkers start from the pilot run's points, which are wider than the posterior.
+    start = np.stack([analysis.choice().guide[name].cpu().numpy() for name in names], axis=1)
+    start = start[np.argsort(-log_posterior(start))[:walkers]]
+    moves = [(emcee.moves.DEMove(gamma0=0.15), 0.6), (emcee.moves.DEMove(gamma0=0.06), 0.4)]
+    np.random.seed(0)
+    sampler = emcee.EnsembleSampler(walkers, len(names), log_posterior, moves=moves, vectorize=True)
+    sampler.run_mcmc(start, steps // 20, thin_by=20, skip_initial_state_check=True)
+    chain = sampler.get_chain(discard=steps // 80)
+    longest = emcee.autocorr.integrated_time(chain, quiet=True).max()
+    yield Figure("emcee: effective samples", chain[..., 0].size / longest, least=1000)
+    points = chain[:: len(chain) // 16].reshape(-1, len(names))
+    exact = analysis.likelihood(exact=True).log_prob(hyper(points))
+    weights = (exact - fast.log_prob(hyper(points))).softmax(0).cpu().numpy()
+    known = np.quantile(points, [0.05, 0.5, 0.95], axis=0, weights=weights, method="inverted_cdf")
+    found = bench.analysis("gwtc3", **GWTC4).run().quantiles
+    shifts = np.abs(np.transpose([found[name] for name in names]) - known) / (known[2] - known[0])
+    worst = names[shifts.max(0).argmax()]
+    yield Figure(f"Worst quantile ({worst}), share of its 90% width", shifts.max(), most=0.08)
