@@ -12,25 +12,32 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 EQUATION, CERTIFICATE = "likelihood/test_equation.py", "analysis/test_certificate.py"
+RICHER, NORMALISED = "likelihood/test_richer_models.py", "population/test_normalisation.py"
 READERS = "data/test_data_releases.py -k layouts"
 
 # The fault, its file, the text replaced and its replacement, and the tests that should notice.
 FAULTS = [
-    ("The Jacobian from m2 to q", "population/pairing.py", "(mass)) * mass", "(mass))", EQUATION),
+    ("The Jacobian from m2 to q", "population/pairing.py", "low)) * mass * ", "low)) * ", EQUATION),
     ("Time dilation", "population/model.py", "(redshift) / (1 + redshift)", "(redshift)", EQUATION),
-    ("The 1 − p_astro term", "likelihood.py", "log1p(-p_astro)", "log(0 * p_astro)", EQUATION),
-    ("The reference's rate", "analysis/study.py", ' + np.log(values["rate"])', "", EQUATION),
+    (
+        "The 1 − p_astro term",
+        "likelihood.py",
+        "log1p(-self.p_astro)",
+        "log(0 * self.p_astro)",
+        EQUATION,
+    ),
+    ("The reference's rate", "analysis/exact.py", ' + np.log(values["rate"])', "", EQUATION),
     (
         "total_generated",
-        "integrals/base.py",
+        "integrals/integrand.py",
         "_yr / injections.total_generated",
         "_yr / len(injections.samples)",
         EQUATION,
     ),
     ("The injections' threshold", "data/samples.py", "_yr > threshold_yr", "_yr > 0", EQUATION),
-    ("The events' threshold", "analysis/analysis.py", "_yr > threshold]", "_yr > 0]", EQUATION),
+    ("The events' threshold", "analysis/audit.py", "_yr > threshold_yr]", "_yr > 0]", EQUATION),
     ("p_astro in the variance", "likelihood.py", "p_astro.square() * ", "", EQUATION),
-    ("The rate's Jacobian", "cube.py", " + log_jacobian", "", "likelihood -k evidence"),
+    ("The rate's Jacobian", "posterior.py", " + log_jacobian", "", "likelihood -k evidence"),
     (
         "The certificate's weights",
         "validation/reweighting.py",
@@ -46,6 +53,29 @@ FAULTS = [
         CERTIFICATE,
     ),
     ("Emptied regions", "validation/reweighting.py", "_NATS = 2.0", "_NATS = 200.0", CERTIFICATE),
+    (
+        "The isotropic χ_eff's (1 + q)",
+        "population/isotropic_spins.py",
+        "* (1 + ratio) / MAX",
+        "/ MAX",
+        RICHER,
+    ),
+    ("A trend's pivot", "population/trends.py", "coordinate - self.pivot", "coordinate", RICHER),
+    ("The main population's share", "population/shapes.py", "(1 - sum(", "(1 - 0 * sum(", RICHER),
+    (
+        "A function's Jacobian from m2 to q",
+        "population/functions.py",
+        "density * first if",
+        "density if",
+        NORMALISED,
+    ),
+    (
+        "The tilts that a function leaves out",
+        "population/functions.py",
+        " * 2 ** len(left_out)",
+        "",
+        NORMALISED,
+    ),
     ("The samples' (1 + z)", "data/pe_samples.py", "mass * (1 + redshift) * ", "mass * ", READERS),
     (
         "The injections' spin Jacobian",
