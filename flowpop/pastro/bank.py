@@ -12,8 +12,12 @@ from scipy.spatial import KDTree
 
 from flowpop.cosmology import Array
 
-# The bank is discrete if no more than this share of the background is alone on its template.
+# The bank is discrete if at most this share of the background is alone on its template, and at most
+# this share of the foreground is on none of the background's.
 _MOST_ALONE = 0.05
+_MOST_OFF = 0.2
+# Files round differently, so a row is on a template within this share of the bank's spacing.
+_ROUNDING = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,14 @@ class Bank:
         templates, repeats = np.unique(noise, axis=0, return_counts=True)
         if np.count_nonzero(repeats == 1) > _MOST_ALONE * len(noise):
             return None
-        nearest = KDTree(templates).query(features)[1]
+        tree = KDTree(templates)
+        distance, nearest = tree.query(features)
+        spacing = np.median(tree.query(templates, k=2)[0][:, 1])
+        # Repeated background rows make no bank: the injections must fall on the same templates.
+        if np.count_nonzero(distance > _ROUNDING * spacing) > _MOST_OFF * (
+            len(features) - len(noise)
+        ):
+            return None
         counts: Array = np.column_stack(
             [np.bincount(nearest, part, len(templates)) for part in (1 - loudness, loudness)]
         )

@@ -91,7 +91,7 @@ class Campaign:
             np.concatenate([found.statistic, noise.statistic]),
             np.arange(len(found) + len(noise)) >= len(found),
         )
-        ranking = Ranking.of(found, noise, cuts[: len(found)])
+        ranking = Ranking.of(found, noise, cuts)
         coverage = Coverage(
             columns,
             space,

@@ -20,6 +20,7 @@ class TrainingSet:
         position: Each excess as a fractional place on `grid`.
         cut: A place on `grid` above which the row's template is surely not cut.
         is_signal: Whether each row is of the foreground.
+        ranked: Whether it lies above any fade.
         count: Weights, scaled so that each class sums to its effective number of rows, times
             `Ranking.emphasis`.
         loudness: The foreground's share of that count among the rows of a like statistic.
@@ -32,6 +33,7 @@ class TrainingSet:
     position: Array
     cut: Array
     is_signal: np.ndarray
+    ranked: np.ndarray
     count: Array
     loudness: Array
     grid: Array
@@ -48,7 +50,7 @@ class TrainingSet:
         position, cut = positions[knot], positions[ranking.place(campaign.cuts)]
         is_signal = np.arange(len(knot)) < len(campaign.foreground)
         count = np.concatenate([r.weight * (r.effective_size / r.weight.sum()) for r in classes])
-        count *= ranking.emphasis[knot]
+        count, ranked = count * ranking.emphasis[knot], ranking.emphasis[knot] == 1
         offset = math.log(classes[0].effective_size / classes[1].effective_size)
         cell = position.astype(int)
         # Half a row of each class keeps the share off 0 and 1.
@@ -58,7 +60,7 @@ class TrainingSet:
         bank = Bank.of(features[~is_signal], features, loudness)
         if bank is not None:
             features = np.column_stack([features, bank.activity(features, loudness)])
-        return cls(features, position, cut, is_signal, count, loudness, grid, bank, offset)
+        return cls(features, position, cut, is_signal, ranked, count, loudness, grid, bank, offset)
 
 
 def _grid(ranking: Ranking, points: int) -> Array:

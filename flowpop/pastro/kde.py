@@ -14,6 +14,9 @@ from flowpop.pastro.match import Waveforms
 from flowpop.pastro.reach import BackgroundReach
 from flowpop.progress import Progress, silent
 
+# An outlier lies this many interquartile ranges above the upper quartile.
+_FAR = 8
+
 
 class KdeModel(Estimator):
     """Kernels in ln(1 + excess), reflected at the cut, on the triggers with similar templates.
@@ -94,7 +97,9 @@ class KdeModel(Estimator):
 
 
 def _bandwidth(points: Array, weight: Array) -> float:
-    """Scott's rule."""
+    """Scott's rule, with far outliers moved in so that a stray row cannot widen the kernels."""
+    low, high = np.quantile(points, [0.25, 0.75])
+    points = points.clip(max=high + _FAR * (high - low)) if high > low else points
     spread = np.sqrt(np.cov(points, aweights=weight, ddof=0))
     return max(float(spread), 1e-6) * (weight.sum() ** 2 / (weight**2).sum()) ** -0.2
 

@@ -98,7 +98,7 @@ class FlowModel(Estimator):
         settings, key = settings or FlowSettings(), campaign.fingerprint()
         triggers, noise = TrainingSet.of(campaign, GRID), campaign.background
         odds = OddsFlows(triggers.features.shape[1], settings.members, settings.width, seed)
-        odds.set_scales(triggers.features, triggers.grid, campaign.ranking.unit)
+        odds.set_scales(triggers.features[triggers.ranked], triggers.grid, campaign.ranking.unit)
         odds.to(resolve_device(device))
         state = state_folder / "odds.safetensors" if state_folder else None
         fit_odds(odds, triggers, settings, seed=seed, key=key, state_file=state, progress=progress)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowpop.cosmology import Array
+from flowpop.pastro.fade import emphasis
 from flowpop.pastro.rows import Rows
 
 # The number of signals louder than ρ̃² falls as (ρ̃²)^−3/2, since volume grows as distance³.
@@ -13,13 +14,6 @@ _SIGNAL_SLOPE = 1.5
 _BACKGROUND_PART = 0.03
 # The weight of a signal at statistics where its template is not known to be open.
 _ANY_TEMPLATE = 0.02
-# The odds have started to rise when the noise per signal falls to this share of its peak.
-_FALLEN = 0.7
-# A stretch before that rise is real if it holds this share of the noise and this many signals.
-_LONG_STRETCH = 0.45
-_ENOUGH_SIGNALS = 100
-# The background before that rise counts for at most this share of the rest.
-_QUIET_PART = 0.03
 _KNOTS = 1024
 # Knots are merged in groups of this many to measure a density.
 _GROUP = 32
@@ -49,7 +43,7 @@ class Ranking:
 
     @classmethod
     def of(cls, foreground: Rows, background: Rows, cuts: Array) -> "Ranking":
-        """Rank the triggers. `cuts` bound the cut at each foreground row's template."""
+        """Rank the triggers. `cuts` bound the cut at each row's template, foreground first."""
         # Knots lie evenly in each class's count, and evenly in its logarithm for the tails.
         knots = []
         for rows in foreground, background:
@@ -58,8 +52,8 @@ class Ranking:
             knots.append(rows.statistic[np.searchsorted(-louder, -marks).clip(max=len(rows) - 1)])
         values = np.unique(np.concatenate(knots))
         shares = foreground.share_from(values), background.share_from(values)
-        emphasis = _emphasis(*shares, len(foreground))
-        return cls(values, *shares, emphasis, _without_cuts(foreground, cuts, values))
+        uncut = _without_cuts(foreground, cuts[: len(foreground)], values)
+        return cls(values, *shares, emphasis(foreground, background, cuts, values), uncut)
 
     @property
     def excesses(self) -> Array:
@@ -98,20 +92,6 @@ class Ranking:
         louder = np.append((self.foreground + self.background)[kept[:-1]] / 2, 0)
         heights = np.append(-np.diff(louder) / np.diff(self.knots[kept]), 0)
         return heights[np.maximum(np.searchsorted(self.knots[kept], statistic) - 1, 0)]
-
-
-def _emphasis(foreground: Array, background: Array, signals: int) -> Array:
-    """1 at each knot, but less in a long quiet stretch over which the odds do not rise."""
-    found, noise = 1 - foreground, 1 - background
-    measured = (noise >= _LONG_STRETCH / 2) & (found > 0)
-    densest = (noise[measured] / found[measured]).max(initial=0)
-    fallen = np.argmax(noise - _FALLEN * densest * found)
-    # Step back, with a margin, to where the rise began.
-    start = np.count_nonzero(background > background[fallen] / _FALLEN**1.5)
-    if noise[start] < _LONG_STRETCH or found[start] * signals < _ENOUGH_SIGNALS:
-        return np.ones_like(noise)
-    factor = _QUIET_PART * background[start] / noise[start]
-    return np.where(np.arange(len(noise)) < start, factor, 1.0)
 
 
 def _without_cuts(signals: Rows, cuts: Array, knots: Array) -> Array:

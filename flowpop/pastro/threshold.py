@@ -18,9 +18,9 @@ STRAYS = 10
 """This many of the quietest triggers are always left out: so few cannot be told from strays."""
 
 # A jump is sought between windows of this many foreground triggers on either side of it.
-_WINDOWS = (10, 40, 160)
+_WINDOWS = (10, 40, 160, 640)
 # The odds must fall by this factor, with a log likelihood ratio that amounts to 5.7 deviations.
-_LEAST_JUMP = 2.0
+_LEAST_JUMP = 1.5
 _SIGNIFICANT = 16.0
 # A jump may lie wherever the log likelihood ratio is within this of its peak.
 _PLAUSIBLE = 6.0

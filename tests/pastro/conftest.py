@@ -31,9 +31,9 @@ def shared_tables(shared):
 
 @pytest.fixture(scope="session")
 def mock_tables(search):
-    """The same for a third of `search`, given the columns and cut that the defects expect."""
+    """The same for `search`, given the columns and cut that the defects expect."""
     candidates, truth = search.candidates(1500)
     return tuple(
         table.assign(statistic=table["statistic"] + 24).rename(columns={"mass_1": "chirp_mass"})
-        for table in (*search.triggers(size=1 / 3), candidates.assign(truth=truth))
+        for table in (*search.triggers(), candidates.assign(truth=truth))
     )

@@ -28,8 +28,11 @@ def test_a_defect_leaves_p_astro_right(shared_tables, name, device):
     tables = defects.DEFECTS[name](*shared_tables)
     campaign, candidates = campaign_of(*tables), tables[2]
     # Quick flows are rougher than the default ones, which benchmarks/flows.py holds to 0.03.
-    rms, covered = score(FlowModel.train(campaign, QUICK, device=device, rates=False), candidates)
-    assert rms < 0.035
+    settings, limit = (FlowSettings(), 0.03) if name == "all_at_once" else (QUICK, 0.035)
+    rms, covered = score(
+        FlowModel.train(campaign, settings, device=device, rates=False), candidates
+    )
+    assert rms < limit
     assert covered > 0.85
     clean = shared_tables[2][shared_tables[2]["name"].isin(candidates["name"])]
     kde_rms = score(KdeModel(campaign), candidates)[0]
@@ -114,6 +117,28 @@ def test_one_foreground_file_with_a_higher_cut_sets_the_threshold(mock_tables):
     foreground, background, _ = mock_tables
     sets = [Triggers(foreground[::2]), Triggers(above(foreground[1::2], 61))]
     assert Campaign.of(sets, Triggers(background)).coverage.threshold == pytest.approx(61, abs=0.05)
+
+
+@pytest.mark.parametrize(("signals", "noise"), [(0.3, 3.0), (0.01, 3.0), (0.05, 0.6)])
+def test_a_fade_of_any_shape_leaves_p_astro_right(mock_tables, signals, noise, device):
+    rng, tables = np.random.default_rng(0), []
+    for table, share in zip(mock_tables, (signals, noise), strict=False):
+        rows = table.iloc[rng.integers(len(table), size=round(share * len(table)))]
+        tables.append(
+            pd.concat([table, rows.assign(statistic=60 - rng.exponential(10, len(rows)))])
+        )
+    model = FlowModel.train(campaign_of(*tables), QUICK, device=device, rates=False)
+    assert score(model, mock_tables[2])[0] < 0.03
+    # The background's templates repeat, but the injections do not fall on them.
+    assert model.bank is None
+
+
+@pytest.mark.parametrize("cut", [60.5, 61, 62])
+def test_noisy_templates_that_start_higher_up_make_no_fade(mock_tables, cut):
+    tables = (t[t["chirp_mass"].between(20, 60) | (t["statistic"] > cut)] for t in mock_tables)
+    campaign = campaign_of(*tables)
+    assert campaign.coverage.threshold < 60.05
+    assert (campaign.ranking.emphasis == 1).all()
 
 
 def test_a_vetoed_candidate_is_refused(mock_tables):
