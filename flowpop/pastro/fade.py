@@ -63,8 +63,8 @@ def _start_of_rise(signals: Array, louder: Array, fallen: float) -> int:
         louder: The share of the noise from each knot up.
         fallen: That share at a place where the odds have clearly risen.
     """
-    marks = np.multiply(_SEARCHED, max(fallen, louder[louder > 0].min())).clip(max=1)
-    edges = np.unique(np.searchsorted(-louder, -np.geomspace(*marks, _BINS + 1)))
+    first, last = np.multiply(_SEARCHED, max(fallen, louder[louder > 0].min())).clip(max=1)
+    edges = np.unique(np.searchsorted(-louder, -np.geomspace(first, last, _BINS + 1)))
     edges = edges[edges < np.count_nonzero(louder)]
     edges = edges[np.diff(louder[edges], prepend=2) < 0]
     if len(edges) < 3:
