@@ -52,10 +52,14 @@ class GuardedLikelihood(Likelihood):
             )
         return events, selection
 
+    def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
+        """Where these integrals of the reduced sums show a point that they were fitted for."""
+        fit, noise = _fit_and_noise(self, events, selection)
+        return (fit >= self.least_fit) & (noise <= self.most_noise)
+
     def _near_or_far(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         events, selection = super().integrals(hyper)
-        fit, noise = _fit_and_noise(self, events, selection)
-        rows = (~((fit >= self.least_fit) & (noise <= self.most_noise))).nonzero()[:, 0]
+        rows = (~self.is_near(events, selection)).nonzero()[:, 0]
         if not len(rows) or self.far.events is self.events:
             return events, selection
         first, second = (
