@@ -1,16 +1,20 @@
 """Sample, certify, and refine until the certificate holds."""
 
+import copy
 import logging
-import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from flowpop.analysis.choice import Choice, choose_integrators
 from flowpop.analysis.exact import explain_no_support
 from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.one_point import TRIALS, AtOnePoint
 from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
+from flowpop.likelihood import Likelihood
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
 from flowpop.samplers.multinest import MultiNest
@@ -88,16 +92,14 @@ def sampler_problem(
 
 
 def _one_at_a_time(choice: Choice) -> LogLikelihood:
-    """The posterior for a single point, fused into one kernel where there is a compiler."""
-    posterior = choice.posterior
-    if choice.selection == "exact":
-        return posterior
-    logger.info("Compiling the likelihood; the first time, this takes about a minute.")
-    compiled = torch.compile(posterior.__call__, dynamic=False, fullgraph=True)
-    try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            compiled(posterior.allowed_point.clone())
-    except torch._dynamo.exc.TorchDynamoException as error:
-        logger.info("It runs unfused, as it could not be compiled: %s", str(error).splitlines()[0])
-        return posterior
-    return compiled
+    """The posterior, made quick for a single point."""
+
+    def density(likelihood: Likelihood, points: Tensor) -> tuple[Tensor]:
+        posterior = copy.copy(choice.posterior)
+        posterior.likelihood = likelihood
+        return (posterior(points),)
+
+    if choice.fast.device.type != "cpu":
+        return choice.posterior
+    quick = AtOnePoint(density, choice.fast, choice.fast.prior.sample_cube(TRIALS))
+    return lambda point: torch.from_numpy(np.array(quick(point.numpy()[0])))

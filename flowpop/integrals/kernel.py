@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 _intrinsic: Callable[..., Any] = intrinsic
 
 LANES = 64
+_ROWS_AT_ONCE = 256
 
 LOWEST, HIGHEST = -60.0, 60.0
 """Summands lie between these powers of 2, or are zero, so that their squares stay in range."""
@@ -72,12 +73,16 @@ def use_torch_threads() -> None:
         torch.set_num_threads(threads)
 
 
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+def _compiled(parallel: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compiled on first use, and kept on disk as Python keeps bytecode, if anywhere is writable."""
-    try:
-        return njit(parallel=True, fastmath=_FAST, cache=True)(function)
-    except RuntimeError:
-        return njit(parallel=True, fastmath=_FAST)(function)
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        try:
+            return njit(parallel=parallel, fastmath=_FAST, cache=True)(function)
+        except RuntimeError:
+            return njit(parallel=parallel, fastmath=_FAST)(function)
+
+    return decorate
 
 
 @njit(fastmath=_FAST, error_model="numpy")
@@ -111,7 +116,7 @@ def _add_rows(
         out[0, lane], out[1, lane] = total[lane], squares[lane]
 
 
-@_compiled
+@_compiled(parallel=True)
 def sum_segments(
     tables: Any,
     index: Any,
@@ -147,3 +152,45 @@ def sum_segments(
             square_weight[first:last],
             out[block, segment],
         )
+
+
+@_compiled(parallel=False)
+def sum_at_one_point(
+    table: Any,
+    index: Any,
+    weight: Any,
+    offset: Any,
+    square_weight: Any,
+    starts: Any,
+    taps: Any,
+    out: Any,
+) -> None:
+    """Add Σw and Σw² of each set to `out` (2, sets), with rows side by side in place of points.
+
+    It uses no threads, so it also runs in a forked process. The arguments are those of
+    `sum_segments` for a single point, with the untabulated factors added to `offset`. `taps` is a
+    tuple with an item for each tap: its length is known to the compiler, which unrolls that loop.
+    """
+    exponent, value = np.empty(_ROWS_AT_ONCE, np.float32), np.empty(_ROWS_AT_ONCE, np.float32)
+    nodes, shares, parts = index.reshape(-1), weight.reshape(-1), index.shape[1]
+    for own in range(len(starts) - 1):
+        for first in range(starts[own], starts[own + 1], _ROWS_AT_ONCE):
+            count = min(_ROWS_AT_ONCE, starts[own + 1] - first)
+            value[:] = 0
+            for part in range(parts):
+                for row in range(count):
+                    place = np.uint64(((first + row) * parts + part) * len(taps))
+                    total = offset[np.uint64(first + row), part]
+                    for tap in range(len(taps)):
+                        at = place + np.uint64(tap)
+                        total += shares[at] * table[np.uint32(nodes[at])]
+                    exponent[row] = total
+                for row in range(count):
+                    value[row] += _exp2(exponent[row])
+            sums = squares = np.float32(0)
+            counted = square_weight[first : first + count]
+            for row in range(count):
+                sums += value[row]
+                squares += value[row] * value[row] * counted[row]
+            out[0, own] += sums
+            out[1, own] += squares

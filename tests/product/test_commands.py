@@ -198,16 +198,13 @@ def test_a_run_under_torchrun(simulated_folder, finished, tmp_path):
 def test_a_run_under_multinest(multinest_library, folder, finished, ranks):
     extra = '[inference]\nsampler = "multinest"\nmultinest = { live_points = 200 }\n'
     run = [*FLOWPOP, "run", variant(folder, "nested.toml", extra=extra), "--out", folder / "out"]
-    launch, environment = [], dict(os.environ)
+    launch = []
     if ranks > 1:
         pytest.importorskip("mpi4py")
-        # The ranks also stand for a machine that has no compiler.
-        launch, environment["CXX"] = ["mpiexec", "-n", str(ranks)], "absent"
-    ran = subprocess.run(
-        [*launch, *run], env=environment, capture_output=True, text=True, timeout=600
-    )
+        launch = ["mpiexec", "-n", str(ranks)]
+    ran = subprocess.run([*launch, *run], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
-    assert ("It runs unfused" in ran.stderr) == (ranks > 1 or not shutil.which("g++"))
+    assert "Single points are slower" not in ran.stderr
     nested, tempered = summary(folder / "out"), summary(finished)
     assert nested["log_evidence"] == pytest.approx(
         tempered["log_evidence"], abs=4 * sampler_error(nested)

@@ -1,0 +1,94 @@
+"""A function of a likelihood, made quick at a single point. MultiNest and `Target` use it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.emulators.pdet import EnsembleMean
+from flowpop.integrals.integrator import Integrator
+from flowpop.integrals.one_point import OnePoint
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.likelihood import Likelihood
+from flowpop.tracing.recorder import NotRecordable, Program, Recorder
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[[Likelihood, Tensor], Sequence[Tensor]]
+"""From a likelihood and points (batch, dimension) to some results, each with a row a point."""
+
+TRIALS = 6
+"""How many points a recording should be checked at."""
+
+# A recording is used only if it is this close to torch, whose single precision rounds otherwise.
+_ABSOLUTE, _RELATIVE = 2e-3, 1e-4
+
+
+class AtOnePoint:
+    """`function` at a point (dimension,), with NumPy in and out.
+
+    On a CPU it runs a recording of the function. Where there can be none, as for a user's density
+    that is normalised by adaptive quadrature, it calls the function itself.
+
+    Args:
+        function: See `Function`.
+        likelihood: Its first argument.
+        trials: A few valid points (count, dimension). The function is recorded at the first, and
+            the recording is checked at all of them.
+
+    Attributes:
+        program: The recording, if there is one.
+    """
+
+    def __init__(self, function: Function, likelihood: Likelihood, trials: Tensor) -> None:
+        self._function, self._likelihood = function, likelihood
+        self.program: Program | None = None
+        if likelihood.device.type == "cpu":
+            self.program = self._record(trials)
+
+    def __call__(self, point: Array) -> tuple[Any, ...]:
+        return (self.program and self.program(point)) or self._in_torch(point)
+
+    def lightest(self) -> Callable[[Array], Any]:
+        """The recording alone, if it serves every point. It is far smaller to pickle."""
+        return self.program if self.program and not self.program.has_branches else self
+
+    @torch.no_grad()
+    def _in_torch(self, point: Array) -> tuple[Any, ...]:
+        points = torch.tensor(point[None], device=self._likelihood.device)
+        return tuple(x[0].cpu().numpy() for x in self._function(self._likelihood, points))
+
+    @torch.no_grad()
+    def _record(self, trials: Tensor) -> Program | None:
+        points = trials.numpy()
+        expected, first = [self._in_torch(point) for point in points], trials[:1].clone()
+        recorder = Recorder(first)
+        events, selection = (
+            _for_one_point(own, recorder)
+            for own in (self._likelihood.events, self._likelihood.selection)
+        )
+        likelihood = replace(self._likelihood, events=events, selection=selection)
+        try:
+            with recorder:
+                outputs = [x[0] for x in self._function(likelihood, first)]
+        except NotRecordable:
+            logger.info("Single points are slower, since this model's steps depend on its values.")
+            return None
+        program = recorder.program(outputs)
+        for point, values in zip(points, expected, strict=True):
+            pairs = zip(program(point) or values, values, strict=True)
+            if not all(np.allclose(*pair, _RELATIVE, _ABSOLUTE, equal_nan=True) for pair in pairs):
+                logger.info("Single points are slower, since this model computes outside torch.")
+                return None
+        return program
+
+
+def _for_one_point(integrator: Integrator, recorder: Recorder) -> Integrator:
+    if isinstance(integrator, EnsembleMean):
+        return EnsembleMean(_for_one_point(integrator.members, recorder))
+    return OnePoint(integrator, recorder.call) if isinstance(integrator, Tabulated) else integrator

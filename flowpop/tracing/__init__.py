@@ -1,0 +1,1 @@
+"""Running torch code at a single point, where torch's own overhead is most of the time."""
