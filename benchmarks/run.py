@@ -15,6 +15,7 @@ from pathlib import Path
 import reading
 import recovery
 import scaling
+import single
 import speed
 import spin_runs
 import whole_runs
@@ -26,7 +27,7 @@ from flowpop.files import write_text
 PARTS = {
     part.__name__: part
     for part in (
-        *(speed.speed, speed.single, speed.models),
+        *(speed.speed, single.single, speed.models),
         *(whole_runs.default_run, whole_runs.selections, whole_runs.multinest),
         *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large, scaling.gwtc5_size),
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),

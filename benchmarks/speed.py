@@ -1,6 +1,5 @@
 """The time of one likelihood point on O3 data, against gwpopulation in the same process."""
 
-import itertools
 import math
 from functools import partial
 
@@ -45,16 +44,6 @@ def speed(bench):
             yield from _error(selection, analysis, hyper, most)
     numpy_peer = gwpopulation_likelihood(bench.analysis(), "numpy")
     yield Figure("gwpopulation, NumPy: µs a point", 1e6 * bench.peer_seconds(numpy_peer))
-
-
-@torch.no_grad()
-def single(bench):
-    problem = bench.analysis().problem()
-    fused = problem.single()
-    cube = bench.analysis().study.prior.sample_cube(64).to(bench.device)
-    points = itertools.cycle([point[None].clone() for point in cube])
-    measure = partial(bench.seconds, lambda: fused(next(points)).item())
-    yield from _against_peer(bench, "One point at a time", measure, 50)
 
 
 def models(bench):

@@ -1,6 +1,7 @@
 """An analysis: what users build, from a file or from arrays, and run."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from flowpop.analysis import loading
 from flowpop.analysis.accuracy import Accuracy, measure_accuracy
@@ -16,7 +18,9 @@ from flowpop.analysis.choice import Choice, choose_integrators, train_around_pil
 from flowpop.analysis.inference import infer, sampler_problem
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.networks import new_pdet
+from flowpop.analysis.outside_draws import judge_outside_draws
 from flowpop.analysis.recording import record, require_own_result
+from flowpop.analysis.target import Target
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.vt import VTEmulator
@@ -124,10 +128,45 @@ class Analysis(Inputs):
         """The fast likelihood on the unit cube, for a sampler of your own."""
         return sampler_problem(self.choice(), self.settings.seed)
 
-    def run(self, state_dir: str | Path | None = None) -> Result:
-        """Sample and certify. With `state_dir`, a killed run continues where it stopped."""
+    def target(self) -> Target:
+        """The fast likelihood and the prior as NumPy functions, for any sampler or optimiser."""
+        self._require_sampled()
+        return Target(self.choice())
+
+    def certify(
+        self,
+        draws: ArrayLike | Mapping[str, ArrayLike],
+        weights: ArrayLike | None = None,
+        *,
+        log_evidence: float = math.nan,
+        log_evidence_error: float = 0.0,
+    ) -> Result:
+        """The result, with its certificate, of posterior draws that another sampler made.
+
+        Args:
+            draws: Of the posterior of `target()`, (draws, parameters), in the order of its `names`.
+                A table or a dictionary with those columns will do too.
+            weights: Their weights, (draws,), if those differ. They need not add up to one.
+            log_evidence: ln Z from a nested sampler: the logarithm of the integral of
+                `log_likelihood(prior_transform(u))` over the unit cube.
+            log_evidence_error: That sampler's standard error of it.
+        """
+        self._require_sampled()
+        start = time.perf_counter()
+        judged = judge_outside_draws(
+            self, self.choice, draws, weights, (log_evidence, log_evidence_error)
+        )
+        result = record(self, self.choice(), judged, time.perf_counter() - start)
+        result.provenance["inference"]["sampler"] = "external"
+        return result
+
+    def _require_sampled(self) -> None:
         if not self.prior.sampled:
             raise InputError("Every parameter is fixed, so there is nothing to infer.")
+
+    def run(self, state_dir: str | Path | None = None) -> Result:
+        """Sample and certify. With `state_dir`, a killed run continues where it stopped."""
+        self._require_sampled()
         start = time.perf_counter()
         folder = None if state_dir is None else Path(state_dir)
         judged, choice = infer(self, self.choice(folder), folder)

@@ -1,0 +1,184 @@
+"""An analysis's likelihood and prior as NumPy functions, for other people's samplers."""
+
+import math
+import multiprocessing
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from flowpop.analysis.choice import Choice
+from flowpop.analysis.guarded import GuardedLikelihood
+from flowpop.analysis.one_point import TRIALS, AtOnePoint, Function
+from flowpop.cosmology import Array
+from flowpop.errors import InputError
+from flowpop.likelihood import Likelihood
+from flowpop.population.priors import Hyper, JointPrior
+from flowpop.tracing.recorder import Program
+
+# Below this many points, taking them one by one is quicker than a batch in torch.
+_LEAST_BATCH = 12
+# The reduced sums' variance is good to some tens of percent even far from the posterior, so at this
+# multiple of the limit there is no need to ask the sums over every sample.
+_HOPELESS = 3.0
+
+
+class Target:
+    """The fast likelihood and the prior of an analysis. `Analysis.target()` makes one.
+
+    Every function takes one point (D,) or several (B, D), with the parameters in the order of
+    `names`. A target can be pickled, and works in the processes of a pool, forked or spawned.
+
+    Attributes:
+        names: The sampled parameters.
+        bounds: The lowest and the highest value of each, (D, 2).
+    """
+
+    def __init__(self, choice: Choice) -> None:
+        likelihood = choice.everywhere
+        prior, device = likelihood.prior, likelihood.device
+        self.names = list(prior.sampled)
+        self.bounds = np.array([prior.box[name] for name in self.names])
+        self._limit, self._process = likelihood.max_variance, os.getpid()
+        self._for_batches: Likelihood | None = likelihood
+
+        cube = prior.sample_cube(TRIALS).to(device)
+        trials = as_points(prior, choice.guide or prior.transform(cube))[:TRIALS]
+        self._transform = AtOnePoint(_transform, likelihood, cube).lightest()
+        self._prior = AtOnePoint(_log_prior, likelihood, trials).lightest()
+        self._near = self._far = AtOnePoint(_parts, likelihood, trials).lightest()
+        if (
+            isinstance(likelihood, GuardedLikelihood)
+            and choice.full.events is not likelihood.events
+        ):
+            self._far = AtOnePoint(_parts, likelihood.far, trials).lightest()
+
+    def prior_transform(self, u: ArrayLike) -> Array:
+        """The parameters at points `u` of the unit cube, in the same shape.
+
+        Where a model has constraints, part of the cube breaks them. ln L is −inf there.
+        """
+        points = self._checked(u)
+        if not (points.min(initial=0) >= 0 and points.max(initial=1) <= 1):
+            raise InputError("prior_transform takes points of the unit cube, from 0 to 1.")
+        values = self._apply(lambda point: np.array(self._transform(point)[0]), _transform, points)
+        return values.reshape(points.shape)
+
+    def log_prior(self, x: ArrayLike) -> Any:
+        """The logarithm of the prior's normalised density: a float, or (B,)."""
+        return self._apply(lambda point: float(self._prior(point)[0]), _log_prior, self._checked(x))
+
+    def log_likelihood(self, x: ArrayLike) -> Any:
+        """ln L: a float, or (B,). It is −inf outside the prior and past the variance limit."""
+        return self._apply(self._log_likelihood_at, _log_likelihood, self._checked(x))
+
+    def log_posterior(self, x: ArrayLike) -> Any:
+        """The sum of `log_prior` and `log_likelihood`, as Markov chain samplers want it."""
+        return self.log_prior(x) + self.log_likelihood(x)
+
+    def _log_likelihood_at(self, point: Array) -> float:
+        if not self._prior(point)[0] > -math.inf:
+            return -math.inf
+        value, variance, is_near = self._near(point)
+        is_hopeless = _HOPELESS * self._limit < variance < math.inf and value > -math.inf
+        if not (is_near or is_hopeless or self._far is self._near):
+            value, variance, _ = self._far(point)
+        return float(value) if variance <= self._limit else -math.inf
+
+    def _checked(self, values: ArrayLike) -> Array:
+        points = np.asarray(values, dtype=float)
+        if points.ndim not in (1, 2) or points.shape[-1] != len(self.names):
+            raise InputError(
+                f"A point has {len(self.names)} values ({', '.join(self.names)}), and several "
+                f"points are rows of those. The shape given is {points.shape}."
+            )
+        return points
+
+    def _apply(self, at_one: Callable[[Array], Any], in_batch: Function, points: Array) -> Any:
+        """One function in its two forms, of which the quicker is used."""
+        is_worker, likelihood = _limit_threads_in_worker(self._process), self._for_batches
+        if points.ndim == 1:
+            return at_one(points)
+        # The kernel for batches uses threads, which a forked process cannot start.
+        if likelihood is None or is_worker or len(points) < _LEAST_BATCH:
+            return np.array([at_one(point) for point in points], dtype=float)
+        with torch.no_grad():
+            batch = torch.tensor(points.copy(), device=likelihood.device)
+            return in_batch(likelihood, batch)[0].cpu().numpy()
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        # The standard pickler cannot take a model that is a lambda, or that a notebook defines.
+        import cloudpickle
+
+        # A pool may send a copy with every task, so one that has recordings takes only those.
+        is_recorded = isinstance(self._near, Program) and isinstance(self._far, Program)
+        return cloudpickle.dumps(vars(self) | ({"_for_batches": None} if is_recorded else {}))
+
+    def __getstate__(self) -> tuple[int, bytes]:
+        return self._process, self._pickled
+
+    def __setstate__(self, state: tuple[int, bytes]) -> None:
+        import cloudpickle
+
+        _limit_threads_in_worker(state[0])
+        vars(self).update(cloudpickle.loads(state[1]))
+
+
+def _limit_threads_in_worker(home: int) -> bool:
+    """Whether this is a pool's worker, and not the process `home`. If so, torch gets one thread.
+
+    Workers already fill the cores, and a forked one would wait for ever for its parent's threads.
+    """
+    is_worker = os.getpid() != home and multiprocessing.parent_process() is not None
+    if is_worker and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+    return is_worker
+
+
+def as_parameters(prior: JointPrior, points: Tensor) -> dict[str, Tensor]:
+    """Every hyper-parameter, from `points` (batch, sampled parameters)."""
+    sampled = dict(zip(prior.sampled, points.unbind(1), strict=True))
+    return {
+        name: sampled[name]
+        if name in sampled
+        else points.new_full((len(points),), prior.fixed[name])
+        for name in prior.priors
+    }
+
+
+def as_points(prior: JointPrior, hyper: Hyper) -> Tensor:
+    """The inverse of `as_parameters`."""
+    return torch.stack([hyper[name] for name in prior.sampled], dim=1)
+
+
+def _transform(likelihood: Likelihood, cube: Tensor) -> tuple[Tensor]:
+    return (as_points(likelihood.prior, likelihood.prior.transform(cube)),)
+
+
+def _log_prior(likelihood: Likelihood, points: Tensor) -> tuple[Tensor]:
+    return (likelihood.prior.log_density(as_parameters(likelihood.prior, points)),)
+
+
+def _log_likelihood(likelihood: Likelihood, points: Tensor) -> tuple[Tensor]:
+    rows = (_log_prior(likelihood, points)[0] > -torch.inf).nonzero()[:, 0]
+    values = points.new_full((len(points),), -torch.inf)
+    if len(rows):
+        values[rows] = likelihood.log_prob(as_parameters(likelihood.prior, points[rows]))
+    return (values,)
+
+
+def _parts(likelihood: Likelihood, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """ln L and its variance from the likelihood's own sums, and whether those hold there."""
+    hyper = as_parameters(likelihood.prior, points)
+    integrals = Likelihood.integrals(likelihood, hyper)
+    terms = likelihood.combine(*integrals, hyper["rate"])
+    holds = torch.ones_like(points[:, 0], dtype=torch.bool)
+    if isinstance(likelihood, GuardedLikelihood):
+        holds = likelihood.is_near(*integrals)
+    return terms.log_likelihood, terms.variance, holds
