@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.samplers.moves import Particles
-from flowpop.samplers.sorting import ranks
+from flowpop.samplers.sorting import normal_ranks
 from flowpop.weights import kish_size
 
 
@@ -30,10 +30,7 @@ def normal_scores(particles: Particles) -> Tensor:
     Ranks keep a handful of far outliers from deciding a correlation or a mean.
     """
     columns = torch.cat([particles.points, particles.log_likelihood[..., None]], -1)
-    below = ranks(columns.flatten(0, 1).T)
-    count = below.shape[1]
-    quantiles = (torch.arange(count, dtype=columns.dtype, device=columns.device) + 0.5) / count
-    scores = torch.special.ndtri(quantiles)[below]
+    scores = normal_ranks(columns.flatten(0, 1).T)
     scores = scores - scores.mean(1, keepdim=True)
     return (scores / scores.std(1, keepdim=True).clamp(min=0.01)).T.reshape(columns.shape)
 

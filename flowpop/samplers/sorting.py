@@ -22,3 +22,10 @@ def ranks(values: Tensor) -> Tensor:
     rises = torch.nn.functional.pad(ordered[..., 1:] > ordered[..., :-1], (1, 0))
     places = (torch.arange(values.shape[-1], device=values.device) * rises).cummax(-1).values
     return torch.empty_like(order).scatter_(-1, order, places)
+
+
+def normal_ranks(values: Tensor) -> Tensor:
+    """Each row of `values`, mapped by rank to the quantiles of a unit normal."""
+    count = values.shape[-1]
+    quantiles = (torch.arange(count, dtype=values.dtype, device=values.device) + 0.5) / count
+    return torch.special.ndtri(quantiles)[ranks(values)]

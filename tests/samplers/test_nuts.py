@@ -1,0 +1,90 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from samplers.sampler_targets import TARGETS, Known, correlated, log_normal, ndtr
+
+from flowpop.errors import InputError
+from flowpop.samplers.base import Problem, UndefinedLikelihood
+from flowpop.samplers.diagnostics import r_hat_and_effective_size
+from flowpop.samplers.nuts import NUTS
+
+BRIEF = NUTS(chains=2, warmup=50, draws=30)
+WIDTHS = torch.logspace(-4, -1.3, 200, dtype=torch.float64)
+UNEVEN = Known(
+    200,
+    lambda u: -0.5 * ((u - 0.4) / WIDTHS.to(u)).square().sum(1),
+    None,
+    lambda u: ndtr((u - 0.4) / WIDTHS),
+)
+
+
+@pytest.mark.parametrize(
+    ("known", "chains", "count"),
+    [(UNEVEN, 16, 200), (correlated(2), 16, 250), (TARGETS["walled"], 128, 60)],
+    ids=["uneven", "correlated", "walled"],
+)
+def test_known_posterior(known, chains, count, device):
+    draws = NUTS(chains=chains, warmup=60, draws=count).sample(known.problem(device))
+    # Trajectories end at a wall, so the chains beside one need more draws than a test can afford.
+    assert draws.trouble is None or known is TARGETS["walled"]
+    assert draws.effective_size > 100 and draws.divergences == 0 and math.isnan(draws.log_evidence)
+    assert draws.chains.shape == (count, chains, known.dimension)
+    torch.testing.assert_close(draws.log_likelihood, known.log_likelihood(draws.points))
+    columns = known.uniforms(draws.points.cpu()).sort(0).values
+    expected = (torch.arange(len(columns))[:, None] + 0.5) / len(columns)
+    assert (columns - expected).abs().max() < 2.23 / math.sqrt(draws.effective_size)
+
+
+def test_chains_in_different_modes_are_trouble(device):
+    draws = NUTS(chains=16, warmup=50, draws=20).sample(TARGETS["two_modes"].problem(device))
+    assert draws.r_hat.max() > 1.2 and "R-hat" in draws.trouble
+
+
+def test_cliff_shows_as_divergences(device):
+    def log_likelihood(cube):
+        return log_normal(cube, 0.5, 0.1).sum(1) - 1e5 * (cube[:, 0] > 0.65)
+
+    draws = NUTS(warmup=50, draws=50).sample(Problem(log_likelihood, 2, device))
+    assert draws.divergences > 4 and "acceptance" in draws.trouble
+
+
+def test_killed_run_resumes_to_the_same_draws(device, tmp_path):
+    def die(stage, done):
+        if done > limit:
+            raise KeyboardInterrupt
+
+    problem, seen = correlated(2).problem(device, state_dir=tmp_path), []
+    whole = BRIEF.sample(replace(problem, state_dir=None))
+    for limit in (0.3, 0.8):  # noqa: B007
+        with pytest.raises(KeyboardInterrupt):
+            BRIEF.sample(replace(problem, progress=die))
+    resumed = BRIEF.sample(replace(problem, progress=lambda _, done: seen.append(done)))
+    assert seen[0] == 0.75 and resumed.calls == whole.calls
+    assert torch.equal(resumed.points, whole.points)
+
+
+def test_unusable_likelihoods_are_errors(device):
+    with pytest.raises(InputError, match="no gradient"):
+        BRIEF.sample(Problem(lambda cube: cube.detach().sum(1), 2, device))
+
+    def holed(cube):
+        values = log_normal(cube, 0.5, 0.001).sum(1)
+        return torch.where(values > 11, math.nan, values)
+
+    with pytest.raises(UndefinedLikelihood):
+        BRIEF.sample(Problem(holed, 2, device))
+
+
+def test_diagnostics_of_autoregressive_chains():
+    """With correlation r from one draw to the next, n draws are worth n (1 − r) / (1 + r)."""
+    r = torch.tensor([0.0, 0.8, -0.3, 0.0, 0.0])
+    chains = torch.randn(4000, 8, 5, generator=torch.Generator().manual_seed(0)).double()
+    for draw in range(1, len(chains)):
+        chains[draw] = r * chains[draw - 1] + (1 - r**2).sqrt() * chains[draw]
+    chains[:, 0, 3] += 2
+    chains[:, 0, 4] *= 5
+    r_hat, sizes = r_hat_and_effective_size(chains)
+    assert sizes[:3].tolist() == pytest.approx((32_000 * (1 - r) / (1 + r))[:3].tolist(), rel=0.12)
+    assert r_hat[:3].max() < 1.01 and r_hat[3:].min() > 1.05
