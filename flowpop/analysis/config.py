@@ -11,6 +11,7 @@ from flowpop.emulators.vt_training import VTSettings
 from flowpop.pastro import TriggersSection
 from flowpop.population.registry import DEFAULTS
 from flowpop.samplers.multinest import MultiNest
+from flowpop.samplers.nuts import NUTS
 from flowpop.samplers.smc import SMC
 from flowpop.sections import Section
 
@@ -34,12 +35,13 @@ class Inference(Section):
 
     selection: Literal["auto", "exact", "grid", "separable", "neural_vt", "neural_pdet"] = "auto"
     checkpoint: str | None = None
-    sampler: Literal["smc", "multinest"] = "smc"
+    sampler: Literal["smc", "multinest", "nuts"] = "smc"
     max_variance: float = Field(default=1.0, gt=0, allow_inf_nan=True)
     seed: int = Field(default=1, ge=0, lt=2**31)
     refinements: int = Field(default=2, ge=0, le=2)
     smc: SMC = SMC()
     multinest: MultiNest = MultiNest()
+    nuts: NUTS = NUTS()
     vt: VTSettings = VTSettings()
     pdet: PDetSettings = PDetSettings()
 

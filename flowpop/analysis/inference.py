@@ -18,6 +18,7 @@ from flowpop.likelihood import Likelihood
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
 from flowpop.samplers.multinest import MultiNest
+from flowpop.samplers.nuts import NUTS
 from flowpop.samplers.smc import SMC
 from flowpop.validation.findings import findings
 from flowpop.validation.reweighting import Judged, Judges, judge
@@ -31,7 +32,7 @@ _HOPELESS = 0.1
 def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:
     """The judged posterior, and the integrators that gave it."""
     settings = inputs.settings
-    sampler = settings.multinest if settings.sampler == "multinest" else settings.smc
+    sampler = getattr(settings, settings.sampler)
     attempt = 0
     while True:
         logger.info("Selection: %s.", choice)
@@ -54,7 +55,7 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
 
 
 def sample(
-    inputs: Inputs, choice: Choice, sampler: SMC | MultiNest, state_dir: Path | None = None
+    inputs: Inputs, choice: Choice, sampler: SMC | MultiNest | NUTS, state_dir: Path | None = None
 ) -> Draws:
     """Draw from the fast posterior."""
     try:
