@@ -24,8 +24,8 @@ from flowpop.sections import Section
 logger = logging.getLogger(__name__)
 
 _KIND = "nuts"
-# Each chain starts from the likeliest of so many prior draws of its own. With more, all chains might
-# start in one mode, and R-hat could not show the others.
+# Each chain starts from the likeliest of so many prior draws of its own. With more, all chains
+# might start in one mode, and R-hat could not show the others.
 _STARTS = 4
 _CLIMBING_STEPS = 60
 _FIRST_STEP = 0.05
@@ -93,7 +93,7 @@ class _State:
             return None
         parts = {name: part.to(device) for name, part in tensors.items()}
         point, kept = Phase(*map(parts.pop, Phase._fields)), list(parts.pop("kept"))
-        return cls(point=point, kept=kept, **parts, **description["numbers"])
+        return cls(point=point, kept=kept, **(description["numbers"] | parts))
 
 
 class NUTS(Section):
