@@ -1,4 +1,4 @@
-"""Flat ΛCDM distances and volumes, quick enough for millions of samples."""
+"""Distances and volumes in a flat universe, quick enough for millions of samples."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,11 +21,18 @@ class Cosmology:
     hubble_constant: float = 67.9
     matter_density: float = 0.3065
 
+    @property
+    def w0(self) -> float:
+        """The dark energy's pressure over its density: −1, for a cosmological constant."""
+        return -1.0
+
     @cached_property
     def _comoving_distance(self) -> PPoly:
         # Importing astropy for this one integral would take a twentieth of a whole run.
         redshift = np.expm1(np.linspace(0, np.log1p(_MAX_REDSHIFT), 2048))
-        hubble = self.hubble_constant * np.sqrt(1 + self.matter_density * ((1 + redshift) ** 3 - 1))
+        dark = (1 + redshift) ** (3 * (1 + self.w0))
+        density = dark + self.matter_density * ((1 + redshift) ** 3 - dark)
+        hubble = self.hubble_constant * np.sqrt(density)
         return CubicSpline(redshift, _LIGHT_KM_S / hubble).antiderivative()
 
     def luminosity_distance(self, redshift: ArrayLike) -> Array:
@@ -48,3 +55,10 @@ class Cosmology:
         """dVc/dz over the whole sky."""
         comoving = self._comoving_distance
         return 4 * np.pi * _GPC_PER_MPC**3 * comoving(redshift) ** 2 * comoving(redshift, 1)
+
+
+@dataclass(frozen=True)
+class DarkEnergyCosmology(Cosmology):
+    """A universe whose dark energy has another constant equation of state. No file is in one."""
+
+    w0: float = -1.0

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from flowpop.files import fingerprint
 from flowpop.likelihood import Likelihood
 from flowpop.population.checks import require_valid
 from flowpop.population.coordinates import Support
+from flowpop.population.free_cosmology import with_priors_cosmology
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import JointPrior
 from flowpop.population.reference import MODEL_KEYS, Reference
@@ -48,7 +49,7 @@ class Inputs:
             that the injections were cut at.
         all_candidates_real: Count candidates below an IFAR of 1 yr as signals, with no p_astro.
         inference: Settings, as under [inference].
-        cosmology: The cosmology of the source frame.
+        cosmology: The cosmology of the source frame. `priors` may free its H0, Om0 and w0.
         device: Where to compute. By default it is CUDA when present.
         folder: Where to look for model files and checkpoints.
         progress: Is told each stage and the fraction of it that is done.
@@ -108,11 +109,10 @@ class Inputs:
     def model(self) -> PopulationModel:
         """The population, on the support of the injections."""
         injections = self.data.injections
-        redshift_max = self.redshift_max or injections.redshift_max
-        support = Support(injections.mass_min, injections.mass_max, redshift_max)
-        return PopulationModel(
-            **self._model_spec, support=support, cosmology=self.cosmology, folder=self.folder
-        )
+        covered = Support(injections.mass_min, injections.mass_max, injections.redshift_max)
+        spec = self._model_spec | {"cosmology": self.cosmology, "folder": self.folder}
+        build = partial(PopulationModel, **spec)
+        return with_priors_cosmology(build, self.priors, covered, self.redshift_max)
 
     @cached_property
     def prior(self) -> JointPrior:

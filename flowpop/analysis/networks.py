@@ -46,6 +46,11 @@ def cached_vt(inputs: Inputs, train: Callable[[Path], VTEmulator]) -> VTEmulator
 def pdet_emulator(inputs: Inputs) -> PDetEmulator:
     """The named p_det emulator, a shipped or cached one that matches, or else a new one."""
     _, injections, campaign = inputs.data
+    if inputs.model.frame:
+        raise InputError(
+            "A p_det emulator cannot serve a cosmology with priors. Use selection = 'auto' or "
+            "'neural_vt'."
+        )
 
     def check(emulator: PDetEmulator) -> None:
         emulator.require_match(campaign, injections.ifar_threshold_yr)

@@ -96,7 +96,7 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
 
 
 def _event_table(inputs: Inputs, choice: Choice, judged: Judged) -> pd.DataFrame:
-    (events, injections, _), support = inputs.data, inputs.model.support
+    (events, injections, _), support = inputs.data, inputs.model.covered
 
     def given(name: str) -> Array:
         return np.array([getattr(event, name) for event in events], dtype=float)

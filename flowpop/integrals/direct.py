@@ -7,6 +7,7 @@ from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import Batch, SampleSum
 from flowpop.population.component import Factor, product
 from flowpop.population.domain import Domain
+from flowpop.population.frame import in_source_frame
 from flowpop.population.priors import batch_size
 
 
@@ -25,8 +26,13 @@ class Direct(SampleSum):
 
     def summands(self, batch: Batch, rows: slice) -> Tensor:
         columns = {name: column[rows] for name, column in self._columns.items()}
+        model, weights = self.integrand.model, self._weights[rows, :, None]
+        if frame := model.frame:
+            shifts = batch.once("shifts", lambda: frame.shifts(batch))
+            columns, change = in_source_frame(columns, shifts, model.support)
+            weights = weights * change[:, None]
         first, *others = (
-            product(factors, columns) * self._weights[rows, index, None]
+            product(factors, columns) * weights[:, index]
             for index, factors in enumerate(batch.once("factors", lambda: self._factors(batch)))
         )
         return sum(others, first).expand(-1, batch_size(batch))

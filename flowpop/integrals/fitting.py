@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag
 from flowpop.cosmology import Array
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
+from flowpop.integrals.moving import MovingTables
 from flowpop.integrals.tables import Group, Tables, even, grouped, log_product
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import FINEST, Domain
@@ -110,7 +111,8 @@ class TableFitter:
             local: Whether they need hold only near the guide. Tables of one mass then have their
                 nodes where the guide needs them.
         """
-        chosen = {}
+        # Rows that move with the cosmology need even nodes.
+        chosen, local = {}, local and not self.model.frame
         for group in self.groups:
             most = max(samples, 257) if len(group.axes) == 1 else min(samples / 2, 70_000)
             if len(group.axes) > 2:
@@ -126,7 +128,7 @@ class TableFitter:
             if math.prod(map(len, knots)) <= most or group.axes == ("redshift",):
                 chosen[group] = knots
         domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
-        return Tables(self.model, chosen, domain)
+        return (MovingTables if self.model.frame else Tables)(self.model, chosen, domain)
 
     def _placed(self, group: Group, tolerance: float) -> Tensor:
         (axis,), support = group.axes, self.model.support

@@ -86,7 +86,7 @@ class Integrand:
         for one in sets:
             _require_coordinates(one, names)
             samples = one.samples
-            weights = model.measure(samples.coordinates, axes)
+            weights = model.measure(samples.coordinates, axes, model.covered)
             weights *= (samples.weight / samples.prior)[:, None]
             kept = np.flatnonzero(weights.any(1))
             kept = kept[np.argsort(_sort_key(samples)[kept], kind="stable")]

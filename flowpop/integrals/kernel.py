@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 256
 LOWEST, HIGHEST = -60.0, 60.0
 """Summands lie between these powers of 2, or are zero, so that their squares stay in range."""
 
-_FAST = {"nsz", "arcp", "contract", "reassoc", "nnan", "ninf"}
+FAST = {"nsz", "arcp", "contract", "reassoc", "nnan", "ninf"}
 # 2^x for x in [−½, ½], to 3 parts in a million: a Chebyshev fit, lowest power first.
 _C0, _C1, _C2, _C3, _C4 = (
     np.polynomial.Chebyshev.interpolate(np.exp2, 4, (-0.5, 0.5))
@@ -35,7 +35,7 @@ _C0, _C1, _C2, _C3, _C4 = (
 
 
 @_intrinsic
-def _stack_space(context: Any) -> Any:
+def stack_space(context: Any) -> Any:
     """A pointer to `LANES` floats on the stack, which the compiler can keep in registers."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -54,7 +54,7 @@ def _from_bits(context: Any, bits: Any) -> Any:
     return types.float32(types.int32), build
 
 
-@njit(inline="always", fastmath=_FAST)
+@njit(inline="always", fastmath=FAST)
 def _exp2(exponent: Any) -> Any:
     """2^exponent. The C library's would keep the loop from being vectorised."""
     bounded = min(max(exponent, np.float32(LOWEST)), np.float32(HIGHEST))
@@ -73,24 +73,24 @@ def use_torch_threads() -> None:
         torch.set_num_threads(threads)
 
 
-def _compiled(parallel: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def compiled(parallel: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compiled on first use, and kept on disk as Python keeps bytecode, if anywhere is writable."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         try:
-            return njit(parallel=parallel, fastmath=_FAST, cache=True)(function)
+            return njit(parallel=parallel, fastmath=FAST, cache=True)(function)
         except RuntimeError:
-            return njit(parallel=parallel, fastmath=_FAST)(function)
+            return njit(parallel=parallel, fastmath=FAST)(function)
 
     return decorate
 
 
-@njit(fastmath=_FAST, error_model="numpy")
+@njit(fastmath=FAST, error_model="numpy")
 def _add_rows(
     table: Any, index: Any, weight: Any, offset: Any, extra: Any, square_weight: Any, out: Any
 ) -> None:
-    exponent, value = carray(_stack_space(), LANES), carray(_stack_space(), LANES)
-    total, squares = carray(_stack_space(), LANES), carray(_stack_space(), LANES)
+    exponent, value = carray(stack_space(), LANES), carray(stack_space(), LANES)
+    total, squares = carray(stack_space(), LANES), carray(stack_space(), LANES)
     for lane in range(LANES):
         total[lane] = squares[lane] = 0
     for row in range(index.shape[0]):
@@ -116,7 +116,7 @@ def _add_rows(
         out[0, lane], out[1, lane] = total[lane], squares[lane]
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def sum_segments(
     tables: Any,
     index: Any,
@@ -154,7 +154,7 @@ def sum_segments(
         )
 
 
-@_compiled(parallel=False)
+@compiled(parallel=False)
 def sum_at_one_point(
     table: Any,
     index: Any,

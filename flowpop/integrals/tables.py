@@ -105,7 +105,7 @@ class Tables:
         self.key = fingerprint(repr(self.counts), domain.fineness, *arrays)
         self._nodes = {
             group: {
-                axis: domain.tensor(model.support.nodes(axis, unit)).view(-1, *[1] * (len(own) - n))
+                axis: domain.tensor(model.covered.nodes(axis, unit)).view(-1, *[1] * (len(own) - n))
                 for n, (axis, unit) in enumerate(zip(group.axes, own, strict=True))
             }
             for group, own in knots.items()
@@ -152,7 +152,7 @@ class Tables:
         index = [torch.zeros_like(like, dtype=torch.int32)]
         weights = [torch.ones_like(like, dtype=torch.float32)]
         for axis, knots in zip(group.axes, self.knots[group], strict=True):
-            unit = self.model.support.to_unit(axis, sources[axis])
+            unit = self.model.covered.to_unit(axis, sources[axis])
             below = torch.searchsorted(knots[1:-1], unit, out_int32=True)
             starts, widths = (x.index_select(0, below) for x in (knots, knots.diff()))
             above = ((unit - starts) / widths).float()

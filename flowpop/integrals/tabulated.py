@@ -9,6 +9,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from flowpop.integrals.integrand import Indices, Integrand
 from flowpop.integrals.integrator import Batch, SampleSum
+from flowpop.integrals.moving import MovingRows, MovingTables
 from flowpop.integrals.tables import ZERO, Tables, TableValues, log_product
 from flowpop.population.priors import batch_size
 
@@ -52,6 +53,7 @@ class Tabulated(SampleSum):
         self._offset = (weights.log2() + _LOG_UNIT).clamp(min=ZERO).to(device, torch.float32)
         self._square_weights = self._square_weights.float()
         self._columns: dict[str, Tensor] = {}
+        self._moving = MovingRows(tables, self._sources) if isinstance(tables, MovingTables) else None
 
     def on(self, integrand: Integrand) -> "Tabulated":
         return Tabulated(integrand, self.tables)
@@ -91,6 +93,8 @@ class Tabulated(SampleSum):
             if axis not in self._columns:
                 self._columns[axis] = self.tables.domain.tensor(self._sources[axis])[:, None]
         columns = {axis: column[rows] for axis, column in self._columns.items()}
+        if self._moving:
+            columns = self._moving.columns(self._values(batch).logs, rows, columns)
         shape = rows.stop - rows.start, batch_size(batch)
         logs = [log_product(own, columns).to(self.device).expand(shape) for own in rest]
         return logs[0][:, None] if len(logs) == 1 else torch.stack(logs, dim=1)
@@ -107,6 +111,8 @@ class Tabulated(SampleSum):
         exponent = exponent + self._offset[rows, :, None]
         if (extra := self._untabulated(batch, rows)) is not None:
             exponent = exponent + extra
+        if self._moving:
+            exponent = exponent + self._moving.read(logs, rows)
         values = exponent.clamp(-_LOG_RANGE - 1, _LOG_RANGE).exp2()
         values = torch.threshold(values, self.least_sum, 0.0)
         return values[:, 0] if values.shape[1] == 1 else values.sum(1)
@@ -128,15 +134,20 @@ class Tabulated(SampleSum):
         tables = batch.once(f"{self.tables.key} in blocks", lambda: in_blocks(values.logs))
         totals = torch.zeros(len(tables), len(starts) - 1, 2, LANES, dtype=torch.float64)
         nothing = np.empty((len(tables), 0, 1, LANES), np.float32)
-        for rows in self.chunks(batch) if any(values.rest) else [slice(0, len(self.integrand))]:
+        has_extra = any(values.rest) or self._moving
+        for rows in self.chunks(batch) if has_extra else [slice(0, len(self.integrand))]:
             inside = starts[(starts > rows.start) & (starts < rows.stop)]
             cuts = np.union1d(np.arange(rows.start, rows.stop, _SEGMENT), [*inside, rows.stop])
-            extra = self._untabulated(batch, rows)
+            rest = self._untabulated(batch, rows)
+            extra = nothing if rest is None else in_blocks(rest)
+            if self._moving:
+                moving = self._moving.read_blocks(tables, rows)
+                extra = moving if rest is None else moving + extra
             out = np.empty((len(tables), len(cuts) - 1, 2, LANES), np.float32)
             sum_segments(
                 tables,
                 *(x[rows].numpy() for x in (self._index, self._weight, self._offset)),
-                nothing if extra is None else in_blocks(extra),
+                extra,
                 self._square_weights[rows, 0].numpy(),
                 cuts - rows.start,
                 out,

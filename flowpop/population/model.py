@@ -18,6 +18,7 @@ from flowpop.errors import InputError, suggestion
 from flowpop.population.component import Factor, axes_of, product
 from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, Support, as_columns
 from flowpop.population.domain import Domain
+from flowpop.population.frame import LIMITS, Frame
 from flowpop.population.isotropic_spins import isotropic_density
 from flowpop.population.part import Part
 from flowpop.population.priors import (
@@ -51,11 +52,13 @@ class PopulationModel:
             own, such as `{"heavy": {"mass": "power_law_peak"}}`.
         support: The masses and redshifts that the population may occupy.
         cosmology: The cosmology of its source frame.
+        frame: The cosmological parameters that vary, if any do.
         folder: Where to look for a `file.py`.
 
     Attributes:
         subpopulations: The `Part` in each role, for "main" and then for each further one.
         shape_parameters: The names of all parameters but `rate`.
+        covered: Where samples count, in `cosmology`. Without a `frame`, it is the support.
     """
 
     def __init__(
@@ -68,9 +71,11 @@ class PopulationModel:
         subpopulations: Mapping[str, Mapping[str, Any]] | None = None,
         support: Support | None = None,
         cosmology: Cosmology | None = None,
+        frame: Frame | None = None,
         folder: Path = Path(),
     ) -> None:
         self.support, self.cosmology = support or Support(), cosmology or Cosmology()
+        self.frame, self.covered = frame, frame.covered if frame else self.support
         self.trends = {name: Trend.parse(name, spec) for name, spec in (trends or {}).items()}
 
         def parts(specs: Mapping[str, Any], prefix: str) -> dict[str, Part]:
@@ -92,6 +97,7 @@ class PopulationModel:
         self.shares = Shares(self.subpopulations, self.trends, self.support)
         self._owners: list[Part | Shares] = [*self.parts, self.shares]
         self.default_priors = self._gather_priors()
+        self.default_priors |= dict.fromkeys(frame.names if frame else ())
         self.shape_parameters = list(self.default_priors)
         self.default_priors["rate"] = LogUniform(1, 200)
 
@@ -126,6 +132,8 @@ class PopulationModel:
         description: dict[str, Any] = {**names.pop(MAIN), **vars(self.support)}
         for name in ("hubble_constant", "matter_density"):
             description[name] = getattr(self.cosmology, name)
+        if self.frame:
+            description["free_cosmology"] = list(self.frame.names)
         trends = {name: trend.to_spec() for name, trend in self.trends.items()}
         return description | {k: v for k, v in (("trends", trends), ("subpopulations", names)) if v}
 
@@ -150,6 +158,7 @@ class PopulationModel:
     def _check_ranges(self, box: Box) -> None:
         edges: dict[str, tuple[float, float]] = {}
         meanings = {"rate": (0.0, math.inf), **dict.fromkeys(self.shares.names, (0, 1))}
+        meanings |= {name: LIMITS[name] for name in (self.frame.names if self.frame else ())}
         for part in self.parts:
             component, prefix = part.component, part.prefix
             edges |= {prefix + n: self.support.ends("mass_1_source") for n in component.mass_edges}
@@ -192,13 +201,15 @@ class PopulationModel:
         point = as_hyper(select(hyper, slice(1)))
         return [axes_of(factors) for factors in self.factors(point, Domain(self.support))]
 
-    def measure(self, sources: Mapping[str, Array], axes: Sequence[set[str]]) -> Array:
+    def measure(
+        self, sources: Mapping[str, Array], axes: Sequence[set[str]], region: Support
+    ) -> Array:
         """The part of the density that no parameter changes, as (sources, sub-populations).
 
-        It is (dVc/dz)/(1 + z) inside the support, times the density of whatever the spin model
+        It is (dVc/dz)/(1 + z) inside `region`, times the density of whatever the spin model
         leaves isotropic. `axes` is what the method of that name gives.
         """
-        redshift, inside = sources["redshift"], self.support.holds(sources)
+        redshift, inside = sources["redshift"], region.holds(sources)
         volume = inside * self.cosmology.differential_volume(redshift) / (1 + redshift)
         bases = [tuple(a for a in (*SPINS, *EFFECTIVE_SPINS) if a in own) for own in axes]
         spins = {basis: spin_measure(sources, basis) for basis in set(bases)}
@@ -210,9 +221,12 @@ class PopulationModel:
         factors = self.factors(hyper, Domain(self.support))
         axes = [axes_of(own) for own in factors]
         columns = as_columns(sources, set().union(*axes))
-        measure = torch.from_numpy(self.measure(sources, axes))
+        measure = torch.from_numpy(self.measure(sources, axes, self.support))[..., None]
+        if self.frame:
+            redshift = as_columns(sources, ["redshift"])["redshift"]
+            measure = measure * self.frame.volume_ratio(redshift, hyper)[:, None]
         return [
-            (product(own, columns) * measure[:, [index]]).expand(-1, batch_size(hyper))
+            (product(own, columns) * measure[:, index]).expand(-1, batch_size(hyper))
             for index, own in enumerate(factors)
         ]
 

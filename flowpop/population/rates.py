@@ -64,4 +64,7 @@ def volume(model: PopulationModel, values: Values) -> Tensor:
     half = model.support.redshift_max / 2
     redshift = half * (nodes + 1)
     measure = half * weights * model.cosmology.differential_volume(redshift) / (1 + redshift)
-    return torch.from_numpy(measure) @ evolution(model, redshift, values)
+    rates = evolution(model, redshift, values)
+    if model.frame:
+        rates = rates * model.frame.volume_ratio(torch.tensor(redshift[:, None]), as_hyper(values))
+    return torch.from_numpy(measure) @ rates

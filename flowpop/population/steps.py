@@ -44,4 +44,6 @@ def step_parameters(model: PopulationModel, prior: JointPrior) -> list[str]:
         kept = (change > 1e-2 * first_change) & (change > 1e-2 * at_low.maximum(at_high))
         return bool((kept & (change > 1e-30 * first_change.nanmedian())).sum() > _TRIALS // 100)
 
-    return [name for name in prior.sampled if name != "rate" and jumps(name)]
+    # A cosmology moves the samples across every step, the support's edges among them.
+    moving = model.frame.names if model.frame else ()
+    return [name for name in prior.sampled if name in moving or (name != "rate" and jumps(name))]

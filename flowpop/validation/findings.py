@@ -36,7 +36,7 @@ def findings(
     """Every finding on the posterior draws `hyper`, at which the likelihood has these `terms`."""
     names = np.array([event.name for event in events])
     is_signal = (weights @ terms.p_astro).cpu().numpy() > 0.5
-    outside = np.array([share_outside(event, injections, model.support) for event in events])
+    outside = np.array([share_outside(event, injections, model.covered) for event in events])
     samples = effective_samples(events, terms, weights)
     draws = select(hyper, (weights > 0).nonzero()[:_NORMALISATION_DRAWS, 0])
     return (

@@ -1,0 +1,170 @@
+"""Tables that are read at rows which move with the cosmology.
+
+Whatever depends on the redshift is tabulated against the redshift in the files, so that every row
+reads the same nodes in every cosmology. Only along a mass does the place of a row differ from point
+to point. There the nodes are even in the logarithm, so that a place follows from the row's shift
+with no search. The shift is one more table, after all the others.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.integrals.tables import ZERO, Group, Tables, TableValues, even, grouped
+from flowpop.population.component import Factor, product
+from flowpop.population.domain import Domain
+from flowpop.population.frame import SHIFTED_MASSES, Shifts, shift_range, shifted
+from flowpop.population.model import PopulationModel
+from flowpop.population.priors import Hyper, batch_size
+
+# Linear interpolation between this many redshifts follows a shift and its weight to about 1e-5.
+_REDSHIFT_NODES = 257
+
+
+def _mass_axes(group: Group) -> list[str]:
+    return [axis for axis in group.axes if axis in SHIFTED_MASSES]
+
+
+class MovingTables(Tables):
+    """The tables of a model with a `frame`. The arguments are those of `Tables`, with even knots.
+
+    A group of both masses gets no table, and is evaluated at the rows.
+    """
+
+    def __init__(
+        self, model: PopulationModel, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
+    ) -> None:
+        finer = {}
+        for group, own in knots.items():
+            counts = [len(axis) for axis in own]
+            if group.axes[-1] == "redshift":
+                # The knots were fitted in the files' cosmology, and others stretch the redshifts.
+                counts[-1] = max(2 * counts[-1] - 1, _REDSHIFT_NODES if len(own) == 1 else 0)
+            if len(_mass_axes(group)) < 2:
+                finer[group] = even(*counts)
+        super().__init__(model, finer, domain)
+        nodes = model.covered.nodes("redshift", *even(_REDSHIFT_NODES))
+        self._redshifts = domain.tensor(nodes)[:, None]
+
+    def __call__(self, hyper: Hyper) -> TableValues:
+        assert self.model.frame
+        shifts, factors = self.model.frame.shifts(hyper), self.model.factors(hyper, self.domain)
+        groups = grouped(factors)
+        for group in self.counts:
+            if "redshift" in group.axes:
+                density = partial(self._at_true_redshift, shifts, group.axes, groups[group])
+                groups[group] = [Factor(group.axes, density)]
+        logs, rest = self.of_groups(groups, len(factors), batch_size(hyper))
+        return TableValues(torch.cat([logs, shifts.at(self._redshifts)[0]]), rest)
+
+    def _at_true_redshift(
+        self, shifts: Shifts, axes: tuple[str, ...], factors: list[Factor], *nodes: Tensor
+    ) -> Tensor:
+        """The `factors` at nodes whose last axis is the files' redshift."""
+        shift, weight = shifts.at(nodes[-1])
+        redshift = shifted({"redshift": nodes[-1]}, shift)["redshift"]
+        columns = dict(zip(axes, nodes, strict=True))
+        columns["redshift"] = redshift.clamp(max=self.model.support.redshift_max)
+        # Each sub-population has exactly one group of the redshift alone.
+        return product(factors, columns) * (weight if len(axes) == 1 else 1)
+
+    def _interpolation(
+        self, sources: Mapping[str, Tensor], group: Group
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return ([], []) if _mass_axes(group) else super()._interpolation(sources, group)
+
+
+def _cell(unit: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The node below each place among `count` even ones, and the way to the next, from 0 to 1."""
+    place = unit * (count - 1)
+    below = place.floor().clamp(max=count - 2)
+    return below, place - below
+
+
+class MovingRows:
+    """Reads the tables of masses, and applies the support's edges, for some rows.
+
+    A *tap* is one line of a table along its mass. A table of one mass is one tap. A table with a
+    second axis gives a row two, on either side of the row's place along that axis.
+
+    Args:
+        tables: The tables.
+        sources: The rows' coordinates in the files' cosmology, each (rows,).
+    """
+
+    def __init__(self, tables: MovingTables, sources: Mapping[str, Tensor]) -> None:
+        model, device = tables.model, tables.domain.device
+        support, redshift = model.covered, sources["redshift"]
+        taps: list[list[tuple[Tensor, Tensor, Tensor, int, int]]] = [
+            [] for _ in model.subpopulations
+        ]
+        start = 0
+        for group, counts in tables.counts.items():
+            for mass in _mass_axes(group):
+                along, strides = group.axes.index(mass), [math.prod(counts[1:]), 1]
+                lines = [(torch.zeros_like(redshift), torch.ones_like(redshift))]
+                if len(counts) == 2:
+                    axis, stride = group.axes[1 - along], strides[1 - along]
+                    below, way = _cell(support.to_unit(axis, sources[axis]), counts[1 - along])
+                    lines = [(below * stride, 1 - way), ((below + 1) * stride, way)]
+                unit = support.to_unit(mass, sources[mass])
+                taps[group.subpopulation] += [
+                    (start + first, weight, unit, strides[along], counts[along] - 1)
+                    for first, weight in lines
+                ]
+            start += math.prod(counts)
+
+        # Sub-populations with fewer taps are padded with weightless ones.
+        shape = len(redshift), len(taps), max(map(len, taps))
+        first_node = torch.zeros(shape, dtype=torch.int32)
+        weights, units = (torch.zeros(shape, dtype=torch.float32) for _ in range(2))
+        layout = torch.ones(2, *shape[1:], dtype=torch.int32)
+        for part, own in enumerate(taps):
+            for tap, (first, weight, unit, stride, cells) in enumerate(own):
+                first_node[:, part, tap], weights[:, part, tap] = first, weight
+                units[:, part, tap], layout[:, part, tap] = unit, torch.tensor([stride, cells])
+        below, way = _cell(support.to_unit("redshift", redshift), _REDSHIFT_NODES)
+        edges = torch.stack(shift_range(sources, model.support), dim=1)
+        by_row = (start + below).int(), way.float(), edges.float(), first_node, weights, units
+        self._by_row, self._layout = [x.to(device) for x in by_row], layout.to(device)
+        self._unit_per_shift = 1 / math.log(support.mass_max / support.mass_min)
+
+    def _shift(self, logs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """The rows' shifts (rows, batch), held at the support's edges, and which lie inside."""
+        below, way, edges = (x[rows] for x in self._by_row[:3])
+        shift = torch.lerp(logs[below], logs[below + 1], way[:, None])
+        held = shift.clamp(edges[:, :1], edges[:, 1:])
+        return held, held == shift
+
+    def columns(
+        self, logs: Tensor, rows: slice, columns: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The true coordinates of these `rows`, from their `columns` and the tables `logs`."""
+        return shifted(columns, self._shift(logs, rows)[0])
+
+    def read(self, logs: Tensor, rows: slice) -> Tensor:
+        """The sum of the logarithms that these `rows` read, (rows, sub-populations, batch)."""
+        shift, inside = self._shift(logs, rows)
+        first, weights, units = (x[rows, ..., None] for x in self._by_row[3:])
+        strides, cells = self._layout[..., None]
+        place = (units - self._unit_per_shift * shift[:, None, None]).clamp(0, 1) * cells
+        below = place.detach().floor().minimum(cells - 1)
+        nodes = first + below.long() * strides
+        lower, upper = (
+            logs.gather(0, x.flatten(0, 2)).view(x.shape) for x in (nodes, nodes + strides)
+        )
+        total = (torch.lerp(lower, upper, place - below) * weights).sum(2)
+        return torch.where(inside[:, None], total, ZERO)
+
+    def read_blocks(self, tables: np.ndarray, rows: slice) -> np.ndarray:
+        """`read` by the compiled loop, which takes and gives arrays as (blocks, ..., lanes)."""
+        from flowpop.integrals.moving_kernel import read_moving
+
+        by_row = [x[rows].numpy() for x in self._by_row]
+        out = np.empty((len(tables), *by_row[-1].shape[:2], tables.shape[-1]), np.float32)
+        read_moving(tables, *by_row, self._layout.numpy(), np.float32(self._unit_per_shift), out)
+        return out

@@ -1,0 +1,97 @@
+"""`MovingRows.read` for a CPU, compiled by Numba. It works on points side by side: see kernel.py."""
+
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, prange
+
+from flowpop.integrals.kernel import FAST, LANES, compiled, stack_space
+from flowpop.integrals.tables import ZERO
+
+_ROWS_IN_A_JOB = 128
+
+
+@njit(fastmath=FAST, error_model="numpy")
+def _read_rows(
+    table: Any,
+    shift_node: Any,
+    shift_way: Any,
+    edges: Any,
+    first_node: Any,
+    weights: Any,
+    units: Any,
+    layout: Any,
+    unit_per_shift: Any,
+    out: Any,
+) -> None:
+    shift, total = carray(stack_space(), LANES), carray(stack_space(), LANES)
+    flat = table.reshape(-1)
+    for row in range(out.shape[0]):
+        node, way = np.uint32(shift_node[row]), shift_way[row]
+        low, high = edges[row, 0], edges[row, 1]
+        for lane in range(LANES):
+            shift[lane] = table[node, lane] + way * (table[node + 1, lane] - table[node, lane])
+        for part in range(out.shape[1]):
+            for lane in range(LANES):
+                inside = (shift[lane] >= low) & (shift[lane] <= high)
+                total[lane] = np.float32(0) if inside else np.float32(ZERO)
+            for tap in range(units.shape[2]):
+                weight, cells = weights[row, part, tap], np.float32(layout[1, part, tap])
+                start = np.int32(first_node[row, part, tap] * LANES)
+                stride = np.int32(layout[0, part, tap] * LANES)
+                centre, speed = units[row, part, tap] * cells, unit_per_shift * cells
+                last = cells - np.float32(1)
+                for lane in range(LANES):
+                    place = centre - speed * shift[lane]
+                    below = np.int32(min(max(place, np.float32(0)), last))
+                    index = np.uint32(start + below * stride + lane)
+                    lower, upper = flat[index], flat[np.uint32(index + stride)]
+                    share = min(max(place - np.float32(below), np.float32(0)), np.float32(1))
+                    total[lane] += weight * (lower + share * (upper - lower))
+            for lane in range(LANES):
+                out[row, part, lane] = total[lane]
+
+
+@compiled(parallel=True)
+def read_moving(
+    tables: Any,
+    shift_node: Any,
+    shift_way: Any,
+    edges: Any,
+    first_node: Any,
+    weights: Any,
+    units: Any,
+    layout: Any,
+    unit_per_shift: Any,
+    out: Any,
+) -> None:
+    """Write the logarithms that the rows read into `out` (blocks, rows, sub-populations, lanes).
+
+    Args:
+        tables: Logarithms, and then shifts, (blocks, nodes, lanes).
+        shift_node: The node of the shifts' table below each row, (rows,).
+        shift_way: How far the row is from there to the next node, (rows,).
+        edges: The least and the greatest shift that keep a row inside the support, (rows, 2).
+        first_node: Where each tap starts, (rows, sub-populations, taps).
+        weights: Each tap's weight, likewise.
+        units: The row's place along the tap before any shift, from 0 to 1, likewise.
+        layout: Each tap's step between nodes and its number of cells, (2, sub-populations, taps).
+        unit_per_shift: How far a shift of 1 moves that place.
+        out: Receives the sums over the taps.
+    """
+    pieces = (len(shift_node) + _ROWS_IN_A_JOB - 1) // _ROWS_IN_A_JOB
+    for job in prange(len(tables) * pieces):
+        block, first = job // pieces, job % pieces * _ROWS_IN_A_JOB
+        last = first + _ROWS_IN_A_JOB
+        _read_rows(
+            tables[block],
+            shift_node[first:last],
+            shift_way[first:last],
+            edges[first:last],
+            first_node[first:last],
+            weights[first:last],
+            units[first:last],
+            layout,
+            unit_per_shift,
+            out[block][first:last],
+        )
