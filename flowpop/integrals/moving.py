@@ -9,6 +9,7 @@ with no search. The shift is one more table, after all the others.
 import math
 from collections.abc import Mapping
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -33,6 +34,11 @@ class MovingTables(Tables):
     """The tables of a model with a `frame`. The arguments are those of `Tables`, with even knots.
 
     A group of both masses gets no table, and is evaluated at the rows.
+
+    Attributes:
+        starts: The first row of each table.
+        merged: The smooth tables of one mass that are added into the sharp one of the same mass.
+            Reading a table at moving rows costs far more than that.
     """
 
     def __init__(
@@ -49,6 +55,15 @@ class MovingTables(Tables):
         super().__init__(model, finer, domain)
         nodes = model.covered.nodes("redshift", *even(_REDSHIFT_NODES))
         self._redshifts = domain.tensor(nodes)[:, None]
+        sizes = [math.prod(counts) for counts in self.counts.values()]
+        self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
+        self.merged = {}
+        for group, counts in self.counts.items():
+            sharp = group._replace(smooth=False)
+            if group.smooth and len(counts) == 1 and self.counts.get(sharp, (0,)) >= counts:
+                below, way = _cell(self.knots[sharp][0], counts[0])
+                nodes = (self.starts[group] + below).long().to(domain.device)
+                self.merged[group] = self.starts[sharp], nodes, domain.tensor(way)[:, None]
 
     def __call__(self, hyper: Hyper) -> TableValues:
         assert self.model.frame
@@ -59,6 +74,8 @@ class MovingTables(Tables):
                 density = partial(self._at_true_redshift, shifts, group.axes, groups[group])
                 groups[group] = [Factor(group.axes, density)]
         logs, rest = self.of_groups(groups, len(factors), batch_size(hyper))
+        for start, nodes, way in self.merged.values():
+            logs[start : start + len(nodes)] += torch.lerp(logs[nodes], logs[nodes + 1], way)
         return TableValues(torch.cat([logs, shifts.at(self._redshifts)[0]]), rest)
 
     def _at_true_redshift(
@@ -102,9 +119,8 @@ class MovingRows:
         taps: list[list[tuple[Tensor, Tensor, Tensor, int, int]]] = [
             [] for _ in model.subpopulations
         ]
-        start = 0
         for group, counts in tables.counts.items():
-            for mass in _mass_axes(group):
+            for mass in [] if group in tables.merged else _mass_axes(group):
                 along, strides = group.axes.index(mass), [math.prod(counts[1:]), 1]
                 lines = [(torch.zeros_like(redshift), torch.ones_like(redshift))]
                 if len(counts) == 2:
@@ -113,10 +129,9 @@ class MovingRows:
                     lines = [(below * stride, 1 - way), ((below + 1) * stride, way)]
                 unit = support.to_unit(mass, sources[mass])
                 taps[group.subpopulation] += [
-                    (start + first, weight, unit, strides[along], counts[along] - 1)
+                    (tables.starts[group] + first, weight, unit, strides[along], counts[along] - 1)
                     for first, weight in lines
                 ]
-            start += math.prod(counts)
 
         # Sub-populations with fewer taps are padded with weightless ones.
         shape = len(redshift), len(taps), max(map(len, taps))
@@ -129,7 +144,8 @@ class MovingRows:
                 units[:, part, tap], layout[:, part, tap] = unit, torch.tensor([stride, cells])
         below, way = _cell(support.to_unit("redshift", redshift), _REDSHIFT_NODES)
         edges = torch.stack(shift_range(sources, model.support), dim=1)
-        by_row = (start + below).int(), way.float(), edges.float(), first_node, weights, units
+        shift_node = sum(map(math.prod, tables.counts.values())) + below
+        by_row = shift_node.int(), way.float(), edges.float(), first_node, weights, units
         self._by_row, self._layout = [x.to(device) for x in by_row], layout.to(device)
         self._unit_per_shift = 1 / math.log(support.mass_max / support.mass_min)
 

@@ -9,6 +9,7 @@ from flowpop.integrals.kernel import FAST, LANES, compiled, stack_space
 from flowpop.integrals.tables import ZERO
 
 _ROWS_IN_A_JOB = 128
+_JUST_BELOW_ONE = np.float32(1 - 1e-6)
 
 
 @njit(fastmath=FAST, error_model="numpy")
@@ -25,6 +26,8 @@ def _read_rows(
     out: Any,
 ) -> None:
     shift, total = carray(stack_space(), LANES), carray(stack_space(), LANES)
+    lower, upper = carray(stack_space(), LANES), carray(stack_space(), LANES)
+    share, index = carray(stack_space(), LANES), carray(stack_space(), LANES).view(np.uint32)
     flat = table.reshape(-1)
     for row in range(out.shape[0]):
         node, way = np.uint32(shift_node[row]), shift_way[row]
@@ -40,14 +43,17 @@ def _read_rows(
                 start = np.int32(first_node[row, part, tap] * LANES)
                 stride = np.int32(layout[0, part, tap] * LANES)
                 centre, speed = units[row, part, tap] * cells, unit_per_shift * cells
-                last = cells - np.float32(1)
+                last, next_nodes = cells * _JUST_BELOW_ONE, flat[stride:]
+                # The middle loop cannot be vectorised, and on its own it lets the others be.
                 for lane in range(LANES):
-                    place = centre - speed * shift[lane]
-                    below = np.int32(min(max(place, np.float32(0)), last))
-                    index = np.uint32(start + below * stride + lane)
-                    lower, upper = flat[index], flat[np.uint32(index + stride)]
-                    share = min(max(place - np.float32(below), np.float32(0)), np.float32(1))
-                    total[lane] += weight * (lower + share * (upper - lower))
+                    place = min(max(centre - speed * shift[lane], np.float32(0)), last)
+                    below = np.int32(place)
+                    index[lane] = start + below * stride + np.int32(lane)
+                    share[lane] = place - np.float32(below)
+                for lane in range(LANES):
+                    lower[lane], upper[lane] = flat[index[lane]], next_nodes[index[lane]]
+                for lane in range(LANES):
+                    total[lane] += weight * (lower[lane] + share[lane] * (upper[lane] - lower[lane]))
             for lane in range(LANES):
                 out[row, part, lane] = total[lane]
 

@@ -38,13 +38,13 @@ def values_of(cosmology: Cosmology) -> dict[str, float]:
 
 def expansion(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
     """H(z)/H0 of a flat universe, at ln(1 + z) = `log_stretch`. The shapes must broadcast."""
-    matter, dark = cosmology["Om0"], torch.exp(3 * (1 + cosmology["w0"]) * log_stretch)
-    return (matter * torch.exp(3 * log_stretch) + (1 - matter) * dark).sqrt()
+    return log_stretch.exp() / _distance_slope(log_stretch, cosmology)
 
 
 def _distance_slope(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
-    """d(comoving distance)/d ln(1 + z), in units of c/H0."""
-    return log_stretch.exp() / expansion(log_stretch, cosmology)
+    """d(comoving distance)/d ln(1 + z), in units of c/H0. It is (1 + z) H0/H(z)."""
+    dark = torch.exp((1 + 3 * cosmology["w0"]) * log_stretch)
+    return torch.lerp(dark, log_stretch.exp(), cosmology["Om0"]).rsqrt()
 
 
 def _distances(log_stretch: Tensor, cosmology: Hyper) -> Tensor:

@@ -19,6 +19,7 @@ from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import read_toml
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
+from flowpop.simulation.universe import priors_around, stated_cosmology
 
 _TABLES = ("events.csv", "truth.csv")
 RUN_FILES = (
@@ -112,6 +113,8 @@ def write_run_files(
         "triggers": {"foreground": "foreground.h5", "background": "background.h5"},
         "model": {key: x for key, x in reference.components[0].items() if key in MODEL_KEYS},
     }
+    if cosmology := stated_cosmology(reference):
+        truth, tables["priors"] = truth | cosmology, priors_around(cosmology)
     for name, keys in (extra or {}).items():
         tables[name] = {**tables.get(name, {}), **keys}
     write_text(folder / "truth.json", json.dumps(truth, indent=2))

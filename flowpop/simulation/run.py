@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from flowpop.cosmology import Array, Cosmology
+from flowpop.cosmology import Array
 from flowpop.data.samples import Event, Injections, Samples
 from flowpop.data.triggers import Triggers, injection_weight, timeslide_weight
 from flowpop.errors import InputError
@@ -22,6 +22,7 @@ from flowpop.sections import Section
 from flowpop.simulation import noise
 from flowpop.simulation.posteriors import draw_posterior
 from flowpop.simulation.signals import FoundSignals
+from flowpop.simulation.universe import true_populations
 
 O3_LIKE = {
     **{"rate": 16.0, "alpha": 3.5, "beta": 1.1, "mmin": 5.0, "delta_m": 4.5, "mmax": 87.0},
@@ -57,7 +58,7 @@ class RunSettings(Section):
     def populations(
         self, population: Reference, folder: Path = Path()
     ) -> list[tuple[PopulationModel, dict[str, float]]]:
-        return population.populations(self.support, Cosmology(), folder)
+        return true_populations(population, self.support, folder)
 
 
 @dataclass(frozen=True, eq=False)

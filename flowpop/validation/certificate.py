@@ -17,9 +17,11 @@ class Finding:
     """Something about a finished run that its user should know.
 
     Attributes:
-        kind: "piled_prior", "outside_support", "few_samples" or "normalisation".
+        kind: "piled_prior", "outside_support", "few_samples", "normalisation" or
+            "uncovered_population".
         values: For each parameter or event concerned, a number: the edge of its prior, its share
-            outside the support, or its effective samples.
+            outside the support, or its effective samples. An uncovered population has its shares
+            of "mergers" and of "detections".
         message: The finding in words.
         denies: Whether it makes the result unreliable, and so denies the status "certified".
     """

@@ -14,6 +14,7 @@ from flowpop.population.coordinates import Support
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, JointPrior, select
 from flowpop.validation.certificate import Finding
+from flowpop.validation.uncovered import uncovered_population
 
 # A density that is flat from an edge has its 5% level a tenth as far from it as its median, and one
 # that falls away from the edge has it nearer still. Distances are in shares of the prior.
@@ -47,6 +48,7 @@ def findings(
         *_piled(prior, hyper, weights),
         *_outside(names, outside, is_signal),
         *_few_samples(names, samples, is_signal),
+        *uncovered_population(model, injections, hyper, weights, float(is_signal.sum())),
     )
 
 
