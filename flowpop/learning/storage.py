@@ -38,7 +38,7 @@ def save_tensors(
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
     """safetensors notices a file that is cut short, but not one whose bytes have changed."""
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
-    contents = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors))
+    contents = (tensors[name].reshape(-1).numpy().view("uint8") for name in sorted(tensors))
     return fingerprint(metadata, layout, *contents)
 
 
