@@ -16,6 +16,7 @@ import reading
 import recovery
 import scaling
 import single
+import sirens
 import speed
 import spin_runs
 import whole_runs
@@ -33,6 +34,7 @@ PARTS = {
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
         *(reading.audit_cost, reading.conversion),
+        sirens.sirens,
         *(recovery.spins, recovery.spline, recovery.pdet),
     )
 }

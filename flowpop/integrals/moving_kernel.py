@@ -1,4 +1,4 @@
-"""`MovingRows.read` for a CPU, compiled by Numba. It works on points side by side: see kernel.py."""
+"""`MovingRows.read` for a CPU, compiled by Numba. As in kernel.py, points lie side by side."""
 
 from typing import Any
 
@@ -53,7 +53,9 @@ def _read_rows(
                 for lane in range(LANES):
                     lower[lane], upper[lane] = flat[index[lane]], next_nodes[index[lane]]
                 for lane in range(LANES):
-                    total[lane] += weight * (lower[lane] + share[lane] * (upper[lane] - lower[lane]))
+                    total[lane] += weight * (
+                        lower[lane] + share[lane] * (upper[lane] - lower[lane])
+                    )
             for lane in range(LANES):
                 out[row, part, lane] = total[lane]
 

@@ -53,7 +53,9 @@ class Tabulated(SampleSum):
         self._offset = (weights.log2() + _LOG_UNIT).clamp(min=ZERO).to(device, torch.float32)
         self._square_weights = self._square_weights.float()
         self._columns: dict[str, Tensor] = {}
-        self._moving = MovingRows(tables, self._sources) if isinstance(tables, MovingTables) else None
+        self._moving = (
+            MovingRows(tables, self._sources) if isinstance(tables, MovingTables) else None
+        )
 
     def on(self, integrand: Integrand) -> "Tabulated":
         return Tabulated(integrand, self.tables)

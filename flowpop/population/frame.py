@@ -9,7 +9,7 @@ the logarithms of its masses change by minus that. Mass ratios and spins stay as
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,6 +104,15 @@ class Frame:
     names: tuple[str, ...]
     cosmology: Cosmology
     covered: Support
+
+    @classmethod
+    def from_spec(cls, spec: Mapping[str, Any], cosmology: Cosmology) -> "Frame":
+        """The frame that `to_spec` described, for files in this `cosmology`."""
+        return cls(tuple(spec["parameters"]), cosmology, Support(**spec["covered"]))
+
+    def to_spec(self) -> dict[str, Any]:
+        """The names and the covered region, as a result stores them."""
+        return {"parameters": list(self.names), "covered": dict(vars(self.covered))}
 
     def values(self, hyper: Hyper) -> dict[str, Tensor]:
         """H0, Om0 and w0 at each point of `hyper`, as float64 (batch,)."""

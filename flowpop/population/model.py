@@ -133,7 +133,7 @@ class PopulationModel:
         for name in ("hubble_constant", "matter_density"):
             description[name] = getattr(self.cosmology, name)
         if self.frame:
-            description["free_cosmology"] = list(self.frame.names)
+            description["free_cosmology"] = self.frame.to_spec()
         trends = {name: trend.to_spec() for name, trend in self.trends.items()}
         return description | {k: v for k, v in (("trends", trends), ("subpopulations", names)) if v}
 
@@ -142,7 +142,8 @@ class PopulationModel:
         priors = dict(self.default_priors)
         for name, spec in (overrides or {}).items():
             if name not in priors:
-                raise InputError(f"The model has no parameter '{name}'. {suggestion(name, priors)}")
+                hint = suggestion(name, [*priors, *(LIMITS.keys() - {name})])
+                raise InputError(f"The model has no parameter '{name}'. {hint}")
             priors[name] = parse_prior(name, spec)
         if missing := [name for name, prior in priors.items() if prior is None]:
             raise InputError(f"No prior is given for {', '.join(missing)}.")

@@ -1,0 +1,224 @@
+"""H0, Om0 and w0 as parameters."""
+
+import json
+from dataclasses import replace
+
+import mocks
+import numpy as np
+import pytest
+import torch
+from sirens import cosmo_model_likelihood
+
+import flowpop
+from flowpop.analysis.exact import as_sum
+from flowpop.cosmology import Cosmology, DarkEnergyCosmology
+from flowpop.errors import InputError
+from flowpop.integrals.fitting import TableFitter
+from flowpop.integrals.integrator import Batch, integrate
+from flowpop.integrals.reduction import thinned
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.coordinates import Support
+from flowpop.population.drawing import draw_sources
+from flowpop.population.frame import Frame, shifted, values_of
+from flowpop.population.priors import as_hyper
+from flowpop.population.rates import volume
+from flowpop.sections import read_toml
+from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
+from flowpop.simulation.signals import FoundSignals
+from flowpop.validation.uncovered import (
+    share_of_detections,
+    share_of_mergers,
+    uncovered_population,
+)
+
+FREE = {"H0": {"uniform": [20, 140]}, "Om0": {"uniform": [0, 1]}, "w0": {"uniform": [-3, -0.3]}}
+FILES = values_of(Cosmology())
+
+
+def joint_masses(mass_1_source, mass_2_source, slope=2.0):
+    return (mass_1_source + mass_2_source) ** -(2 + slope)
+
+
+MODELS = {
+    "plain": {},
+    "trends": {
+        "spin": "gaussian_chi_eff",
+        "trends": {"mpp": {"with": "redshift"}, "mu_chi_eff": {"with": "mass_1_source"}},
+        "priors": {"mpp_slope": 2.0, "mu_chi_eff_slope": 1e-3}
+        | {"mu_chi_eff": 0.05, "sigma_chi_eff": 0.2},
+    },
+    "function": {
+        "subpopulations": {"other": {"mass": joint_masses}},
+        "priors": {"other_fraction": 0.3},
+    },
+}
+
+
+def pair(analysis, name, **changes):
+    """A model with everything fixed, and the same with a free cosmology."""
+    spec = MODELS[name] | changes
+    priors = O3_LIKE | spec.pop("priors", {})
+    return (analysis.replace(**spec, priors=priors | free) for free in ({}, FREE))
+
+
+def test_shifts_are_those_of_a_universe_of_matter_alone():
+    """There, the comoving distance is 2 (c/H0) (1 − 1/√(1 + z))."""
+    frame = Frame(("H0",), Cosmology(70, 1), Support())
+    hubble, written = torch.tensor([10.0, 70, 200]).double(), torch.linspace(0, 1.9, 50).double()
+    shift, weight = frame.shifts({"H0": hubble}).at(written[:, None])
+    before = (1 + written[:, None]).sqrt()
+    root = (1 + (1 + 4 * (before**2 - before) * hubble / 70).sqrt()) / 2
+    moved = shifted({"redshift": written[:, None]}, shift)["redshift"]
+    torch.testing.assert_close(moved, root**2 - 1, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(weight[0], torch.ones(3).double(), atol=1e-5, rtol=0)
+    assert frame.farthest_redshift({"H0": hubble}) == pytest.approx(root[-1, -1] ** 2 - 1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_likelihood_is_that_of_each_fixed_cosmology(analysis, name):
+    """A fixed cosmology converts the samples by other code. The reference stays as it is."""
+    fixed, free = pair(analysis, name)
+    for cosmology, tolerance in (
+        (Cosmology(), 1e-6),
+        (Cosmology(130, 0.6), 1e-3),
+        (DarkEnergyCosmology(35, 0.1, -2.0), 1e-3),
+    ):
+        expected = fixed.replace(cosmology=cosmology).exact.terms({})
+        for found, known in zip(free.exact.terms(values_of(cosmology)), expected, strict=True):
+            torch.testing.assert_close(found, known, atol=tolerance, rtol=tolerance / 10)
+
+
+def test_a_stated_redshift_max_ends_the_population_in_every_cosmology(analysis):
+    fixed, free = pair(analysis, "plain", redshift_max=0.6)
+    for cosmology in Cosmology(40), Cosmology(120):
+        known = fixed.replace(cosmology=cosmology)
+        values = values_of(cosmology)
+        torch.testing.assert_close(
+            free.exact.vt(values), known.exact.vt(O3_LIKE), rtol=1e-5, atol=0
+        )
+        whole = volume(free.model, O3_LIKE | values)
+        torch.testing.assert_close(whole, volume(known.model, O3_LIKE), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_tables_follow_the_moving_rows(analysis, device, name):
+    _, free = pair(analysis, name, redshift_max=1.5)
+    exact = as_sum(free.exact.selection)
+    exact, hyper = exact.on(thinned(exact.integrand, 4000)), as_hyper(free.prior.sample(16), device)
+    fitter = TableFitter([(exact.integrand, np.array([-50.0]))], hyper, device)
+    fast = Tabulated(exact.integrand, fitter.tables(0.01, 1025, 10**6))
+    known = integrate(exact, hyper)
+    assert known.log_value.std() > 0.05
+    for found, expected in zip(integrate(fast, hyper), known, strict=True):
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    # The compiled loop and plain torch are two ways to the same sum.
+    by_row = fast.summands(Batch(hyper), slice(0, len(fast.integrand))).double()
+    torch.testing.assert_close(by_row.sum(0), fast.sums(Batch(hyper))[0, 0], rtol=1e-4, atol=0)
+
+
+def test_the_gradient_is_the_slope(analysis):
+    _, free = pair(analysis, "plain")
+    point = {name: torch.tensor(1.2 * x).double().requires_grad_() for name, x in FILES.items()}
+    gradients = torch.autograd.grad(free.exact.vt(point).log().sum(), list(point.values()))
+    for (name, value), gradient in zip(point.items(), gradients, strict=True):
+        below, above = free.exact.vt(point | {name: value.item() + np.array([-1e-6, 1e-6])}).log()
+        assert gradient.item() == pytest.approx((above - below).item() / 2e-6, rel=1e-4)
+
+
+def test_differences_in_log_likelihood_are_cosmo_models(shared):
+    pytest.importorskip("gwpopulation")
+    analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", "cpu").replace(priors=FREE)
+    peer, random = cosmo_model_likelihood(analysis, "numpy"), np.random.default_rng(0)
+    hyper = {name: value * random.uniform(0.85, 1.14, 8) for name, value in O3_LIKE.items()}
+    for name, ends in (("H0", (40, 140)), ("Om0", (0.1, 0.9)), ("w0", (-1.5, -0.7))):
+        hyper[name] = random.uniform(*ends, 8)
+    terms = analysis.exact.terms(hyper)
+    ours = terms.event_log_likelihood.sum(1) - len(analysis.events) * terms.expected.log()
+    theirs = [peer({name: values[n] for name, values in hyper.items()}) for n in range(8)]
+    assert ours.std() > 1
+    assert np.std(ours.numpy() - theirs) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"priors": {"H0": {"uniform": [0, 200]}}}, "H0 runs from 0 to 200"),
+        ({"priors": {"Om0": {"uniform": [0, 2]}}}, "Om0 runs from 0 to 2"),
+        ({"priors": {"h0": 70}}, "no parameter 'h0'.*H0"),
+        ({"priors": FREE, "inference": {"selection": "neural_pdet"}}, "p_det emulator cannot"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(analysis, changes, message):
+    with pytest.raises(InputError, match=message):
+        analysis.replace(**changes).choice()
+
+
+def test_a_models_own_w0_stays_its_own(analysis):
+    def bump(mass_1_source, w0):
+        return torch.exp(-mass_1_source / w0)
+
+    assert analysis.replace(mass=bump, priors={"w0": {"uniform": [5, 20]}}).model.frame is None
+
+
+def test_the_share_outside_the_injections_is_what_a_wider_campaign_finds(analysis):
+    heavy = O3_LIKE | {"alpha": 1.0, "mmax": 100.0, "lam": 0.0}
+    _, free = pair(analysis, "plain")
+    model, injections = free.model, free.data.injections
+    cosmologies = {"H0": np.array([67.9, 120]), "Om0": 0.3065, "w0": -1.0}
+    hyper = as_hyper(heavy | cosmologies)
+    mergers = share_of_mergers(model, injections, hyper)
+    detections = share_of_detections(model, injections, hyper)
+    assert max(mergers[0], detections[0]) < 1e-4
+
+    def beyond(mass, redshift):
+        written = Cosmology().redshift(Cosmology(120).luminosity_distance(redshift))
+        return np.mean(mass * (1 + redshift) / (1 + written) > 100)
+
+    true_model = free.replace(cosmology=Cosmology(120), priors={}).model
+    drawn = draw_sources(true_model, heavy, 5000)
+    assert mergers[1] == pytest.approx(beyond(drawn["mass_1_source"], drawn["redshift"]), rel=0.15)
+    found, _ = FoundSignals(true_model, heavy, 9.0**2).draw(3000, np.random.default_rng(0))
+    known = beyond(found["mass_1_source"], found["redshift"])
+    assert detections[1] == pytest.approx(known, rel=0.3)
+
+    assert not uncovered_population(model, injections, hyper, torch.tensor([1.0, 0]).double(), 100)
+    (finding,) = uncovered_population(
+        model, injections, hyper, torch.tensor([0, 1.0]).double(), 400
+    )
+    assert finding.denies
+    assert finding.values["detections"] == pytest.approx(detections[1].item())
+
+
+def test_a_simulated_hubble_constant_is_recovered(search, device, tmp_path):
+    """The masses are known here, so that few events measure H0."""
+    settings = mocks.SMALL.model_copy(update={"years": 1.0})
+    catalog = simulate_catalog(O3_LIKE | {"H0": 110.0, "mmax": 60.0}, settings, seed=1)
+    priors = O3_LIKE | {"mmax": 60.0, "H0": FREE["H0"], "rate": {"log_uniform": [1, 200]}}
+    result = flowpop.Analysis(
+        mocks.with_true_p_astro(catalog),
+        replace(search.injections, analysis_time_yr=1.0, gps_spans=()),
+        priors=priors,
+        reference=settings.reference,
+        inference={"selection": "neural_vt", "smc": {"particles": 400}, "vt": mocks.SMALL_VT},
+        device=device,
+    ).run()
+    assert result.certificate.passed, result.certificate.verdict
+    assert result.provenance["selection"] == "neural_vt"
+    low, median, high = result.quantiles["H0"]
+    assert low > 75
+    assert abs(median - 110) < 0.75 * (high - low)
+
+
+def test_simulate_takes_a_true_cosmology(tmp_path):
+    (tmp_path / "true.toml").write_text("H0 = 150\nw0 = -0.8\n")
+    sizes = "--years", 0.05, "--injections", 1000, "--samples", 20
+    ran = mocks.command(
+        "simulate", "--population", tmp_path / "true.toml", "--out", tmp_path, *sizes
+    )
+    assert ran.exit_code == 0, ran.output
+    truth = json.loads((tmp_path / "truth.json").read_text())
+    assert (truth["H0"], truth["w0"], "Om0" in truth) == (150, -0.8, False)
+    priors = read_toml(tmp_path / "analysis.toml")["priors"]
+    assert priors == {"H0": {"uniform": [20, 162]}, "w0": {"uniform": [-3, -0.3]}}
+    with pytest.raises(InputError, match=r"H0 is 0\.7"):
+        simulate_catalog(O3_LIKE | {"H0": 0.7}, RunSettings(), seed=1)
