@@ -110,8 +110,9 @@ class Inputs:
         """The population, on the support of the injections."""
         injections = self.data.injections
         covered = Support(injections.mass_min, injections.mass_max, injections.redshift_max)
-        spec = self._model_spec | {"cosmology": self.cosmology, "folder": self.folder}
-        build = partial(PopulationModel, **spec)
+        build = partial(
+            PopulationModel, **self._model_spec, cosmology=self.cosmology, folder=self.folder
+        )
         return with_priors_cosmology(build, self.priors, covered, self.redshift_max)
 
     @cached_property

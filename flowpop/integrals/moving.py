@@ -46,15 +46,15 @@ class MovingTables(Tables):
     ) -> None:
         finer = {}
         for group, own in knots.items():
-            counts = [len(axis) for axis in own]
+            nodes = [len(axis) for axis in own]
             if group.axes[-1] == "redshift":
                 # The knots were fitted in the files' cosmology, and others stretch the redshifts.
-                counts[-1] = max(2 * counts[-1] - 1, _REDSHIFT_NODES if len(own) == 1 else 0)
+                nodes[-1] = max(2 * nodes[-1] - 1, _REDSHIFT_NODES if len(own) == 1 else 0)
             if len(_mass_axes(group)) < 2:
-                finer[group] = even(*counts)
+                finer[group] = even(*nodes)
         super().__init__(model, finer, domain)
-        nodes = model.covered.nodes("redshift", *even(_REDSHIFT_NODES))
-        self._redshifts = domain.tensor(nodes)[:, None]
+        redshifts = model.covered.nodes("redshift", *even(_REDSHIFT_NODES))
+        self._redshifts = domain.tensor(redshifts)[:, None]
         sizes = [math.prod(counts) for counts in self.counts.values()]
         self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
         self.merged = {}
@@ -62,8 +62,8 @@ class MovingTables(Tables):
             sharp = group._replace(smooth=False)
             if group.smooth and len(counts) == 1 and self.counts.get(sharp, (0,)) >= counts:
                 below, way = _cell(self.knots[sharp][0], counts[0])
-                nodes = (self.starts[group] + below).long().to(domain.device)
-                self.merged[group] = self.starts[sharp], nodes, domain.tensor(way)[:, None]
+                rows = (self.starts[group] + below).long().to(domain.device)
+                self.merged[group] = self.starts[sharp], rows, domain.tensor(way)[:, None]
 
     def __call__(self, hyper: Hyper) -> TableValues:
         assert self.model.frame

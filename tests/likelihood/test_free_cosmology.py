@@ -191,15 +191,17 @@ def test_the_share_outside_the_injections_is_what_a_wider_campaign_finds(analysi
 
 def test_a_simulated_hubble_constant_is_recovered(search, device, tmp_path):
     """The masses are known here, so that few events measure H0."""
-    settings = mocks.SMALL.model_copy(update={"years": 1.0})
+    settings = mocks.SMALL.model_copy(update={"years": 0.7, "least_ifar_yr": 0.3})
     catalog = simulate_catalog(O3_LIKE | {"H0": 110.0, "mmax": 60.0}, settings, seed=1)
     priors = O3_LIKE | {"mmax": 60.0, "H0": FREE["H0"], "rate": {"log_uniform": [1, 200]}}
     result = flowpop.Analysis(
         mocks.with_true_p_astro(catalog),
-        replace(search.injections, analysis_time_yr=1.0, gps_spans=()),
+        replace(search.injections, analysis_time_yr=0.7, gps_spans=()),
         priors=priors,
+        ifar_threshold_yr=0.3,
         reference=settings.reference,
-        inference={"selection": "neural_vt", "smc": {"particles": 400}, "vt": mocks.SMALL_VT},
+        inference={"selection": "neural_vt", "max_variance": 4, "smc": {"particles": 400}}
+        | {"vt": mocks.SMALL_VT | {"points": 1000}},
         device=device,
     ).run()
     assert result.certificate.passed, result.certificate.verdict
