@@ -75,7 +75,8 @@ class MovingTables(Tables):
                 groups[group] = [Factor(group.axes, density)]
         logs, rest = self.of_groups(groups, len(factors), batch_size(hyper))
         for start, nodes, way in self.merged.values():
-            logs[start : start + len(nodes)] += torch.lerp(logs[nodes], logs[nodes + 1], way)
+            stop, smooth = start + len(nodes), torch.lerp(logs[nodes], logs[nodes + 1], way)
+            logs = torch.cat([logs[:start], logs[start:stop] + smooth, logs[stop:]])
         return TableValues(torch.cat([logs, shifts.at(self._redshifts)[0]]), rest)
 
     def _at_true_redshift(

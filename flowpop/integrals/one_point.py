@@ -27,6 +27,9 @@ class OnePoint(Tabulated):
     def sums(self, batch: Batch, starts: Indices | None = None) -> Tensor:
         logs = self._values(batch).logs
         extra = self._untabulated(batch, slice(0, len(self.integrand)))
+        if self._moving:
+            moving = self._moving.read(logs, slice(None))
+            extra = moving if extra is None else moving + extra
         rows = self._index, self._weight, self._offset, self._square_weights[:, 0]
         arrays: list[Any] = [*(x.numpy() for x in rows), self.integrand.starts]
         add_up = partial(_add_up, *arrays)

@@ -194,7 +194,7 @@ def test_a_simulated_hubble_constant_is_recovered(search, device, tmp_path):
     settings = mocks.SMALL.model_copy(update={"years": 0.7, "least_ifar_yr": 0.3})
     catalog = simulate_catalog(O3_LIKE | {"H0": 110.0, "mmax": 60.0}, settings, seed=1)
     priors = O3_LIKE | {"mmax": 60.0, "H0": FREE["H0"], "rate": {"log_uniform": [1, 200]}}
-    result = flowpop.Analysis(
+    analysis = flowpop.Analysis(
         mocks.with_true_p_astro(catalog),
         replace(search.injections, analysis_time_yr=0.7, gps_spans=()),
         priors=priors,
@@ -203,12 +203,18 @@ def test_a_simulated_hubble_constant_is_recovered(search, device, tmp_path):
         inference={"selection": "neural_vt", "max_variance": 4, "smc": {"particles": 400}}
         | {"vt": mocks.SMALL_VT | {"points": 1000}},
         device=device,
-    ).run()
+    )
+    result = analysis.run()
     assert result.certificate.passed, result.certificate.verdict
     assert result.provenance["selection"] == "neural_vt"
     low, median, high = result.quantiles["H0"]
     assert low > 75
     assert abs(median - 110) < 0.75 * (high - low)
+
+    problem, point = analysis.problem(), torch.tensor([[0.7, 0.4]]).double().to(device)
+    with torch.no_grad():
+        alone = problem.single()(point).item()
+        assert alone == pytest.approx(problem.log_likelihood(point).item(), abs=0.01)
 
 
 def test_simulate_takes_a_true_cosmology(tmp_path):
