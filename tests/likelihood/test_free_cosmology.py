@@ -189,32 +189,53 @@ def test_the_share_outside_the_injections_is_what_a_wider_campaign_finds(analysi
     assert finding.values["detections"] == pytest.approx(detections[1].item())
 
 
-def test_a_simulated_hubble_constant_is_recovered(search, device, tmp_path):
-    """The masses are known here, so that few events measure H0."""
-    settings = mocks.SMALL.model_copy(update={"years": 0.7, "least_ifar_yr": 0.3})
-    catalog = simulate_catalog(O3_LIKE | {"H0": 110.0, "mmax": 60.0}, settings, seed=1)
-    priors = O3_LIKE | {"mmax": 60.0, "H0": FREE["H0"], "rate": {"log_uniform": [1, 200]}}
+@pytest.mark.parametrize("hubble", [40.0, 110.0])
+def test_a_simulated_hubble_constant_is_recovered(search, hubble):
+    """The masses are known here, so that some hundreds of events measure H0 well."""
+    sizes = {"years": 8.0, "least_ifar_yr": 1.0, "samples": 200}
+    truth = O3_LIKE | {"mmax": 70.0, "lam": 0.1, "rate": 8.0}
+    catalog = simulate_catalog(truth | {"H0": hubble}, mocks.SMALL.model_copy(update=sizes), seed=1)
     analysis = flowpop.Analysis(
         mocks.with_true_p_astro(catalog),
-        replace(search.injections, analysis_time_yr=0.7, gps_spans=()),
-        priors=priors,
-        ifar_threshold_yr=0.3,
-        reference=settings.reference,
-        inference={"selection": "neural_vt", "max_variance": 4, "smc": {"particles": 400}}
-        | {"vt": mocks.SMALL_VT | {"points": 1000}},
-        device=device,
+        replace(search.injections, analysis_time_yr=8.0, gps_spans=()),
+        priors=truth | {"H0": {"uniform": [20, 200]}},
+        reference=mocks.SMALL.reference,
+        ifar_threshold_yr=1.0,
+        device="cpu",
     )
-    result = analysis.run()
-    assert result.certificate.passed, result.certificate.verdict
-    assert result.provenance["selection"] == "neural_vt"
-    low, median, high = result.quantiles["H0"]
-    assert low > 75
-    assert abs(median - 110) < 0.75 * (high - low)
+    scan = np.linspace(hubble - 20, hubble + 30, 21)
+    chance = analysis.exact.terms({"H0": scan}).log_likelihood.softmax(0).numpy()
+    mean = chance @ scan
+    deviation = np.sqrt(chance @ (scan - mean) ** 2)
+    assert abs(mean - hubble) < 3 * deviation < abs(hubble - 67.9)
 
-    problem, point = analysis.problem(), torch.tensor([[0.7, 0.4]]).double().to(device)
-    with torch.no_grad():
-        alone = problem.single()(point).item()
-        assert alone == pytest.approx(problem.log_likelihood(point).item(), abs=0.01)
+
+@pytest.fixture(scope="module")
+def sirens(analysis):
+    inference = {"selection": "neural_vt", "smc": {"particles": 400}}
+    priors = O3_LIKE | {"H0": FREE["H0"], "rate": {"log_uniform": [1, 200]}}
+    small = {"vt": mocks.SMALL_VT | {"points": 500, "steps": 200}}
+    return analysis.replace(priors=priors, inference=inference | small)
+
+
+@pytest.fixture(scope="module")
+def sirens_result(sirens):
+    return sirens.run()
+
+
+def test_the_neural_vt_takes_the_cosmology(sirens, sirens_result):
+    assert sirens_result.certificate.passed, sirens_result.certificate.verdict
+    assert sirens_result.provenance["selection"] == "neural_vt"
+    assert sirens.choice().emulator.card["inputs"] == ["H0"]
+    fast, exact = (sirens_result.diagnostics[name] for name in ("fast_log_vt", "log_vt"))
+    assert np.std(fast - exact) < 0.1 * np.std(exact)
+
+
+@torch.no_grad()
+def test_a_single_point_moves_the_rows_too(sirens, device):
+    problem, point = sirens.problem(), torch.tensor([[0.7, 0.4]]).double().to(device)
+    alone = problem.single()(point).item()
+    assert alone == pytest.approx(problem.log_likelihood(point).item(), abs=0.01)
 
 
 def test_simulate_takes_a_true_cosmology(tmp_path):
