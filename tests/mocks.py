@@ -36,7 +36,7 @@ def write_small_run(folder, catalog):
     write_run(folder, SMALL, seed=3, extra=extra)
     write_table(catalog.table.assign(p_astro=catalog.truth["p_astro"]), folder / "assessed.csv")
     tables = read_toml(folder / "analysis.toml")
-    del tables["triggers"]
+    del tables["triggers"], tables["truth"]
     tables["events"]["table"] = "assessed.csv"
     tables["reference"] = {"draw": "o3_bbh", "rate": 220.0}
     (folder / "quick.toml").write_text(tomli_w.dumps(tables))

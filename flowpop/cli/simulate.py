@@ -1,6 +1,5 @@
 """`flowpop simulate` and `flowpop demo`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +29,7 @@ def simulate(
     injections: Annotated[int, typer.Option(help="About how many are found.")] = 100_000,
     samples: Annotated[int, typer.Option(help="Posterior samples per candidate.")] = 2000,
     mass_max: Annotated[float, typer.Option(help="The heaviest injection.")] = 100.0,
+    sensitivity: Annotated[float, typer.Option(help="The range, as a multiple of O3's.")] = 1.0,
     seed: Seed = 1,
     overwrite: Overwrite = False,
 ) -> None:
@@ -39,6 +39,7 @@ def simulate(
 
     with reporting() as progress:
         sizes = {"years": years, "injections": injections, "samples": samples, "mass_max": mass_max}
+        sizes["sensitivity"] = sensitivity
         values = read_population(population) if population else O3_LIKE
         settings, job = RunSettings.parse(sizes, "simulate"), ("simulate", population, sizes, seed)
         with writing(out, RUN_FILES, job, overwrite) as outputs:
@@ -74,7 +75,6 @@ def demo(
             else:
                 write_run_files(outputs.staged(), settings, O3_LIKE, seed or 0, extra, progress)
                 outputs.commit()
-            truth = json.loads((outputs.folder / "truth.json").read_text())
             configuration = outputs.folder / "analysis.toml"
-            result = run_and_show(configuration, out, outputs, seed, device, progress, truth)
+            result = run_and_show(configuration, out, outputs, seed, device, progress)
     exit_unless_certified(result)

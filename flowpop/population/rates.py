@@ -11,6 +11,9 @@ from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Values, as_hyper, batch_size, select
 
+REFERENCE_REDSHIFT = 0.2
+"""The redshift at which rates are quoted, near which the data measure them best."""
+
 _MASS_NODES = 256
 _RATIO_NODES = 24
 _POINTS_AT_ONCE = 64
@@ -56,6 +59,19 @@ def _midpoints(count: int) -> Tensor:
 def evolution(model: PopulationModel, redshift: Array, values: Values) -> Tensor:
     """R(z)/R(0) of the whole population, as (redshifts, batch)."""
     return subpopulation_evolution(model, redshift, values).sum(0)
+
+
+def reference_rates(model: PopulationModel, values: Values) -> dict[str, Array]:
+    """`rate_z0p2` at each point and, if there are several sub-populations, each one's rates.
+
+    Those are `NAME_rate` at z = 0 and `NAME_rate_z0p2`. All are (batch,), in Gpc⁻³ yr⁻¹.
+    """
+    rates = subpopulation_evolution(model, np.array([0, REFERENCE_REDSHIFT]), values).numpy()
+    rates = rates * np.asarray(values["rate"])
+    columns = {"rate_z0p2": rates[:, 1].sum(0)}
+    for name, own in zip(model.subpopulations, rates, strict=True) if len(rates) > 1 else ():
+        columns |= {f"{name}_rate": own[0], f"{name}_rate_z0p2": own[1]}
+    return columns
 
 
 def volume(model: PopulationModel, values: Values) -> Tensor:

@@ -29,23 +29,30 @@ def chirp_fraction(ratio: Array) -> Array:
 
 
 def true_template(sources: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    """The detector-frame chirp mass in M☉, the mass ratio and χ_eff of each source."""
     ratio = sources["mass_ratio"]
     chirp = sources["mass_1_source"] * (1 + sources["redshift"]) * chirp_fraction(ratio)
     return chirp, ratio, effective_spin(sources)
 
 
-def loudness(chirp: Array, ratio: Array, spin: Array) -> Array:
-    """The best-oriented signal-to-noise ratio at 1 Mpc. Heavy binaries merge below the band."""
+def loudness(chirp: Array, ratio: Array, spin: Array, sensitivity: float) -> Array:
+    """The best-oriented signal-to-noise ratio at 1 Mpc. Heavy binaries merge below the band.
+
+    `sensitivity` is the detector's range over O3's.
+    """
     total = chirp / chirp_fraction(ratio) * (1 + ratio)
     return (
         _LOUDNESS_MPC
+        * sensitivity
         * chirp ** (5 / 6)
         / np.sqrt(1 + (total / _BAND_EDGE / (1 + 0.5 * spin)) ** 2.5)
     )
 
 
-def best_snr(sources: Mapping[str, Array], cosmology: Cosmology) -> Array:
-    return loudness(*true_template(sources)) / cosmology.luminosity_distance(sources["redshift"])
+def best_snr(sources: Mapping[str, Array], cosmology: Cosmology, sensitivity: float = 1.0) -> Array:
+    """The signal-to-noise ratio that each source would have if it were oriented best."""
+    distance = cosmology.luminosity_distance(sources["redshift"])
+    return loudness(*true_template(sources), sensitivity) / distance
 
 
 def chance_above(snr: Array | float, best: Array) -> Array:
@@ -68,6 +75,7 @@ def chirp_coordinate(chirp: Array) -> Array:
 
 
 def chirp_from_coordinate(coordinate: Array) -> Array:
+    """The inverse of `chirp_coordinate`."""
     return _LIGHT / wrightomega(np.log(_LIGHT) - coordinate)
 
 
@@ -85,10 +93,11 @@ def observe(
     sources: Mapping[str, Array],
     least_snr: float,
     cosmology: Cosmology,
+    sensitivity: float,
     random: np.random.Generator,
 ) -> dict[str, Array]:
     """The template and `statistic` of each source, given that it is louder than `least_snr`."""
-    best = best_snr(sources, cosmology)
+    best = best_snr(sources, cosmology, sensitivity)
     target = random.random(len(best)) * chance_above(least_snr, best)
     low, high = np.full_like(best, least_snr), np.maximum(best, least_snr) + 8
     for _ in range(20):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tomli_w
 
 from flowpop.data.native import write_injections, write_posteriors
@@ -14,10 +13,11 @@ from flowpop.data.triggers import write_triggers
 from flowpop.files import fingerprint, write_text
 from flowpop.outputs import claim
 from flowpop.population.model import PopulationModel
-from flowpop.population.rates import evolution
+from flowpop.population.rates import reference_rates
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import read_toml
+from flowpop.simulation.priors import priors_that_hold
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 from flowpop.simulation.universe import priors_around, stated_cosmology
 
@@ -48,7 +48,13 @@ def read_population(path: Path) -> dict[str, Any]:
 
     spec = anchored(spec)
     model = PopulationModel(**{key: spec[key] for key in MODEL_KEYS if key in spec})
-    return {name: value for name, value in O3_LIKE.items() if name in model.default_priors} | spec
+    usual = {
+        part.prefix + name: O3_LIKE[name]
+        for part in model.parts
+        for name in part.names
+        if name in O3_LIKE
+    }
+    return {"rate": O3_LIKE["rate"], **usual, **spec}
 
 
 def write_run(
@@ -102,7 +108,9 @@ def write_run_files(
     reference = Reference.from_spec(population)
     parts = settings.populations(reference)
     truth = dict(parts[0][1]) if len(parts) == 1 else {"rate": sum(v["rate"] for _, v in parts)}
-    truth["rate_z0p2"] = sum(v["rate"] * evolution(m, np.array([0.2]), v).item() for m, v in parts)
+    truth["rate_z0p2"] = sum(reference_rates(*part)["rate_z0p2"].item() for part in parts)
+    if len(parts) == 1:
+        truth |= {name: rate.item() for name, rate in reference_rates(*parts[0]).items()}
     tables: dict[str, dict[str, Any]] = {
         "events": {
             "table": "events.csv",
@@ -112,11 +120,14 @@ def write_run_files(
         "injections": {"file": "injections.h5"},
         "triggers": {"foreground": "foreground.h5", "background": "background.h5"},
         "model": {key: x for key, x in reference.components[0].items() if key in MODEL_KEYS},
+        "priors": priors_that_hold(*parts[0]),
+        "truth": truth,
     }
     if cosmology := stated_cosmology(reference):
-        truth, tables["priors"] = truth | cosmology, priors_around(cosmology)
+        truth |= cosmology
+        tables["priors"] |= priors_around(cosmology)
     for name, keys in (extra or {}).items():
         tables[name] = {**tables.get(name, {}), **keys}
     write_text(folder / "truth.json", json.dumps(truth, indent=2))
-    write_text(folder / "analysis.toml", tomli_w.dumps(tables))
+    write_text(folder / "analysis.toml", tomli_w.dumps({n: t for n, t in tables.items() if t}))
     return truth

@@ -36,10 +36,12 @@ def ifar_yr(statistic: Array) -> Array:
 
 
 def statistic_at(ifar: float) -> float:
+    """The ρ̃² at which the IFAR is this many years."""
     return brentq(lambda statistic: np.log(ifar_yr(statistic) / ifar), THRESHOLD, 1000)
 
 
 def draw_noise(years: float, random: np.random.Generator) -> dict[str, Array]:
+    """The templates and ρ̃² of the noise triggers in so many `years`."""
     parts = []
     for kind in _KINDS:
         count = random.poisson(kind.rate * years)

@@ -22,7 +22,11 @@ def _gaussian(offset: Array, width: float) -> Array:
 
 
 def draw_posterior(
-    trigger: Mapping[str, float], count: int, cosmology: Cosmology, random: np.random.Generator
+    trigger: Mapping[str, float],
+    count: int,
+    cosmology: Cosmology,
+    sensitivity: float,
+    random: np.random.Generator,
 ) -> Samples:
     """`prior` is scaled so that the mean of n(θ)/prior is the yearly density of such signals."""
     snr = np.sqrt(trigger["statistic"])
@@ -40,7 +44,7 @@ def draw_posterior(
         np.concatenate([[0], np.cumsum(density[1:] + density[:-1])]) * (grid[1] - grid[0]) / 2
     )
     expected_snr = np.interp(random.random(count) * cumulative[-1], cumulative, grid)
-    loudness = detector.loudness(chirp, ratio, effective_spin(sources))
+    loudness = detector.loudness(chirp, ratio, effective_spin(sources), sensitivity)
     distance = random.beta(5, 4, count) * loudness / expected_snr
     redshift = cosmology.redshift(distance)
     mass = chirp / (1 + redshift) / detector.chirp_fraction(ratio)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from flowpop.cosmology import Array
+from flowpop.cosmology import Array, Cosmology
 from flowpop.data.samples import Event, Injections, Samples
 from flowpop.data.triggers import Triggers, injection_weight, timeslide_weight
 from flowpop.errors import InputError
@@ -36,7 +36,17 @@ _MAX_SAMPLES = 200_000_000
 
 
 class RunSettings(Section):
-    """`injections` is about how many are found. Candidates are kept down to `least_ifar_yr`."""
+    """The size of a mock observing run.
+
+    Attributes:
+        years: The observing time.
+        injections: About how many injections are found.
+        background_triggers: About how many time-slide triggers there are.
+        samples: The posterior samples of each candidate.
+        least_ifar_yr: The IFAR down to which candidates are kept.
+        mass_max: The heaviest injection, in M☉.
+        sensitivity: The detector's range over O3's. Every signal is this many times as loud.
+    """
 
     years: float = Field(default=0.91, gt=0, le=100)
     injections: int = Field(default=100_000, ge=1000, le=20_000_000)
@@ -44,20 +54,27 @@ class RunSettings(Section):
     samples: int = Field(default=2000, ge=10, le=100_000)
     least_ifar_yr: float = Field(default=0.02, ge=0.01, le=1000)
     mass_max: float = Field(default=100.0, ge=100, le=1000)
+    sensitivity: float = Field(default=1.0, ge=0.1, le=10)
 
     @property
     def support(self) -> Support:
-        return Support(mass_max=self.mass_max)
+        """Where sources are placed. It ends as far past the detector's range as O3's injections."""
+        cosmology, farthest = Cosmology(), Support().redshift_max
+        if self.sensitivity > 1:
+            distance = self.sensitivity * cosmology.luminosity_distance(farthest)
+            farthest = round(float(cosmology.redshift(distance)), 2)
+        return Support(mass_max=self.mass_max, redshift_max=farthest)
 
     @property
     def reference(self) -> Reference:
         """The injections' draw: LVK's O3 BBH set, at the rate of the paper's Eq. 18."""
-        top = {"mmax": self.mass_max, "mass_max": self.mass_max}
+        top = {"mmax": self.mass_max, **vars(self.support)}
         return Reference.from_spec({"draw": "o3_bbh", "rate": 220.0, **top})
 
     def populations(
         self, population: Reference, folder: Path = Path()
     ) -> list[tuple[PopulationModel, dict[str, float]]]:
+        """The model and the parameters of each component of `population`, on `support`."""
         return true_populations(population, self.support, folder)
 
 
@@ -80,9 +97,11 @@ class MockCatalog:
 
 
 def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
+    """The injections and the time slides of a run with these `settings`."""
     random = np.random.default_rng([seed, 0])
     ((model, values),) = settings.populations(settings.reference)
-    signals, whole = FoundSignals(model, values, noise.THRESHOLD), volume(model, values).item()
+    signals = FoundSignals(model, values, noise.THRESHOLD, settings.sensitivity)
+    whole = volume(model, values).item()
     efficiency = signals.volume / whole
     generated = round(settings.injections / efficiency)
     sources, triggers = signals.draw(random.binomial(generated, efficiency), random)
@@ -121,13 +140,13 @@ def simulate_catalog(
     folder: Path = Path(),
     progress: Progress = silent,
 ) -> MockCatalog:
-    """`population` is written as a [reference] table is."""
+    """The candidates of a run. `population` is written as a [reference] table is."""
     random = np.random.default_rng([seed, 1])
     parts = [pd.DataFrame(noise.draw_noise(settings.years, random)).assign(is_signal=False)]
     for model, values in settings.populations(
         Reference.from_spec(population, "the population"), folder
     ):
-        signals = FoundSignals(model, values, noise.THRESHOLD)
+        signals = FoundSignals(model, values, noise.THRESHOLD, settings.sensitivity)
         expected = values["rate"] * signals.volume * settings.years
         if expected * settings.samples > _MAX_SAMPLES:
             raise InputError(
@@ -150,7 +169,9 @@ def simulate_catalog(
     ((model, values),) = settings.populations(settings.reference)
     events, foreground = [], []
     for row in rows.to_dict("records"):
-        samples = draw_posterior(row, settings.samples, model.cosmology, random)
+        samples = draw_posterior(
+            row, settings.samples, model.cosmology, settings.sensitivity, random
+        )
         events.append(Event(row["name"], samples, ifar_yr=row["ifar_yr"], gps=row["gps"]))
         foreground.append(
             values["rate"] * np.mean(_density(model, values, samples.coordinates) / samples.prior)

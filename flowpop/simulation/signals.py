@@ -19,14 +19,29 @@ _HORIZON = [-0.11, 1.25, -3.9]
 
 
 class FoundSignals:
-    """Drawn directly, since drawing every merger would waste a thousand for each one found."""
+    """The mergers of a population that the search finds above a threshold.
+
+    They are drawn directly, since drawing every merger would waste a thousand for each one found.
+
+    Args:
+        model: The population.
+        values: Its parameters.
+        least_statistic: The threshold in ρ̃².
+        sensitivity: The detector's range over O3's.
+    """
 
     def __init__(
-        self, model: PopulationModel, values: Mapping[str, float], least_statistic: float
+        self,
+        model: PopulationModel,
+        values: Mapping[str, float],
+        least_statistic: float,
+        sensitivity: float = 1.0,
     ) -> None:
         self.model, self.values, self.least_snr = model, values, least_statistic**0.5
+        self.sensitivity = sensitivity
+        horizon = [*_HORIZON[:-1], _HORIZON[-1] + float(np.log(sensitivity))]
         spins = SpinMap.of(model, as_hyper(values))
-        self.proposal = Proposal(model.support, _HORIZON, spins, AdaptiveBins.even(2))
+        self.proposal = Proposal(model.support, horizon, spins, AdaptiveBins.even(2))
         for seed in range(5):
             points = self.proposal.draw(2**14, seed)
             weights = self._weights(points)
@@ -35,7 +50,7 @@ class FoundSignals:
             self.proposal = self.proposal.adapted(points, weights)
 
     def _weights(self, points: Samples) -> Array:
-        best = detector.best_snr(points.coordinates, self.model.cosmology)
+        best = detector.best_snr(points.coordinates, self.model.cosmology, self.sensitivity)
         density = self.model.density(points.coordinates, self.values)[:, 0].numpy()
         return density * detector.chance_above(self.least_snr, best) / points.prior
 
@@ -52,4 +67,5 @@ class FoundSignals:
             return dict(points.coordinates), self._weights(points)
 
         sources = accept(propose, count, random)
-        return sources, detector.observe(sources, self.least_snr, self.model.cosmology, random)
+        cosmology, sensitivity = self.model.cosmology, self.sensitivity
+        return sources, detector.observe(sources, self.least_snr, cosmology, sensitivity, random)

@@ -2,15 +2,18 @@ import calibration
 import numpy as np
 import pandas as pd
 import pytest
-from mocks import SMALL
+import tomli_w
+from mocks import SMALL, command
 from scipy.stats import kstest
 
-from flowpop import PopulationModel
+from flowpop import Analysis, PopulationModel
 from flowpop.pastro import QUICK, Campaign, FlowModel
 from flowpop.population import rates
 from flowpop.population.drawing import draw_sources
+from flowpop.population.priors import as_hyper
+from flowpop.sections import read_toml
 from flowpop.simulation import detector, noise
-from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
+from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 from flowpop.simulation.signals import FoundSignals
 
 MODEL = PopulationModel()
@@ -53,14 +56,20 @@ def test_true_p_astro_is_the_share_of_signals():
         assert abs(rows["is_signal"].sum() - rows["p_astro"].sum()) < 3.5 * spread
 
 
-def test_reweighted_posteriors_hold_the_true_parameters(long_run):
+def true_levels(catalog, model):
+    """For each signal and coordinate, the share of its reweighted posterior below the truth."""
     levels = []
-    for event, row in zip(long_run.events, long_run.truth.to_dict("records"), strict=True):
+    for event, row in zip(catalog.events, catalog.truth.to_dict("records"), strict=True):
         if row["is_signal"]:
             rows = event.samples
-            weights = MODEL.density(rows.coordinates, O3_LIKE)[:, 0].numpy() / rows.prior
+            weights = model.density(rows.coordinates, O3_LIKE)[:, 0].numpy() / rows.prior
             below = [rows[name] < row[f"true_{name}"] for name in rows.coordinates]
             levels.append(np.array(below) @ weights / weights.sum())
+    return levels
+
+
+def test_reweighted_posteriors_hold_the_true_parameters(long_run):
+    levels = true_levels(long_run, MODEL)
     assert len(levels) > 400
     assert kstest(levels, "uniform").pvalue.min() > 1e-3
 
@@ -71,3 +80,48 @@ def test_the_chain_from_triggers_to_posterior_is_calibrated(search, device):
     runs = [calibration.analyse(search, flows, seed, SMALL, analyses)[0] for seed in range(12)]
     assert sum(run["noise"] for run in runs) > 40
     assert calibration.p_values(pd.DataFrame(runs))["combined"] > 0.01
+
+
+def test_a_nearby_volume_grows_as_the_cube_of_the_sensitivity():
+    light = O3_LIKE | {"alpha": 12.0, "lam": 0.0, "lamb": 0.0}
+    near, far = (FoundSignals(MODEL, light, 30**2, factor).volume for factor in (0.1, 0.2))
+    assert far / near == pytest.approx(8, rel=0.03)
+
+
+def test_a_forecast_is_as_calibrated_as_a_run_like_o3():
+    settings = RunSettings(years=0.3, injections=10_000, samples=300, sensitivity=2.5)
+    catalog = simulate_catalog(O3_LIKE, settings, seed=4)
+    model = PopulationModel(support=settings.support)
+    assert catalog.truth["true_redshift"].max() > 1.9
+    assert kstest(true_levels(catalog, model), "uniform").pvalue.min() > 1e-3
+    rows = (found := simulate_search(settings, seed=4).injections).samples
+    density = model.density(rows.coordinates, O3_LIKE)[:, 0].numpy() / rows.prior
+    expected = O3_LIKE["rate"] * settings.years * density.sum() / found.total_generated
+    error = expected * np.linalg.norm(density) / density.sum()
+    assert catalog.truth["is_signal"].sum() == pytest.approx(
+        expected, abs=3 * np.hypot(error, expected**0.5)
+    )
+
+
+def test_a_population_with_trends_and_parts_can_be_simulated_and_analysed(tmp_path):
+    (tmp_path / "truth.toml").write_text(
+        'spin = "gaussian_chi_eff"\nmu_chi_eff = 0.1\nsigma_chi_eff = 0.1\n'
+        "mu_chi_eff_slope = -0.4\n"
+        "heavy_fraction = 0.05\nheavy_mmin = 20\nheavy_mpp = 60\nmpp_slope = 5\n"
+        'trends.mu_chi_eff = { with = "mass_ratio", pivot = 0.7 }\n'
+        'trends.mpp = { with = "redshift" }\n'
+        'subpopulations.heavy = { mass = "power_law_peak" }\n'
+    )
+    sizes = "--injections", 5000, "--samples", 50, "--years", 0.3, "--sensitivity", 1.2
+    out = tmp_path / "run"
+    ran = command("simulate", "--out", out, *sizes, "--population", tmp_path / "truth.toml")
+    assert ran.exit_code == 0, ran.stderr
+    tables = read_toml(out / "analysis.toml")
+    assert tables["priors"].keys() == {"mu_chi_eff_slope", "mpp_slope", "heavy_mmin", "heavy_mpp"}
+    del tables["triggers"]
+    tables["events"]["all_candidates_real"] = True
+    (out / "quick.toml").write_text(tomli_w.dumps(tables))
+    analysis = Analysis.from_toml(out / "quick.toml")
+    truth = analysis.origin["truth"]
+    assert truth["heavy_rate_z0p2"] == pytest.approx(0.05 * 16 * 1.2**3)
+    assert analysis.prior.log_density(as_hyper(truth)).isfinite()
