@@ -14,6 +14,7 @@ from pathlib import Path
 
 import reading
 import recovery
+import reports
 import scaling
 import single
 import sirens
@@ -35,6 +36,7 @@ PARTS = {
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
         *(reading.audit_cost, reading.conversion),
         sirens.sirens,
+        *(reports.reports, reports.questions),
         *(recovery.spins, recovery.spline, recovery.pdet),
     )
 }

@@ -15,9 +15,12 @@ from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.uncertainty import errors_of
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
-from flowpop.integrals.integrator import integrate
+from flowpop.integrals.integrator import Batch
 from flowpop.population.priors import Hyper, as_hyper, select
-from flowpop.results.curves import rate_curves, reference_rates
+from flowpop.population.rates import reference_rates
+from flowpop.population.registry import is_built_in
+from flowpop.results.curves import rate_curves, signature
+from flowpop.results.marginals import marginals, trend_bands
 from flowpop.results.predictive import compare_with_population
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
@@ -26,7 +29,7 @@ from flowpop.validation.reweighting import Judged
 
 _CURVE_DRAWS = 300
 _PREDICTIVE_DRAWS = 80
-_MEMBERSHIP_DRAWS = 1024
+_MEMBERSHIP_DRAWS = 512
 
 
 def _array(tensor: Tensor) -> Array:
@@ -40,7 +43,7 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
     hyper = {name: _array(values) for name, values in judged.fast.hyper.items()}
     draws = {name: hyper[name] for name in inputs.prior.sampled} | reference_rates(model, hyper)
     shown, checked = (equally_weighted(weights, n) for n in (_CURVE_DRAWS, _PREDICTIVE_DRAWS))
-    reweighted, predictive = compare_with_population(
+    reweighted, samples, predictive = compare_with_population(
         as_hyper({name: values[checked] for name, values in hyper.items()}, inputs.exact.device),
         _array(terms.p_astro)[checked],
         inputs.data.events,
@@ -78,6 +81,8 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
     }
     error = errors_of(inputs, choice, judged, draws)
+    drawn = as_hyper({name: values[shown] for name, values in hyper.items()})
+    spin_curves, maps = marginals(model, drawn)
     return Result(
         draws=draws,
         weights=weights,
@@ -88,10 +93,15 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
         certificate=judged.certificate,
         events=events,
         diagnostics={name: _array(values) for name, values in diagnostics.items()},
-        curves={"draw": shown, **rate_curves(model, {n: v[shown] for n, v in hyper.items()})},
+        curves={"draw": shown, **rate_curves(model, drawn), **spin_curves},
         predictive=predictive,
         trigger_densities=dict(inputs.trigger_fit.get("densities", {})),
         provenance=provenance,
+        reweighted_samples=samples,
+        maps=maps,
+        trends=trend_bands(model, drawn),
+        signature=signature(model, as_hyper(hyper)),
+        given_model=None if all(is_built_in(part.component) for part in model.parts) else model,
     )
 
 
@@ -126,7 +136,8 @@ def _membership(choice: Choice, hyper: Hyper, p_astro: Tensor) -> Array:
     """Each event's chance of belonging to each sub-population, if it is a signal."""
     sums = as_sum(choice.full.events)
     parts = [sums.on(sums.integrand.only(n)) for n in range(sums.integrand.blend.shape[1])]
-    shares = torch.stack([integrate(part, hyper).log_value for part in parts]).softmax(0)
+    batch = Batch(hyper)  # It keeps the model's tables, which all the parts read.
+    shares = torch.stack([part(batch).log_value for part in parts]).softmax(0)
     expected = (shares.nan_to_num(0) * p_astro).sum(1)
     return _array(expected / expected.sum(0).clamp(min=1e-300))
 

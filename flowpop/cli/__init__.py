@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flowpop.cli import fetch, infer, inspect, pastro, review, simulate, train
+from flowpop.cli import ask, fetch, infer, inspect, pastro, review, simulate, train
 from flowpop.cli.signals import stoppable
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ for command in (
     review.export,
 ):
     app.command()(command)
+app.add_typer(ask.app, name="ask")
 app.add_typer(train.app, name="train")
 
 

@@ -17,7 +17,7 @@ from flowpop.cli.common import (
     reporting,
     writing,
 )
-from flowpop.cli.display import show_table, show_verdict
+from flowpop.cli.display import show_summary, show_table, show_verdict
 from flowpop.errors import InputError
 from flowpop.progress import Progress
 
@@ -54,25 +54,20 @@ def run_and_show(
     seed: int | None,
     device: str | None,
     progress: Progress,
-    truth: Mapping[str, float] | None = None,
 ) -> "Result":
     """Run an analysis, commit its files to the claimed folder `out`, and print its summary."""
     from flowpop.analysis.analysis import Analysis
     from flowpop.devices import is_first_rank
     from flowpop.outputs import discard_state
-    from flowpop.results.tables import parameter_table
 
     analysis = Analysis.from_toml(configuration, device, seed=seed, progress=progress)
     result = analysis.run(out / _STATE)
-    if truth:
-        result.provenance["truth"] = dict(truth)
     if is_first_rank():
         progress("Writing the report", 0.0)
         result.write_files(outputs.staged())
         outputs.commit()
         progress("Writing the report", 1.0)
-        show_table(parameter_table(result))
-        show_verdict(result)
+        show_summary(result)
         console().print(f"Report: {out / 'report.html'}", soft_wrap=True)
         discard_state(out / _STATE)
     return result
@@ -113,7 +108,7 @@ def sweep(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Repeat an analysis over IFAR thresholds, and show how each parameter moves."""
+    """Repeat an analysis over IFAR thresholds, and show what the marginal events add."""
     from flowpop.analysis.analysis import Analysis
     from flowpop.devices import is_first_rank
     from flowpop.outputs import discard_state
@@ -138,34 +133,33 @@ def sweep(
 def _write_sweep(
     folders: Mapping[float, str], results: list["Result"], outputs: "Outputs", progress: Progress
 ) -> None:
-    import pandas as pd
-
     from flowpop.data.tables import write_table
     from flowpop.files import write_text
-    from flowpop.results.comparison import render_sweep
+    from flowpop.results.sweep import render_sweep
+    from flowpop.results.tables import sweep_table
 
     for done, (result, folder) in enumerate(zip(results, folders.values(), strict=True)):
         progress("Writing the reports", done / (len(results) + 1))
         result.write_files(outputs.staged(folder))
-    rows = [
-        (cut, len(result.events), result.certificate.status, name, *levels)
-        for cut, result in zip(folders, results, strict=True)
-        for name, levels in result.quantiles.items()
-    ]
-    columns = ["ifar_threshold_yr", "events", "status", "parameter", "q05", "median", "q95"]
-    write_table(pd.DataFrame(rows, columns=columns), outputs.staged("sweep.csv"))
+    write_table(sweep_table(results), outputs.staged("sweep.csv"))
     write_text(outputs.staged("sweep.html"), render_sweep(results))
     outputs.commit()
     progress("Writing the reports", 1.0)
 
 
 def _show_sweep(results: list["Result"], out: Path) -> None:
-    from flowpop.results.comparison import by_threshold
+    from flowpop.results.sweep import by_threshold, conclusion, gain_table, width_table
     from flowpop.results.tables import interval_table
 
     show_table(interval_table(by_threshold(results)))
     for label, result in zip(by_threshold(results), results, strict=True):
         show_verdict(result, label)
+    console().print(
+        "\nWidths of the 90% intervals over the strictest threshold's (* not certified):"
+    )
+    show_table(width_table(results))
+    show_table(gain_table(results))
+    console().print(conclusion(results))
     console().print(f"Report: {out / 'sweep.html'}", soft_wrap=True)
 
 

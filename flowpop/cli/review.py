@@ -20,6 +20,20 @@ from flowpop.errors import InputError
 Finished = Annotated[Path, typer.Argument(help="A result's folder, or its result.h5.")]
 
 
+def labels_of(paths: list[Path], given: list[str] | None, least: int = 1) -> list[str]:
+    """A different label for each posterior: the `given` ones, or else the names of the paths."""
+    short = [
+        path.resolve().parent.name if path.name == "result.h5" else path.resolve().name
+        for path in paths
+    ]
+    labels = given or (short if len(set(short)) == len(paths) else list(map(str, paths)))
+    if not least <= len(paths) == len(set(labels)) == len(labels) <= 12:
+        raise InputError(
+            f"Give {least} to 12 different posteriors, and one --label for each or none."
+        )
+    return labels
+
+
 def compare(
     paths: Annotated[list[Path], typer.Argument(help="Results, or LVK hyper-posteriors.")],
     out: Annotated[Path | None, typer.Option("--out", help="The HTML page to write.")] = None,
@@ -31,13 +45,7 @@ def compare(
     from flowpop.results import comparison, tables
 
     with reporting():
-        short = [
-            path.resolve().parent.name if path.name == "result.h5" else path.resolve().name
-            for path in paths
-        ]
-        labels = label or (short if len(set(short)) == len(paths) else list(map(str, paths)))
-        if not 2 <= len(paths) == len(set(labels)) == len(labels) <= 12:
-            raise InputError("Give 2 to 12 different posteriors, and one --label for each or none.")
+        labels = labels_of(paths, label, least=2)
         require_writable(*([out] if out else []), overwrite=overwrite)
         posteriors = dict(zip(labels, map(comparison.load_posterior, paths), strict=True))
         if out:
@@ -45,7 +53,7 @@ def compare(
     show_table(tables.interval_table(posteriors))
     show_table(comparison.evidence_table(posteriors))
     for remark in comparison.evidence_remarks(posteriors):
-        console().print(remark, soft_wrap=True)
+        console().print(remark)
     console().print(f"Plots: {out}" if out else "For plots, add --out comparison.html")
 
 

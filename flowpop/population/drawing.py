@@ -34,6 +34,13 @@ class AdaptiveBins:
         """The uniform proposal."""
         return cls(np.tile(np.linspace(0, 1, _BINS + 1), (dimensions, 1)))
 
+    @classmethod
+    def following(cls, densities: Array) -> "AdaptiveBins":
+        """The proposal with these positive `densities` (axes, cells), on even cells."""
+        below = np.pad(densities.cumsum(1), ((0, 0), (1, 0))) / densities.sum(1, keepdims=True)
+        shares, cells = (np.linspace(0, 1, n + 1) for n in (_BINS, densities.shape[1]))
+        return cls(np.array([np.interp(shares, row, cells) for row in below]))
+
     def place(self, unit: Array) -> tuple[Array, Array]:
         """Points (axes, count) of the proposal for uniform `unit`, and 1/density at each."""
         bins = np.minimum((unit * _BINS).astype(int), _BINS - 1)

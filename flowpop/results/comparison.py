@@ -2,22 +2,22 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from flowpop.data.containers import open_file
 from flowpop.data.hyperposteriors import read_hyperposterior
 from flowpop.errors import InputError
 from flowpop.population.model import PopulationModel
-from flowpop.population.rates import evolution
+from flowpop.population.rates import reference_rates
 from flowpop.results import plots, tables
 from flowpop.results.contents import Posterior
-from flowpop.results.curves import REFERENCE_REDSHIFT, rate_curves
+from flowpop.results.curves import rate_curves
+from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.page import Part, render_page
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
@@ -43,9 +43,7 @@ def load_posterior(path: str | Path) -> Posterior:
         )
     spins = PopulationModel(spin="gwtc3_default").default_priors
     draws = {name: draws[name] for name in spins if name in draws}
-    draws["rate_z0p2"] = (
-        draws["rate"] * evolution(model, np.array([REFERENCE_REDSHIFT]), draws)[0].numpy()
-    )
+    draws |= reference_rates(model, draws)
     shown = equally_weighted(weights, 300)
     return Posterior(
         draws, weights, rate_curves(model, {name: v[shown] for name, v in draws.items()})
@@ -147,36 +145,31 @@ def render_comparison(posteriors: Mapping[str, Posterior]) -> str:
     """An HTML page that overlays the posteriors, under their labels, with their Bayes factors."""
     remarks = " ".join(evidence_remarks(posteriors))
     evidence = Part("Evidence", remarks, table=evidence_table(posteriors))
-    return _render("Comparison", posteriors, evidence)
+    return render_overlay("Comparison", posteriors, [evidence])
 
 
-def by_threshold(results: Sequence[Result]) -> dict[str, Posterior]:
-    """The results of a sweep, each under a label that gives its IFAR threshold."""
-    return {f"IFAR > {result.provenance['ifar_threshold_yr']:g} yr": result for result in results}
-
-
-def render_sweep(results: Sequence[Result]) -> str:
-    """An HTML page that shows how a sweep's results change with the threshold."""
-    trends = Part(
-        "Parameters against the threshold",
-        "Medians and 90% intervals.",
-        plots.threshold_trends(results),
-    )
-    return _render("Threshold sweep", by_threshold(results), trends)
-
-
-def _render(title: str, posteriors: Mapping[str, Posterior], lead: Part) -> str:
+def render_overlay(
+    title: str,
+    posteriors: Mapping[str, Posterior],
+    lead: list[Part],
+    truth: Mapping[str, float] | None = None,
+) -> str:
+    """An HTML page with the `lead` parts, and then the posteriors over each other."""
     verdicts = [
         tables.verdict(one, label) for label, one in posteriors.items() if isinstance(one, Result)
     ]
     parts = [
-        lead,
+        *lead,
         Part("Parameters", "Medians and 90% intervals.", table=tables.interval_table(posteriors)),
         Part(
             "Merger rate",
             "The rates in mass and mass ratio are at z = 0.2.",
             plots.rates(posteriors),
         ),
-        Part("Posteriors", "The contours hold 50% and 90%.", plots.corner(posteriors)),
     ]
+    if any(one.curves.keys() & SPIN_AXES for one in posteriors.values()):
+        parts.append(Part("Spins", "Medians and 90% bands, at z = 0.2.", plots.spins(posteriors)))
+    parts.append(
+        Part("Posteriors", "The contours hold 50% and 90%.", plots.corner(posteriors, truth=truth))
+    )
     return render_page(title, verdicts, parts)

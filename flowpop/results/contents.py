@@ -1,12 +1,14 @@
 """What a result holds. Tables, plots and exports read this, and need no data or model code."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from flowpop.cosmology import Array
+from flowpop.population.model import PopulationModel
 from flowpop.results.statistics import equally_weighted, quantiles
 from flowpop.validation.certificate import Certificate
 from flowpop.validation.errors import MonteCarloError
@@ -22,6 +24,8 @@ class Posterior:
         weights: The weight of each draw, (N,).
         curves: For `mass_1`, `mass_2`, `mass_ratio` and `redshift`, a grid (G,), and under the
             same name with `_rate` the merger rate on it for some of the draws, (draws, G).
+            The model's spin coordinates have the same, for fewer draws. `AXIS_rate_NAME` is one
+            sub-population's part.
     """
 
     draws: dict[str, Array]
@@ -33,9 +37,42 @@ class Posterior:
         """The 5, 50 and 95% levels of each parameter."""
         return {name: quantiles(v, self.weights).tolist() for name, v in self.draws.items()}
 
+    @property
+    def model_description(self) -> dict[str, Any]:
+        """The names of the models, trends and sub-populations, where they are known."""
+        return {}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ResultContents(Posterior):
+class ModelPosterior(Posterior):
+    """A posterior that flowpop inferred, and so knows the model and the priors of.
+
+    Attributes:
+        effective_size: How many independent draws the weighted ones are worth.
+        certificate: Whether the result can be trusted, and why.
+        provenance: The model, priors, settings, hashes of the inputs and versions.
+        signature: The model's density at fixed places, by which it is recognised later.
+        given_model: The model itself, where it holds users' code. It is never saved.
+    """
+
+    effective_size: float
+    certificate: Certificate
+    provenance: dict[str, Any]
+    signature: Array = field(default_factory=lambda: np.empty(0), kw_only=True)
+    given_model: PopulationModel | None = field(default=None, kw_only=True)
+
+    @property
+    def model_description(self) -> dict[str, Any]:
+        return self.provenance["model"]
+
+    @property
+    def sampled(self) -> list[str]:
+        """The names of the parameters that were sampled."""
+        return [name for name in self.draws if name in self.provenance["priors"]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResultContents(ModelPosterior):
     """The numbers of a finished analysis. `Result` adds the methods that save and export them.
 
     `draws` come from the fast likelihood, and `weights` make them the exact likelihood's.
@@ -47,32 +84,46 @@ class ResultContents(Posterior):
             A result of format 1 has None, and its `log_evidence_error` is the sampler's alone.
         effective_size: How many independent draws the weighted ones are worth.
         certificate: Whether the result can be trusted, and why.
+        log_evidence: ln Z.
+        log_evidence_error: Its standard error.
         events: A row for each event. Its `p_astro` is under the inferred population (Eq. 6).
+            `AXIS` is a coordinate's median under the event's own prior, and `AXIS_reweighted`
+            under the population. With `_q05` and `_q95` they give the 90% interval.
         diagnostics: The exact and fast ln L and ln VT, and their variances, at each draw.
-        predictive: Bands of the observed and predicted cumulative counts.
+        predictive: Bands of the observed and predicted cumulative counts, and p-values.
         trigger_densities: The fitted densities of the ranking statistic, if there were triggers.
-        provenance: The model, priors, settings, hashes of the inputs and versions.
+        reweighted_samples: For each coordinate, samples under the population, (events, samples).
+        maps: Under "x,y", the posterior mean of the rate in each cell of two coordinates,
+            (cells in x, cells in y). Under "x", the edges of its cells.
+        trends: Under "x,parameter", (4, G): a grid in x, and the parameter's 5, 50 and 95% levels.
     """
 
     log_evidence: float
     log_evidence_error: float
-    effective_size: float
-    certificate: Certificate
     events: pd.DataFrame
     diagnostics: dict[str, Array]
     predictive: dict[str, Array]
     trigger_densities: dict[str, Array]
-    provenance: dict[str, Any]
     monte_carlo_error: MonteCarloError | None = None
+    reweighted_samples: dict[str, Array] = field(default_factory=dict, kw_only=True)
+    maps: dict[str, Array] = field(default_factory=dict, kw_only=True)
+    trends: dict[str, Array] = field(default_factory=dict, kw_only=True)
 
     def __repr__(self) -> str:
         status, count = self.certificate.status, len(self.events)
         return f"<Result of {count} events: {status}, ln Z = {self.log_evidence:.2f}>"
 
     @property
-    def sampled(self) -> list[str]:
-        """The names of the parameters that were sampled."""
-        return [name for name in self.draws if name in self.provenance["priors"]]
+    def subpopulations(self) -> list[str]:
+        """The names of the sub-populations, "main" first; none if there is only one."""
+        further = self.model_description.get("subpopulations")
+        return ["main", *further] if further else []
+
+    @property
+    def p_values(self) -> dict[str, float]:
+        """For each coordinate, the p-value of the predictive check."""
+        keys = (key for key in self.predictive if key.endswith("_p_value"))
+        return {key.removesuffix("_p_value"): float(self.predictive[key]) for key in keys}
 
     @property
     def posterior(self) -> pd.DataFrame:
@@ -95,10 +146,11 @@ class ResultContents(Posterior):
             "sampler": self.provenance["inference"]["sampler"],
             "ifar_threshold_yr": self.provenance["ifar_threshold_yr"],
             "p_astro": dict(zip(self.events["name"], self.events["p_astro"], strict=True)),
+            "predictive_p_values": self.p_values,
         }
-        if further := self.provenance["model"].get("subpopulations"):
+        if self.subpopulations:
             table = self.events.set_index("name")
             summary["membership"] = {
-                n: table[f"{n}_probability"].to_dict() for n in ("main", *further)
+                n: table[f"{n}_probability"].to_dict() for n in self.subpopulations
             }
         return json.loads(json.dumps(summary), parse_constant=lambda _: None)

@@ -8,10 +8,10 @@ from flowpop.cosmology import Array
 from flowpop.population.component import product
 from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
-from flowpop.population.priors import Values, as_hyper, batch_size, select
-from flowpop.population.rates import evolution, subpopulation_evolution
+from flowpop.population.priors import Hyper, Values, as_hyper, batch_size, select
+from flowpop.population.rates import REFERENCE_REDSHIFT, subpopulation_evolution
+from flowpop.results.marginals import by_subpopulation
 
-REFERENCE_REDSHIFT = 0.2
 AXES = ("mass_1", "mass_2", "mass_ratio", "redshift")
 
 _MASSES = 160
@@ -19,20 +19,16 @@ _RATIOS = 50
 _DRAWS_AT_ONCE = 32
 
 
-def reference_rates(model: PopulationModel, values: Values) -> dict[str, Array]:
-    """`rate_z0p2` at each draw and, if there are several sub-populations, each one's rates."""
-    rates = subpopulation_evolution(model, np.array([0, REFERENCE_REDSHIFT]), values).numpy()
-    rates = rates * np.asarray(values["rate"])
-    columns = {"rate_z0p2": rates[:, 1].sum(0)}
-    for name, own in zip(model.subpopulations, rates, strict=True) if len(rates) > 1 else ():
-        columns |= {f"{name}_rate": own[0], f"{name}_rate_z0p2": own[1]}
-    return columns
+def signature(model: PopulationModel, hyper: Hyper) -> Array:
+    """The density at fixed places, for the first and the last draw: it identifies the model."""
+    return model.signature(select(hyper, torch.tensor([0, -1]))).numpy()
 
 
 def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
     """For each of `AXES`: its positions, and as `<axis>_rate` the (draw, position) rates.
 
     dR/dm1, dR/dm2 and dR/dq are at z = 0.2, and the last is R(z). The unit is Gpc⁻³ yr⁻¹.
+    `<axis>_rate_NAME` is the part of a sub-population, if there are several.
     """
     hyper, support = as_hyper(values), model.support
     log_step = np.log(support.mass_max / support.mass_min) / _MASSES
@@ -45,7 +41,7 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
         np.log(support.mass_max / masses)[:, None],
     )
     below, above = np.exp(-height * ratios), np.exp(-room * ratios)
-    column, domain = masses[:, None], Domain(support)
+    column, domain = masses[:, None], Domain(support, torch.float32)
     # For each curve: the primaries, the secondaries and the weights of a sum along the last axis.
     rules = {
         "mass_1": (column, column * below, below * height / _RATIOS),
@@ -58,20 +54,25 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
     }
     sums: dict[str, list[Tensor]] = {axis: [] for axis in rules}
     for start in range(0, batch_size(hyper), _DRAWS_AT_ONCE):
-        part = select(hyper, slice(start, start + _DRAWS_AT_ONCE))
+        part = {name: x[start : start + _DRAWS_AT_ONCE].float() for name, x in hyper.items()}
         factors = model.factors(part, domain, ("mass", "redshift"))
         for axis, rule in rules.items():
-            first, second, weights = (torch.tensor(x)[..., None] for x in rule)
+            first, second, weights = (domain.tensor(x)[..., None] for x in rule)
             columns = {
                 "mass_1_source": first,
                 "mass_2_source": second,
                 "mass_ratio": second / first,
             }
-            columns["redshift"] = torch.full((1, 1, 1), REFERENCE_REDSHIFT, dtype=torch.float64)
-            density = sum(product(own, columns) for own in factors)
-            sums[axis].append(torch.where(weights > 0, density * weights, 0).sum(1) * part["rate"])
+            columns["redshift"] = torch.full((1, 1, 1), REFERENCE_REDSHIFT, dtype=domain.dtype)
+            cells = (
+                torch.where(weights > 0, product(own, columns) * weights, 0) for own in factors
+            )
+            sums[axis].append(torch.stack([own.sum(1).double() * part["rate"] for own in cells]))
     curves: dict[str, Array] = {}
     for axis, positions in zip(rules, (masses, masses, ratios), strict=True):
-        curves |= {axis: positions, f"{axis}_rate": torch.cat(sums[axis], dim=1).T.numpy()}
-    rates = hyper["rate"] * evolution(model, redshifts, hyper)
-    return curves | {"redshift": redshifts, "redshift_rate": rates.T.numpy()}
+        curves |= {
+            axis: positions,
+            **by_subpopulation(model, axis, torch.cat(sums[axis], 2).mT.numpy()),
+        }
+    rates = hyper["rate"] * subpopulation_evolution(model, redshifts, hyper)
+    return curves | {"redshift": redshifts, **by_subpopulation(model, "redshift", rates.mT.numpy())}

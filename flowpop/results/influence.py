@@ -9,7 +9,7 @@ from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.progress import Progress, silent
 from flowpop.results.result import Result
-from flowpop.results.statistics import kish_size
+from flowpop.weights import kish_size
 
 _MIN_ESS_FRACTION = 0.3
 # Above this shape the weights' variance is infinite (arXiv:1507.02646).
@@ -19,7 +19,10 @@ _MAX_TAIL_SHAPE = 0.5
 def leave_one_out(
     result: Result, rerun: Callable[[str], Result] | None = None, progress: Progress = silent
 ) -> pd.DataFrame:
-    """`rerun` gives the result without the named event."""
+    """A row for each event, with the shift of each parameter's mean when it is left out.
+
+    Shifts are in posterior standard deviations. `rerun` gives the result without the named event.
+    """
     names = result.events["name"]
     if len(names) < 2:
         raise InputError("Leaving an event out needs at least two events.")

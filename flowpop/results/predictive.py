@@ -1,30 +1,45 @@
 """Events reweighted to the inferred population, and set against what it predicts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from scipy.special import kolmogorov
 
 from flowpop.cosmology import Array
-from flowpop.data.samples import MASS_REDSHIFT, Event
+from flowpop.data.samples import MASS_REDSHIFT, SPINS, Event
 from flowpop.integrals.integrator import Batch, SampleSum
 from flowpop.integrals.reduction import thinned
+from flowpop.population.coordinates import EFFECTIVE_SPINS, coordinate
 from flowpop.population.priors import Hyper
-from flowpop.results.statistics import LEVELS, quantiles
+from flowpop.results.statistics import LEVELS, quantiles, resample
 
 _EVENT_SAMPLES = 2048
 _DETECTED_SAMPLES = 50_000
-_POSITIONS = 100
+# The reweighted samples that a result keeps: of each event at most and at least, and of all.
+_MOST_KEPT, _FEWEST_KEPT, _ALL_KEPT = 1000, 100, 300_000
+# The predicted distribution is summed in this many bins, and stored at every fourth edge.
+_BINS, _STRIDE = 396, 4
+_SUFFIXES = ("_q05", "", "_q95")
+
+
+class Comparison(NamedTuple):
+    """The parts of a result that `compare_with_population` gives: see `ResultContents`."""
+
+    events: pd.DataFrame
+    event_samples: dict[str, np.ndarray]
+    predictive: dict[str, Array]
 
 
 def compare_with_population(
     hyper: Hyper, p_astro: Array, events: Sequence[Event], sums: SampleSum, detected: SampleSum
-) -> tuple[pd.DataFrame, dict[str, Array]]:
-    """Each event's medians before and after reweighting, and cumulative counts for each axis.
+) -> Comparison:
+    """Each event before and after reweighting, and a predictive check in each coordinate.
 
     For every draw of `hyper`, the observed catalogue takes one reweighted sample from each event
-    that the draw makes real, and the predicted one as many found sources. The counts are stored as
-    their 5, 50 and 95% levels.
+    that the draw makes real, and the predicted one as many found sources.
 
     Args:
         hyper: Posterior draws.
@@ -36,43 +51,100 @@ def compare_with_population(
     random, batch = np.random.default_rng(0), Batch(hyper)
     sums = sums.on(thinned(sums.integrand, _EVENT_SAMPLES))
     detected = detected.on(thinned(detected.integrand, _DETECTED_SAMPLES))
-
-    def weigh(own: SampleSum, index: int) -> tuple[dict[str, Array], Array]:
-        """One set's sources, and their shares (draws, sources) of its sum."""
-        rows = slice(*map(int, own.integrand.starts[index : index + 2]))
-        if rows.start == rows.stop:
-            return dict.fromkeys(MASS_REDSHIFT, np.full(1, np.nan)), np.zeros((len(p_astro), 1))
-        weights = own.summands(batch, rows).T.contiguous().double().cpu().numpy()
-        sources = {name: own.integrand.sources[name][rows] for name in MASS_REDSHIFT}
-        return sources, weights / (weights.sum(1, keepdims=True) + 1e-300)
-
-    def pick(weights: Array, count: int) -> np.ndarray:
-        rows = [np.searchsorted(one, random.random(count)) for one in np.cumsum(weights, axis=1)]
-        return np.minimum(rows, weights.shape[1] - 1)
-
-    medians, picked = [], []
+    found_rows = slice(int(detected.integrand.starts[1]))
+    found = {name: values[found_rows] for name, values in detected.integrand.sources.items()}
+    checked = _checked_axes(found)
+    count = int(np.clip(_ALL_KEPT // len(events), _FEWEST_KEPT, _MOST_KEPT))
+    axes = [a for a in (*MASS_REDSHIFT, *SPINS, "chi_eff") if any(a in _kept(e) for e in events)]
+    kept = {axis: np.full((len(events), count), np.nan, dtype=np.float32) for axis in axes}
+    observed = {axis: np.full(p_astro.shape, np.nan) for axis in checked}
+    table = []
     for index, (event, chance) in enumerate(zip(events, p_astro.T, strict=True)):
-        sources, weights = weigh(sums, index)
-        row, mean = {}, chance @ weights
-        for name in MASS_REDSHIFT:
-            row[name] = _median(event.samples[name], event.samples.weight)
-            row[f"{name}_reweighted"] = _median(sources[name], mean)
-        medians.append(row)
-        rows = pick(weights, 1)[:, 0]
-        picked.append([sources[name][rows] for name in MASS_REDSHIFT])
-    sources, weights = weigh(detected, 0)
-    rows, real = pick(weights, len(events)), random.random(p_astro.shape) < p_astro
+        samples, rows = event.samples, slice(*map(int, sums.integrand.starts[index : index + 2]))
+        table.append(_intervals(samples.coordinates, samples.weight, ""))
+        shares = _shares(sums, batch, rows)
+        if not (mean := shares @ chance).any():
+            continue
+        sources = {axis: x[sums.integrand.rows[rows]] for axis, x in samples.coordinates.items()}
+        table[-1] |= _intervals(sources, mean, "_reweighted")
+        chosen = random.permutation(resample(mean, count))
+        for axis in _kept(event):
+            kept[axis][index] = sources[axis][chosen]
+        picked = (shares.cumsum(0)[:-1] < random.random(len(chance))).sum(0)
+        for axis in checked:
+            observed[axis][:, index] = coordinate(sources, axis)[picked]
 
-    counts = {}
-    for name, observed in zip(MASS_REDSHIFT, np.transpose(picked, (1, 2, 0)), strict=True):
-        catalogues = {"observed": observed, "predicted": sources[name][rows]}
-        top = np.nanmax([*observed.ravel(), *catalogues["predicted"].ravel(), 0])
-        counts[name] = np.linspace(0, top, _POSITIONS)
-        for kind, catalogue in catalogues.items():
-            below = ((catalogue[..., None] <= counts[name]) & real[..., None]).sum(1)
-            counts[f"{name}_{kind}"] = np.quantile(below, LEVELS, axis=0)
-    return pd.DataFrame(medians), counts
+    real = random.random(p_astro.shape) < p_astro
+    predictive: dict[str, Array] = {}
+    shares = _shares(detected, batch, found_rows)
+    for axis in checked:
+        catalogues = [np.sort(x[own]) for x, own in zip(observed[axis], real, strict=True)]
+        predictive |= _check(axis, catalogues, coordinate(found, axis), shares, random)
+    frame = pd.DataFrame(table)
+    # An event with no sample inside the population still has its columns.
+    blank = {f"{a}_reweighted": np.nan for a in MASS_REDSHIFT if f"{a}_reweighted" not in frame}
+    return Comparison(frame.assign(**blank), kept, predictive)
 
 
-def _median(values: Array, weights: Array) -> float:
-    return float(quantiles(values, weights, 0.5)) if weights.any() else np.nan
+def _kept(event: Event) -> list[str]:
+    return [a for a in (*MASS_REDSHIFT, *SPINS, "chi_eff") if a in event.samples.coordinates]
+
+
+def _checked_axes(found: Mapping[str, Array]) -> list[str]:
+    """The model's coordinates, and the effective spins where those follow from them."""
+    follow = all(axis in found for axis in SPINS)
+    effective = [axis for axis in EFFECTIVE_SPINS if axis in found or follow]
+    return [*MASS_REDSHIFT, *(axis for axis in SPINS if axis in found), *effective]
+
+
+def _shares(sums: SampleSum, batch: Batch, rows: slice) -> Array:
+    """Each of these rows' share of their sum, (rows, draws)."""
+    if rows.start == rows.stop:
+        return np.zeros((0, len(batch["rate"])))
+    weights = sums.summands(batch, rows).double().cpu().numpy()
+    return weights / (weights.sum(0) + 1e-300)
+
+
+def _intervals(sources: Mapping[str, Array], weights: Array, kind: str) -> dict[str, float]:
+    spin = ["chi_eff"] if {"chi_eff", "a_1"} & sources.keys() else []
+    return {
+        f"{axis}{kind}{suffix}": level
+        for axis in (*MASS_REDSHIFT, *spin)
+        for suffix, level in zip(
+            _SUFFIXES, quantiles(coordinate(sources, axis), weights), strict=True
+        )
+    }
+
+
+def _check(
+    axis: str, catalogues: list[Array], found: Array, shares: Array, random: np.random.Generator
+) -> dict[str, Array]:
+    """Cumulative counts of each draw's sorted catalogue and of a predicted one, and a p-value.
+
+    The p-value is the chance that a predicted catalogue lies further from the predicted
+    distribution than the observed one, by the Kolmogorov–Smirnov distance, averaged over draws.
+    """
+    catalogues = [values[np.isfinite(values)] for values in catalogues]
+    # The axis ends at the furthest event, or where all but a thousandth of the found sources do.
+    mean = shares.sum(1)
+    ends = quantiles(found, mean, [1e-3, 1 - 1e-3]) if mean.any() else np.array([0.0, 1.0])
+    ends = np.concatenate([ends, *catalogues])
+    edges = np.linspace(ends.min(), ends.max(), _BINS + 1)
+    binned = torch.zeros(len(edges) + 1, shares.shape[1], dtype=torch.float64)
+    binned.index_add_(0, torch.from_numpy(np.searchsorted(edges, found)), torch.from_numpy(shares))
+    observed, predicted, chances = [], [], []
+    for values, below in zip(catalogues, binned[:-1].cumsum(0).T.numpy(), strict=True):
+        count = len(values)
+        observed.append(np.searchsorted(values, edges[::_STRIDE], side="right"))
+        predicted.append(np.searchsorted(np.sort(random.random(count)), below[::_STRIDE]))
+        if count:
+            gaps = np.interp(values, edges, below) - (np.arange(count) + 0.5) / count
+            distance = abs(gaps).max() + 0.5 / count
+            # Stephens's correction (1970) makes the limiting distribution hold for few events.
+            chances.append(kolmogorov(distance * (count**0.5 + 0.12 + 0.11 / count**0.5)))
+    return {
+        axis: edges[::_STRIDE],
+        f"{axis}_observed": np.quantile(observed, LEVELS, axis=0),
+        f"{axis}_predicted": np.quantile(predicted, LEVELS, axis=0),
+        f"{axis}_p_value": np.array(np.mean(chances) if chances else np.nan),
+    }

@@ -1,70 +1,113 @@
-"""The report of one run."""
+"""The report of one run.
+
+Each section is a function that takes the result and yields the parts of the page that it has
+something for. To add a figure, write such a function in its own file and list it in `SECTIONS`.
+"""
 
 import json
+from collections.abc import Callable, Iterator
 
 from flowpop.results import plots, tables
 from flowpop.results.contents import ResultContents
+from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.page import Part, render_page
+from flowpop.results.plots.corner_plot import corner_groups
+
+_MOST_CORNERS = 3
+_MOST_UNFOLDED_ROWS = 12
+
+
+def _parameters(result: ResultContents) -> Iterator[Part]:
+    model = result.model_description
+    text = f"Masses: {model['mass']}. Spins: {model['spin']}. Redshift: {model['redshift']}."
+    for name, own in model.get("subpopulations", {}).items():
+        text += f" The sub-population {name} has " + ", ".join(f"{k} {v}" for k, v in own.items())
+        text += "."
+    yield Part("Parameters", text, table=tables.parameter_table(result))
+    if len(findings := tables.finding_table(result)):
+        yield Part("Findings", table=findings, folded=len(findings) > _MOST_UNFOLDED_ROWS)
+    if result.subpopulations:
+        text = "Medians and 90% intervals. The members are the sum of the events' probabilities."
+        yield Part("Sub-populations", text, table=tables.subpopulation_table(result))
+
+
+def _population(result: ResultContents) -> Iterator[Part]:
+    text = "Medians and 90% bands. The rates in mass and mass ratio are at z = 0.2."
+    yield Part("Merger rate", text, plots.rates(result))
+    if result.curves.keys() & SPIN_AXES:
+        text = "Medians and 90% bands, at z = 0.2 and over all masses. Each curve is normalised."
+        yield Part("Spins", text, plots.spins(result))
+    if result.trends:
+        text = "Medians and 90% bands. Where there are no events, the trend is an extrapolation."
+        yield Part("Trends", text, plots.trends(result))
+    if result.maps:
+        text = (
+            "The posterior mean of the rate, per unit of each coordinate or of ln mass, at z = 0.2 "
+            "unless z is shown. The lines are the median and the 90% range of the upright "
+            "coordinate: they are level where the two are independent."
+        )
+        yield Part("Rate maps", text, plots.rate_maps(result))
+
+
+def _posterior(result: ResultContents) -> Iterator[Part]:
+    groups, truth = corner_groups(result)[:_MOST_CORNERS], result.provenance.get("truth")
+    text = "The values are medians with 90% intervals. The contours hold 50% and 90%."
+    text += " Black lines are the true values." * bool(truth)
+    for number, names in enumerate(groups, start=1):
+        heading = "Posterior" + f", {number} of {len(groups)}" * (len(groups) > 1)
+        yield Part(heading, text, plots.corner(result, names, truth))
+
+
+def _events(result: ResultContents) -> Iterator[Part]:
+    text = (
+        "Medians and 90% intervals, for each event taken as a signal. Of more than 100 events, "
+        "those nearest to an end of a coordinate are shown; the table of all events has the rest."
+    )
+    yield Part("Events under the inferred population", text, plots.reweighted_events(result))
+    if result.events[["p_astro_reference", "p_astro_pipeline"]].notna().any(axis=None):
+        text = "The least certain events, in order of time. The pipeline's values are not used."
+        yield Part("Probability of being a signal", text, plots.p_astro(result))
+    if result.trigger_densities:
+        text = "Summed over templates. The reference p_astro uses each candidate's own template."
+        yield Part("Foreground and background", text, plots.statistic_densities(result))
+
+
+def _checks(result: ResultContents) -> Iterator[Part]:
+    text = "Where the 90% bands part, the model does not describe the events."
+    if result.p_values:
+        text += (
+            " p is the chance that the model's own catalogue would fit it worse. A small p is a "
+            "misfit. A large one proves little for a poorly measured coordinate, since the events "
+            "are reweighted to this model."
+        )
+    yield Part("Observed against predicted", text, plots.observed_and_predicted(result))
+    text = "The results above are reweighted to remove these errors."
+    yield Part("Fast against exact", text, plots.emulator_accuracy(result))
+    text = "Even the exact likelihood is a sum over finitely many samples and injections."
+    yield Part("Monte Carlo noise", text, plots.variance_budget(result))
+
+
+def _appendices(result: ResultContents) -> Iterator[Part]:
+    text = "Coordinates are medians under the inferred population, with any 90% intervals."
+    yield Part("All events", text, table=tables.event_table(result), folded=True)
+    provenance = dict(result.provenance)
+    configuration = provenance.pop("configuration", "")
+    settings = f"{configuration}\n{json.dumps(provenance, indent=2)}".strip()
+    yield Part("Inputs and settings", verbatim=settings, folded=True)
+
+
+SECTIONS: tuple[Callable[[ResultContents], Iterator[Part]], ...] = (
+    _parameters,
+    _population,
+    _posterior,
+    _events,
+    _checks,
+    _appendices,
+)
+"""The report's sections, in order."""
 
 
 def render_report(result: ResultContents) -> str:
     """The text of `report.html`: the verdict, the parameters and every plot."""
-    provenance = dict(result.provenance)
-    model, configuration = provenance["model"], provenance.pop("configuration", "")
-    parts = [
-        Part(
-            "Parameters",
-            f"Masses: {model['mass']}. Spins: {model['spin']}. Redshift: {model['redshift']}.",
-            table=tables.parameter_table(result),
-        ),
-        Part(
-            "Merger rate",
-            "Medians and 90% bands. The rates in mass and mass ratio are at z = 0.2.",
-            plots.rates(result),
-        ),
-        Part(
-            "Posterior",
-            "The contours hold 50% and 90%.",
-            plots.corner(result, truth=provenance.get("truth")),
-        ),
-        Part(
-            "Events under the inferred population",
-            "Each line takes an event's median from its own prior to the population.",
-            plots.reweighted_events(result),
-        ),
-    ]
-    if result.events[["p_astro_reference", "p_astro_pipeline"]].notna().any(axis=None):
-        text = "The least certain events, in order of time. The pipeline's values are not used."
-        parts.append(Part("Probability of being a signal", text, plots.p_astro(result)))
-    if result.trigger_densities:
-        text = "Summed over templates. The reference p_astro uses each candidate's own template."
-        parts.append(Part("Foreground and background", text, plots.statistic_densities(result)))
-    parts += [
-        Part(
-            "Observed against predicted",
-            "Where the 90% bands part, the model does not describe the events.",
-            plots.observed_and_predicted(result),
-        ),
-        Part(
-            "Fast against exact",
-            "The results above are reweighted to remove these errors.",
-            plots.emulator_accuracy(result),
-        ),
-        Part(
-            "Monte Carlo noise",
-            "Even the exact likelihood is a sum over finitely many samples and injections.",
-            plots.variance_budget(result),
-        ),
-        Part(
-            "All events",
-            "Masses and redshifts are reweighted medians.",
-            table=tables.event_table(result),
-            folded=True,
-        ),
-        Part(
-            "Inputs and settings",
-            verbatim=f"{configuration}\n{json.dumps(provenance, indent=2)}".strip(),
-            folded=True,
-        ),
-    ]
+    parts = [part for section in SECTIONS for part in section(result)]
     return render_page("Population of merging black holes", [tables.verdict(result)], parts)

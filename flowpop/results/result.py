@@ -9,10 +9,13 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from flowpop.errors import InputError
+from flowpop.errors import InputError, suggestion
 from flowpop.files import fingerprint
 from flowpop.outputs import claim
 from flowpop.results.contents import ResultContents
+from flowpop.results.questions import Questions
+from flowpop.results.regions import values_of
+from flowpop.results.symbols import COORDINATES
 from flowpop.validation.certificate import Certificate
 from flowpop.validation.errors import MonteCarloError
 
@@ -20,11 +23,39 @@ FORMAT_VERSION = 2
 FILES = ("result.h5", "summary.json", "report.html")
 
 _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
+# Format 1 lacks these.
+_LATER_GROUPS = ("reweighted_samples", "maps", "trends")
 _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
 
-class Result(ResultContents):
-    """A finished analysis. It holds all that its report shows: see `ResultContents`."""
+class Result(ResultContents, Questions):
+    """A finished analysis. `ResultContents` says what it holds, `Questions` what it answers."""
+
+    def event_samples(self, name: str) -> pd.DataFrame:
+        """Equally weighted samples of an event under the inferred population, if it is a signal.
+
+        `name` may leave out the time of day, as in GW190521, where only one event fits.
+        """
+        if not self.reweighted_samples:
+            raise InputError(
+                "This result holds no samples of its events, since an earlier flowpop wrote it. "
+                "Run the analysis again."
+            )
+        names = list(self.events["name"])
+        fitting = [name] if name in names else [n for n in names if n.startswith(f"{name}_")]
+        if len(fitting) != 1:
+            hint = f"It could be {' or '.join(fitting)}." if fitting else suggestion(name, names)
+            raise InputError(f"There is no event '{name}'. {hint}")
+        row = names.index(fitting[0])
+        stored = {
+            axis: values[row].astype(float) for axis, values in self.reweighted_samples.items()
+        }
+        sources = {axis: values for axis, values in stored.items() if np.isfinite(values).all()}
+        if not sources:
+            raise InputError(f"No sample of {name} lies inside the inferred population.")
+        derived = {"chi_eff", "chi_p"} if "a_1" in sources else set()
+        axes = [a for a in COORDINATES if a in {*sources, *derived} or a.endswith("_source")]
+        return pd.DataFrame({axis: values_of(sources, axis) for axis in axes})
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write `result.h5`, `summary.json` and `report.html` into `folder`, all three together.
@@ -60,11 +91,11 @@ class Result(ResultContents):
             file["provenance"] = json.dumps(self.provenance)
             if self.monte_carlo_error:
                 file["monte_carlo_error"] = json.dumps(self.monte_carlo_error.to_dict())
-            file["weights"] = self.weights
+            file["weights"], file["signature"] = self.weights, self.signature
             events = {name: column.to_numpy() for name, column in self.events.items()}
             events["name"] = np.array(events["name"], dtype=h5py.string_dtype())
             for name, arrays in {
-                **{name: getattr(self, name) for name in _GROUPS},
+                **{name: getattr(self, name) for name in (*_GROUPS, *_LATER_GROUPS)},
                 "events": events,
             }.items():
                 file.create_group(name, track_order=True).update(arrays)
@@ -81,7 +112,7 @@ class Result(ResultContents):
                     raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
                 groups: dict[str, Any] = {
                     name: {key: v[()] for key, v in file[name].items()}
-                    for name in (*_GROUPS, "events")
+                    for name in (*_GROUPS, *(file.keys() & _LATER_GROUPS), "events")
                 }
                 groups["events"]["name"] = file["events/name"].asstr()[()]
                 certificate = json.loads(file["certificate"][()])
@@ -91,6 +122,7 @@ class Result(ResultContents):
                     numbers["monte_carlo_error"] = MonteCarloError.from_dict(stored)
                 return cls(
                     weights=file["weights"][()],
+                    signature=np.asarray(file.get("signature", [])),
                     certificate=Certificate.from_dict(certificate),
                     events=pd.DataFrame(groups.pop("events")),
                     provenance=json.loads(file["provenance"][()]),

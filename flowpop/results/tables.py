@@ -1,12 +1,12 @@
 """Results as tables and sentences, for the terminal and for pages alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from flowpop.results.contents import Posterior, ResultContents
-from flowpop.results.symbols import rounded, symbol, unit
+from flowpop.results.symbols import COORDINATES, RATE_UNIT, interval, notation, rounded
 from flowpop.results.uncertainty import error_cells, error_line
 
 _HEADLINES = {
@@ -15,6 +15,11 @@ _HEADLINES = {
     "noise_limited": "Not certified: limited by Monte Carlo noise.",
     "selection_unchecked": "Not certified: the selection is unchecked.",
     "failed": "Not certified: failed.",
+}
+_FINDINGS = {
+    "piled_prior": "piles against its prior's edge at {:g}",
+    "outside_support": "{:.0%} outside the population's support",
+    "few_samples": "{:.1f} effective samples",
 }
 
 
@@ -49,26 +54,24 @@ def parameter_table(result: ResultContents) -> pd.DataFrame:
     rows, truth = [], result.provenance.get("truth", {})
     for name, (low, median, high) in result.quantiles.items():
         cells = rounded([median, low, high, truth.get(name, median)], high - low)
+        shown = notation(name, result.model_description)
         row = {
             "Parameter": name,
-            "Symbol": symbol(name),
+            "Symbol": shown.text,
             "Median": cells[0],
             "5%": cells[1],
             "95%": cells[2],
         }
         row |= error_cells(result, name)
-        rows.append(row | ({"True": cells[3]} if name in truth else {}) | {"Unit": unit(name)})
+        rows.append(row | ({"True": cells[3]} if name in truth else {}) | {"Unit": shown.unit})
     return pd.DataFrame(rows).fillna("")
 
 
 def interval_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     """Medians and 90% intervals, a column for each posterior."""
 
-    def cell(low: float, median: float, high: float) -> str:
-        return "{} [{}, {}]".format(*rounded([median, low, high], high - low))
-
     columns = {
-        label: {name: cell(*q) for name, q in one.quantiles.items()}
+        label: {name: interval(*q) for name, q in one.quantiles.items()}
         for label, one in posteriors.items()
     }
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
@@ -83,9 +86,7 @@ def event_table(result: ResultContents) -> pd.DataFrame:
         "p_astro_pipeline": ("Pipeline p_astro", "{:.3f}"),
         "p_astro_reference": ("Reference p_astro", "{:.3f}"),
         "p_astro": ("Inferred p_astro", "{:.3f}"),
-        "mass_1_source_reweighted": ("m₁ [M☉]", "{:.1f}"),
-        "mass_ratio_reweighted": ("q", "{:.2f}"),
-        "redshift_reweighted": ("z", "{:.2f}"),
+        **{f"{name}_probability": (f"P({name})", "{:.3f}") for name in result.subpopulations},
         "effective_samples": ("Effective samples", "{:.0f}"),
     }
     events = result.events.dropna(axis=1, how="all")
@@ -94,4 +95,66 @@ def event_table(result: ResultContents) -> pd.DataFrame:
         for name, (heading, pattern) in formats.items()
         if name in events
     }
+    for axis, shown in COORDINATES.items():
+        if (name := f"{axis}_reweighted") in events:
+            digits = "{:.1f}" if shown.unit else "{:.2f}"
+            ends = [f"{name}_q05", f"{name}_q95"] if f"{name}_q05" in events else []
+            pattern = digits + f" [{digits}, {digits}]" * bool(ends)
+            levels = events[[name, *ends]].dropna()
+            cells = [pattern.format(*row) for row in levels.to_numpy()]
+            columns[shown.label] = pd.Series(cells, levels.index)
     return pd.DataFrame(columns).fillna("")
+
+
+def subpopulation_table(result: ResultContents) -> pd.DataFrame:
+    """A row of text for each sub-population: its rates, and how many of the events it claims."""
+    levels = result.quantiles
+    rows = [
+        {
+            "Sub-population": name,
+            f"R₀ [{RATE_UNIT}]": interval(*levels[f"{name}_rate"]),
+            "R(z = 0.2)": interval(*levels[f"{name}_rate_z0p2"]),
+            "Expected members": f"{result.events[f'{name}_probability'].sum():.1f}",
+        }
+        for name in result.subpopulations
+    ]
+    return pd.DataFrame(rows)
+
+
+def finding_table(result: ResultContents) -> pd.DataFrame:
+    """A row of text for each parameter or event that a finding of the certificate names."""
+    rows = [
+        {
+            "Name": name,
+            "Finding": _FINDINGS.get(finding.kind, finding.kind + ": {:.3g}").format(value),
+            "Denies the certificate": "yes" if finding.denies else "no",
+        }
+        for finding in result.certificate.findings
+        for name, value in finding.values.items()
+    ]
+    return pd.DataFrame(rows)
+
+
+def sweep_table(results: Sequence[ResultContents]) -> pd.DataFrame:
+    """What `sweep.csv` holds: a row of numbers for each threshold and parameter, loosest first.
+
+    `width_ratio` is the 90% interval's width over that at the strictest threshold, and
+    `p_astro_sum` the number of signals expected among the events.
+    """
+    ordered = sorted(results, key=lambda result: result.provenance["ifar_threshold_yr"])
+    widths = {name: high - low for name, (low, _, high) in ordered[-1].quantiles.items()}
+    rows = [
+        {
+            "ifar_threshold_yr": result.provenance["ifar_threshold_yr"],
+            "events": len(result.events),
+            "status": result.certificate.status,
+            "parameter": name,
+            **{"q05": low, "median": median, "q95": high},
+            "width_ratio": (high - low) / (widths[name] or float("nan")),
+            "p_astro_sum": result.events["p_astro"].sum(),
+            "truth": result.provenance.get("truth", {}).get(name, float("nan")),
+        }
+        for result in ordered
+        for name, (low, median, high) in result.quantiles.items()
+    ]
+    return pd.DataFrame(rows)

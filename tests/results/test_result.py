@@ -30,15 +30,15 @@ def test_a_saved_result_opens_whole_and_is_not_overwritten(oddly_named, tmp_path
     assert loaded.summary() == json.loads((tmp_path / "summary.json").read_text())
     assert loaded.certificate == oddly_named.certificate
     pd.testing.assert_frame_equal(loaded.events, oddly_named.events)
-    for group in ("draws", "diagnostics", "curves", "predictive"):
+    for group in ("draws", "diagnostics", "curves", "predictive", "reweighted_samples", "maps"):
         np.testing.assert_equal(getattr(loaded, group), getattr(oddly_named, group))
 
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
     images = re.findall(r'base64,([^"]+)', page)
-    assert len(images) == 7
+    assert len(images) == 8
     assert all(base64.b64decode(image).startswith(b"\x89PNG") for image in images)
 
     saved = (tmp_path / "result.h5").read_bytes()
@@ -86,9 +86,11 @@ def test_a_plot_is_a_figure_of_the_result(result):
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(plots.__all__) - {"statistic_densities"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(plots.__all__) - {"statistic_densities", "spins", "trends"})
+)
 def test_no_label_falls_off_its_figure(oddly_named, name):
-    shown = [oddly_named] * 2 if name == "threshold_trends" else oddly_named
+    shown = [oddly_named] if name.startswith("threshold") else oddly_named
     figure = getattr(plots, name)(shown)
     drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
     assert 0 <= drawn.x0 < drawn.x1 <= width
@@ -133,7 +135,7 @@ def test_a_bayes_factor_names_the_shared_priors_that_differ(result, tmp_path, ca
     first.save(tmp_path / "first")
     page = tmp_path / "both.html"
     printed = command("compare", tmp_path / "first", tmp_path / "other", "--out", page).stdout
-    for text in (caplog.text, printed, page.read_text()):
+    for text in (caplog.text, " ".join(printed.split()), page.read_text()):
         assert "rate, uniform [1, 200] against log_uniform [1, 200]" in text
         assert "mmax, uniform [60, 100] against fixed at 87" in text
 

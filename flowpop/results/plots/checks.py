@@ -4,26 +4,36 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, LABELS, band, panels, plain, text_length
+from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain, text_length
+from flowpop.results.symbols import COORDINATES
 
 _MOST_NAMED = 10
+_NOTABLE_P_VALUE = 0.05
 
 
 def observed_and_predicted(result: ResultContents) -> Figure:
-    """Cumulative counts of the reweighted events, and of as many found sources of the model."""
-    figure, axes = panels(1, 3, between=0.5)
-    for panel, (name, label) in zip(axes, LABELS.items(), strict=True):
+    """Cumulative counts of the reweighted events and of as many found sources, with p-values."""
+    names = [name for name in COORDINATES if name in result.predictive]
+    figure, axes = panels(
+        -(-len(names) // 3), 3, 2.6, above=0.3, between=0.5, label_gap=0.5, count=len(names)
+    )
+    for panel, name in zip(axes, names, strict=True):
         for kind, colour in (("predicted", GREY), ("observed", COLOURS[0])):
             band(panel, result.predictive[name], result.predictive[f"{name}_{kind}"], colour, kind)
-        panel.set(xlabel=label, xmargin=0)
-    axes[0].set_ylabel("signals below")
+        panel.set(xlabel=COORDINATES[name].label, xmargin=0)
+        if (chance := result.p_values.get(name)) is not None:
+            text = "p < 0.001" if chance < 1e-3 else f"p = {chance:.{2 + (chance < 0.01)}f}"
+            colour = COLOURS[1] if chance < _NOTABLE_P_VALUE else "black"
+            panel.text(0.03, 1.02, text, color=colour, transform=panel.transAxes)
+    for panel in axes[::3]:
+        panel.set_ylabel("signals below")
     axes[0].legend(frameon=False, loc="lower right")
     return figure
 
 
 def emulator_accuracy(result: ResultContents) -> Figure:
     """The fast path's error in ln L and in ln VT, at each posterior draw."""
-    figure, axes = panels(1, 2, above=0.25, between=1.1)
+    figure, axes = panels(1, 2, above=0.25, between=1.2, left=1.05, label_gap=0.8)
     for panel, name, label in zip(
         axes, ("log_likelihood", "log_vt"), ("ln L", "ln VT"), strict=True
     ):

@@ -1,44 +1,100 @@
 """What the population says about single events."""
 
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flowpop.errors import InputError
+from flowpop.errors import InputError, suggestion
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, panels, plain, plain_log_ticks, text_length
+from flowpop.results.plots.style import (
+    COLOURS,
+    GREY,
+    mass_ticks,
+    panels,
+    plain,
+    plain_log_ticks,
+    text_length,
+)
+from flowpop.results.symbols import COORDINATES
 
 _MOST_NAMED = 70
+_MOST_ROWS, _ROW_INCHES = 100, 0.135
+# For each set of columns of the events' table: its label, its colour and its shift in a row.
+_KINDS = {
+    "": ("under the event's own prior", "#999999", -0.2),
+    "_reweighted": ("under the population", COLOURS[0], 0.2),
+}
 
 
-def reweighted_events(result: ResultContents) -> Figure:
-    """Each event's median q and z under its own prior, and under the inferred population."""
-    figure, (panel,) = panels(1, 1, height=5)
+def reweighted_events(result: ResultContents, names: Sequence[str] | None = None) -> Figure:
+    """Each event's medians and 90% intervals, under its own prior and under the population.
+
+    Args:
+        result: The result. With sub-populations, a last column gives each event's membership.
+        names: The events to show. By default: all, or of a long list the 100 that stand out most.
+    """
     events = result.events
-    before, after = (
-        events[[f"mass_ratio{s}", f"redshift{s}"]].to_numpy().T for s in ("", "_reweighted")
+    for name in set(names or ()) - set(events["name"]):
+        raise InputError(f"There is no event '{name}'. {suggestion(name, events['name'])}")
+    columns = [axis for axis in COORDINATES if axis in events and f"{axis}_reweighted" in events]
+    events = events[events["name"].isin(names)] if names else _outstanding(events, columns)
+    events = events.sort_values("mass_1_source_reweighted", ascending=False)
+    labels, places = [plain(name[:30]) for name in events["name"]], np.arange(len(events))
+    figure, axes = panels(
+        1,
+        len(columns) + bool(result.subpopulations),
+        1.2 + _ROW_INCHES * len(events),
+        above=0.6,
+        between=0.25,
+        left=0.2 + text_length(labels, 7),
     )
-    gaps = np.full_like(before, np.nan)
-    panel.plot(
-        *np.stack([before, after, gaps], axis=2).reshape(2, -1), color="#bbbbbb", lw=0.6, zorder=0
+    for panel in axes:
+        panel.set(ylim=(len(events) - 0.4, -0.6), yticks=[])
+        panel.hlines(places[::2], 0, 1, "#f1f1f1", lw=9.5, transform=panel.get_yaxis_transform())
+    for panel, axis in zip(axes, columns, strict=False):
+        for kind, (label, colour, shift) in _KINDS.items():
+            name, rows = axis + kind, places + shift
+            if f"{name}_q05" in events:
+                panel.hlines(rows, events[f"{name}_q05"], events[f"{name}_q95"], colour, lw=1.2)
+            panel.plot(events[name], rows, "o", ms=2.6, color=colour, label=label)
+        panel.set_xlabel(COORDINATES[axis].label)
+        panel.tick_params(top=True, labeltop=True, labelsize=8)
+    axes[0].set_xscale("log")
+    mass_ticks(axes[0].xaxis)
+    for place, label in enumerate(labels):
+        where = axes[0].get_yaxis_transform()
+        axes[0].text(-0.03, place, label, transform=where, ha="right", va="center", fontsize=7)
+    handles = list(axes[0].lines)
+    if result.subpopulations:
+        handles += _membership(axes[-1], events, result.subpopulations)
+    figure.legend(
+        handles=handles, frameon=False, loc="upper center", ncols=len(handles), fontsize=9
     )
-    panel.scatter(
-        before[0],
-        before[1],
-        s=18,
-        facecolors="white",
-        edgecolors=GREY,
-        label="parameter-estimation prior",
-    )
-    ifar = np.log10(events["ifar_yr"].clip(1e-3, 1e3))
-    label = "reweighted to the population"
-    if ifar.notna().all():
-        points = panel.scatter(after[0], after[1], s=36, marker="^", c=ifar, label=label)
-        figure.colorbar(points, label="log₁₀ IFAR [yr]", extend="max", fraction=0.1, pad=0.03)
-    else:
-        panel.scatter(after[0], after[1], s=36, marker="^", color=COLOURS[0], label=label)
-    panel.set(xlabel="q", ylabel="z")
-    panel.legend(frameon=False, loc="upper left")
     return figure
+
+
+def _outstanding(events: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
+    """The likely signals that are nearest to an end of any coordinate."""
+    ranks = events[[f"{axis}_reweighted" for axis in columns]].rank(pct=True)
+    score = (ranks - 0.5).abs().max(axis=1).fillna(0) + (events["p_astro"] > 0.5)
+    return events.loc[score.nlargest(_MOST_ROWS).index]
+
+
+def _membership(panel: Axes, events: pd.DataFrame, names: Sequence[str]) -> list[Any]:
+    """A stacked bar for each event. What it leaves is the chance of noise."""
+    start, bars = np.zeros(len(events)), []
+    for name, colour in zip(names, cycle(COLOURS[1:])):
+        end = start + events[f"{name}_probability"].to_numpy()
+        bars.append(panel.hlines(range(len(end)), start, end, colour, lw=6, label=plain(name)))
+        start = end
+    panel.set(xlabel="membership", xlim=(0, 1), xticks=[0, 0.5, 1])
+    panel.tick_params(top=True, labeltop=True, labelsize=8)
+    return bars
 
 
 def p_astro(result: ResultContents) -> Figure:

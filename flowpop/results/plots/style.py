@@ -1,8 +1,8 @@
 """What the plots share. Figures are made without pyplot, so no global state is touched."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -11,11 +11,26 @@ from matplotlib.textpath import TextToPath
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from flowpop.cosmology import Array
+from flowpop.errors import InputError
+from flowpop.results.contents import Posterior
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#777777"
-LABELS = {"mass_1_source": "m₁ [M☉]", "mass_ratio": "q", "redshift": "z"}
 _PAGE_WIDTH = 10.0
+
+Posteriors = Posterior | Mapping[str, Posterior]
+
+
+def labelled(posteriors: Posteriors) -> Mapping[str, Posterior]:
+    """One posterior or several, always under labels."""
+    return posteriors if isinstance(posteriors, Mapping) else {"": posteriors}
+
+
+def lacking(what: str) -> InputError:
+    """The error for a plot of something that a result does not hold."""
+    return InputError(
+        f"This result holds no {what}: its model has none, or an earlier flowpop wrote it."
+    )
 
 
 def panels(
@@ -26,6 +41,10 @@ def panels(
     below: float = 0.55,
     above: float = 0.12,
     between: float = 0.9,
+    left: float = 0.9,
+    right: float = 0.2,
+    label_gap: float = 0.62,
+    count: int | None = None,
 ) -> tuple[Figure, list[Axes]]:
     """A page-wide figure and its panels, row by row. All lengths are in inches.
 
@@ -38,10 +57,14 @@ def panels(
         below: The room for labels below each row.
         above: The room for a title or legend above each row.
         between: The room for labels between columns.
+        left: The room for labels before the first column.
+        right: The room after the last.
+        label_gap: The room for numbers between a panel and the label on its left.
+        count: The number of panels, if they do not fill the last row.
     """
-    left, right, tall = 0.9, 0.2, height * rows
+    tall = height * rows
     panel_width = (_PAGE_WIDTH - left - right - between * (columns - 1)) / columns
-    margins = {
+    margins: dict[str, Any] = {
         "left": left / _PAGE_WIDTH,
         "right": 1 - right / _PAGE_WIDTH,
         "bottom": below / tall,
@@ -50,9 +73,14 @@ def panels(
         "hspace": (below + above) / (height - below - above),
     }
     figure = Figure(figsize=(_PAGE_WIDTH, tall))
-    axes = list(np.ravel(figure.subplots(rows, columns, gridspec_kw=margins)))
+    grid = figure.add_gridspec(rows, columns, **margins)
+    axes = [figure.add_subplot(grid[index]) for index in range(count or rows * columns)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
+        # Ticks take most of the time to draw.
+        panel.locator_params(nbins=5)
+        panel.xaxis.set_label_coords(0.5, -0.3 / (height - below - above))
+        panel.yaxis.set_label_coords(-label_gap / panel_width, 0.5)
     return figure, axes
 
 
@@ -70,6 +98,15 @@ def plain_log_ticks(axis: Axis) -> None:
     axis.set_minor_locator(NullLocator())
     if high < 100 * low:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 10 * low else MaxNLocator(5))
+
+
+def mass_ticks(axis: Axis) -> None:
+    """Label a logarithmic axis of mass at a few round values."""
+    low, high = axis.get_view_interval()
+    steps = (1, 2, 5) if high < 200 * low else (1, 3)
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter("{x:g}")
 
 
 def band(panel: Axes, x: Array, levels: Array, colour: str, label: str | None = None) -> None:

@@ -1,0 +1,66 @@
+"""The inferred population's mergers: percentiles of a coordinate, and random draws."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from flowpop.cosmology import Array
+from flowpop.errors import InputError
+from flowpop.population.drawing import Coordinates, accept
+from flowpop.population.priors import Hyper, batch_size, select
+from flowpop.results.integration import RegionRate
+from flowpop.results.regions import values_of
+from flowpop.results.symbols import COORDINATES
+
+_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**16, 2048
+# Sources come from this many posterior draws, each normalised with this many points.
+_SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
+_EMPTY = "At some posterior draws the population has no mergers in this region."
+
+
+def percentiles(parts: Sequence[RegionRate], hyper: Hyper, axis: str, share: float) -> Array:
+    """At each draw, the value of `axis` with this `share` of the summed rate of `parts` below."""
+    points = [part.points(_PERCENTILE_POINTS) for part in parts]
+    values = [values_of(own.sources, axis) for own in points]
+    if not any(map(len, values)):
+        raise InputError(_EMPTY)
+    edges = np.quantile(np.concatenate(values), np.linspace(0, 1, _PERCENTILE_BINS + 1))
+    rates = np.zeros((len(edges), batch_size(hyper)))
+    for part, own, places in zip(parts, points, values, strict=True):
+        bins = np.searchsorted(edges[1:-1], places)
+        rates[1:] += part.binned(own, hyper, [bins], _PERCENTILE_BINS)[0]
+    if not rates.any(0).all():
+        raise InputError(_EMPTY)
+    return np.array([np.interp(share * below[-1], below, edges) for below in rates.cumsum(0).T])
+
+
+def draw_population(
+    parts: Sequence[RegionRate], hyper: Hyper, count: int, random: np.random.Generator
+) -> pd.DataFrame:
+    """`count` mergers of `parts`. The column `draw` gives the point of `hyper` behind each."""
+    chosen = random.permutation(batch_size(hyper))[:_SOURCE_DRAWS]
+    few = {name: values[chosen] for name, values in hyper.items()}
+    totals = np.sum([part.total(few, _NORMALISING_POINTS) for part in parts], axis=0)
+    if not totals.all():
+        raise InputError(_EMPTY)
+
+    def propose(size: int) -> tuple[Coordinates, Array]:
+        each, blocks, weights = -(-size // len(chosen) // len(parts)), [], []
+        for index, total in enumerate(totals):
+            for part in parts:
+                points = part.place(random.random((part.dimension, each)))
+                rows, one = np.arange(len(points.rows)), select(few, slice(index, index + 1))
+                weights.append(part.binned(points, one, [rows], len(rows)).ravel() * each / total)
+                labels = {"draw": chosen[index], "subpopulation": part.index}
+                blocks.append(
+                    points.sources | {n: np.full(len(rows), x) for n, x in labels.items()}
+                )
+        sources = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+        return sources, np.concatenate(weights)
+
+    sources, names = accept(propose, count, random), list(parts[0].model.subpopulations)
+    table = pd.DataFrame({axis: values_of(sources, axis) for axis in COORDINATES})
+    if len(names) > 1:
+        table["subpopulation"] = np.array(names)[sources["subpopulation"].astype(int)]
+    return table.assign(draw=sources["draw"].astype(int))

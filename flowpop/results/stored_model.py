@@ -1,0 +1,43 @@
+"""Rebuilding a stored result's model from its description, without running anybody's code."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from flowpop.cosmology import Cosmology
+from flowpop.population.coordinates import Support
+from flowpop.population.frame import Frame
+from flowpop.population.model import PopulationModel
+from flowpop.population.registry import BUILT_IN, DEFAULTS
+
+_SPLINE = re.compile(r"spline\((\d{1,3}), (\d+\.?\d*)\)")
+
+
+def setting(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The `support`, `cosmology` and `frame` of a described model, for `PopulationModel`."""
+    cosmology = Cosmology(description["hubble_constant"], description["matter_density"])
+    free = description.get("free_cosmology")
+    return {
+        "support": Support(*(description[key] for key in ("mass_min", "mass_max", "redshift_max"))),
+        "cosmology": cosmology,
+        "frame": Frame.from_spec(free, cosmology) if free else None,
+    }
+
+
+def rebuilt(description: Mapping[str, Any]) -> PopulationModel | None:
+    """The model that `PopulationModel.describe` described; None unless all of it is built in."""
+    tables = {"main": description, **description.get("subpopulations", {})}
+    specs = {
+        name: {role: _built_in(role, str(table[role])) for role in DEFAULTS if role in table}
+        for name, table in tables.items()
+    }
+    if not all(spec for roles in specs.values() for spec in roles.values()):
+        return None
+    main, trends = specs.pop("main"), description.get("trends")
+    return PopulationModel(**main, trends=trends, subpopulations=specs, **setting(description))
+
+
+def _built_in(role: str, name: str) -> Any:
+    if role == "mass" and (match := _SPLINE.fullmatch(name)):
+        return {"name": "spline", "coefficients": int(match[1]), "start": float(match[2])}
+    return name if name in BUILT_IN[role] else None
