@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import errors
 import reading
 import recovery
 import reports
@@ -34,6 +35,7 @@ PARTS = {
         *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large, scaling.gwtc5_size),
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
+        *(errors.errors, errors.errors_at_scale, errors.advice),
         *(reading.audit_cost, reading.conversion),
         sirens.sirens,
         *(reports.reports, reports.questions),
