@@ -18,6 +18,7 @@ from flowpop.analysis.choice import Choice, choose_integrators, train_around_pil
 from flowpop.analysis.inference import infer, sampler_problem
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.networks import new_pdet
+from flowpop.analysis.noise_limit import with_remedy
 from flowpop.analysis.outside_draws import judge_outside_draws
 from flowpop.analysis.recording import record, require_own_result
 from flowpop.analysis.target import Target
@@ -156,6 +157,7 @@ class Analysis(Inputs):
         judged = judge_outside_draws(
             self, self.choice, draws, weights, (log_evidence, log_evidence_error)
         )
+        judged = with_remedy(self, self.choice(), judged)
         result = record(self, self.choice(), judged, time.perf_counter() - start)
         result.provenance["inference"]["sampler"] = "external"
         return result
@@ -170,6 +172,7 @@ class Analysis(Inputs):
         start = time.perf_counter()
         folder = None if state_dir is None else Path(state_dir)
         judged, choice = infer(self, self.choice(folder), folder)
+        judged = with_remedy(self, choice, judged, folder)
         return record(self, choice, judged, time.perf_counter() - start)
 
     def validate(self) -> Accuracy:

@@ -1,7 +1,7 @@
 """The verdict on a run, in numbers and in plain words."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Status = Literal["certified", "unreliable", "noise_limited", "selection_unchecked", "failed"]
@@ -33,6 +33,38 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """The ways out of the status "noise_limited". A way is None if it was not found to be enough.
+
+    The last four attributes describe the posterior at `max_variance` or, if that is None, at
+    `searched_up_to`. They are empty if too few draws were found there.
+
+    Attributes:
+        searched_up_to: The highest variance limit that was tried.
+        max_variance: A limit that is high enough.
+        more_of_both: How many times as many posterior samples and injections would be enough.
+        more_injections: Likewise for the injections alone.
+        more_samples: Likewise for every event's samples alone.
+        neural_pdet: Whether a p_det emulator would be enough.
+        medians: Each sampled parameter's median.
+        shifts: How far that is from the result's median, in posterior standard deviations.
+        log_evidence_error: The Monte Carlo error of ln Z.
+        median_errors: Those of the medians, in posterior standard deviations.
+    """
+
+    searched_up_to: float
+    max_variance: float | None
+    more_of_both: float | None
+    more_injections: float | None
+    more_samples: float | None
+    neural_pdet: bool
+    medians: dict[str, float] = field(default_factory=dict)
+    shifts: dict[str, float] = field(default_factory=dict)
+    log_evidence_error: float | None = None
+    median_errors: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Certificate:
     """How the fast likelihood compared with the exact one, and whether the result can be trusted.
 
@@ -53,6 +85,7 @@ class Certificate:
         double_precision_evaluations: How many of the exact evaluations were also made with no
             table and in double precision.
         single_precision_error_nats: The rms difference in ln L between the two, at those points.
+        remedy: For a run that is "noise_limited", what would clear the limit.
     """
 
     status: Status
@@ -68,6 +101,7 @@ class Certificate:
     findings: tuple[Finding, ...]
     double_precision_evaluations: int
     single_precision_error_nats: float
+    remedy: Remedy | None = None
 
     @property
     def passed(self) -> bool:
@@ -84,5 +118,6 @@ class Certificate:
             **stored,
             "notes": tuple(stored["notes"]),
             "findings": tuple(Finding(**finding) for finding in stored.get("findings", ())),
+            "remedy": Remedy(**stored["remedy"]) if stored.get("remedy") else None,
         }
         return cls(**fields)

@@ -23,7 +23,7 @@ from flowpop.validation.certificate import (
     Finding,
     Status,
 )
-from flowpop.validation.noise import noise_advice
+from flowpop.validation.noise import describe_noise
 from flowpop.weights import kish_size
 
 _PROBES = 200
@@ -122,7 +122,10 @@ def judge(
     if faults:
         status, verdict = "failed", f"Do not use this result: {'; '.join(faults)}."
     elif noisy > MAX_NOISY_FRACTION:
-        status, verdict = "noise_limited", noise_advice(terms, weights, noisy, names, anything_kept)
+        status, verdict = (
+            "noise_limited",
+            describe_noise(terms, weights, noisy, names, anything_kept),
+        )
     elif denials:
         status, verdict = "unreliable", " ".join(denials)
     else:

@@ -107,7 +107,7 @@ def test_a_limit_that_shapes_the_answer_is_applied_exactly_and_reported(analysis
     limit = float(np.median(result.diagnostics["variance"]))
     limited = analysis.replace(inference={"max_variance": limit}).run()
     assert limited.certificate.status == "noise_limited"
-    assert "would help" in limited.certificate.verdict
+    assert limited.certificate.remedy.max_variance > limit
     assert limited.diagnostics["variance"][limited.weights > 0].max() <= limit
     assert limited.log_evidence == pytest.approx(result.log_evidence + np.log(0.5), abs=0.2)
 

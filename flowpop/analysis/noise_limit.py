@@ -1,0 +1,91 @@
+"""Looking past the variance limit, to see what it hides and what would clear it."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from flowpop.analysis.choice import Choice
+from flowpop.analysis.exact import as_sum
+from flowpop.analysis.inference import sampler_problem
+from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.uncertainty import errors_of
+from flowpop.progress import Stage
+from flowpop.validation.errors import MonteCarloError
+from flowpop.validation.remedy import LEAST_DRAWS, find_remedy, in_words, worth
+from flowpop.validation.reweighting import Judged, Weighted
+
+# A short run samples with the limit this many times higher. The second is tried only if the first
+# runs away, to a peak that is nothing but noise.
+_LOOSER = (16.0, 4.0)
+_PARTICLES = 600
+# With more parameters than this, that run would be neither short nor converged.
+_MOST_PARAMETERS = 60
+_UNKNOWN = (
+    "A short run could not show what lies past the limit. Run again with a higher max_variance, "
+    "and compare the medians and their Monte Carlo errors."
+)
+
+
+@torch.no_grad()
+def with_remedy(
+    inputs: Inputs, choice: Choice, judged: Judged, state_dir: Path | None = None
+) -> Judged:
+    """`judged`, with the way out in its certificate if that is "noise_limited"."""
+    certificate = judged.certificate
+    if certificate.status != "noise_limited":
+        return judged
+    if (wider := _look_past(inputs, choice, judged, state_dir)) is None:
+        verdict = f"{certificate.verdict} {_UNKNOWN}"
+        return replace(judged, certificate=replace(certificate, verdict=verdict))
+
+    def errors(draws: Weighted) -> MonteCarloError:
+        values = {name: draws.fast.hyper[name].cpu().numpy() for name in inputs.prior.sampled}
+        return errors_of(inputs, choice, draws, values)
+
+    may_use_pdet = (
+        choice.quadrature is None and "a_1" in as_sum(inputs.exact.selection).integrand.sources
+    )
+    remedy = find_remedy(judged, wider, errors, may_use_pdet)
+    verdict = f"{certificate.verdict} {in_words(remedy)}"
+    return replace(judged, certificate=replace(certificate, verdict=verdict, remedy=remedy))
+
+
+def _look_past(
+    inputs: Inputs, choice: Choice, judged: Judged, state_dir: Path | None
+) -> Weighted | None:
+    """Draws under a higher limit, if any can be had."""
+    # Where no draw is within the limit, the search starts from the variance that they have.
+    start = max(judged.terms.variance.median().item(), inputs.settings.max_variance)
+    if len(inputs.prior.sampled) > _MOST_PARAMETERS or not math.isfinite(start):
+        return None
+    wider = None
+    for index, looser in enumerate(_LOOSER):
+        folder = state_dir and state_dir / f"past_the_limit_{index}"
+        wider = _sample_past(inputs, choice, judged, looser * start, folder) or wider
+        if wider and worth(wider, min(_LOOSER) * start) >= LEAST_DRAWS:
+            break
+    return wider
+
+
+def _sample_past(
+    inputs: Inputs, choice: Choice, judged: Judged, limit: float, state_dir: Path | None
+) -> Weighted | None:
+    """Exactly weighted draws under another `limit`, or None if the sampler does not converge."""
+
+    def progress(stage: str, fraction: float) -> None:
+        detail = getattr(stage, "detail", "")
+        inputs.progress(Stage("Looking past the variance limit", detail), fraction)
+
+    fast, exact = (replace(one, max_variance=limit) for one in (choice.fast, judged.likelihood))
+    looser = replace(choice, fast=fast, key=f"{choice.key} {limit}")
+    sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES})
+    draws = sampler.sample(sampler_problem(looser, inputs.settings.seed, state_dir, progress))
+    if not draws.converged:
+        return None
+    found = looser.posterior.evaluate(draws.points)
+    terms = exact.terms(found.hyper)
+    change = terms.log_likelihood - found.terms.log_likelihood + found.penalty
+    log_weights = torch.where(terms.variance <= limit, change, -torch.inf)
+    return Weighted(found, exact, terms, log_weights.softmax(0).nan_to_num(0))
