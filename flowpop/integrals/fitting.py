@@ -24,6 +24,9 @@ _POINTS = 128
 _POINTS_FOR_EVEN = 32
 # Fitted weights take up most of a smooth table's error, but none of an edge's.
 _SHARE_FOR_EDGES = 0.5
+_MOST_IN_TWO_AXES = 70_000
+# A table of two axes is far quicker than its factors, so it may pass its tolerance by this much.
+_LENIENCY = 4
 _NORMALISATION_ERROR = 1e-3
 
 
@@ -64,7 +67,7 @@ class TableFitter:
         shape = len(columns["redshift"]), self.points
         self.logs = {g: log_product(own, columns).expand(shape) for g, own in self.groups.items()}
         self.leverage = self._leverage(probes)
-        self._errors: dict[tuple[Group, tuple[int, ...]], float] = {}
+        self._errors: dict[str, float] = {}
 
     def _leverage(self, probes: Sequence[tuple[Integrand, Array]]) -> Tensor:
         """d ln L / d ln(summand), as (rows, sub-populations, points)."""
@@ -83,17 +86,19 @@ class TableFitter:
             parts.append((summands * scale[owners, None]).nan_to_num(0, 0, 0).float())
         return torch.cat(parts)
 
-    def _error(self, group: Group, counts: tuple[int, ...]) -> float:
-        """The rms error in ln L that this table alone would make."""
-        if (group, counts) not in self._errors:
-            table = Tables(self.model, {group: even(*counts)}, self.domain)
+    def _error(self, group: Group, knots: tuple[Tensor, ...]) -> float:
+        """The rms error in ln L that this table alone would make, with its worst few held down."""
+        table = Tables(self.model, {group: knots}, self.domain)
+        if table.key not in self._errors:
             logs = table.of_groups(self._few_groups, len(self.model.subpopulations), self._few).logs
             index, weights = table.taps(self.sources, group.subpopulation)
             read = embedding_bag(index, logs, mode="sum", per_sample_weights=weights)
             changes = (read - self.logs[group][:, : self._few]).clamp(-30, 4).exp2() - 1
-            errors = (changes * self.leverage[:, group.subpopulation, : self._few]).sum(0)
-            self._errors[group, counts] = errors.square().mean().sqrt().item()
-        return self._errors[group, counts]
+            errors = (changes * self.leverage[:, group.subpopulation, : self._few]).sum(0).abs()
+            self._errors[table.key] = (
+                errors.minimum(errors.quantile(0.9)).square().mean().sqrt().item()
+            )
+        return self._errors[table.key]
 
     @torch.no_grad()
     def tables(
@@ -113,45 +118,57 @@ class TableFitter:
         """
         # Rows that move with the cosmology need even nodes.
         chosen, local = {}, local and not self.model.frame
-        for group in self.groups:
-            most = max(samples, 257) if len(group.axes) == 1 else min(samples / 2, 70_000)
-            if len(group.axes) > 2:
-                continue
-            if (
-                local
-                and group.axes in (("mass_1_source",), ("mass_2_source",))
-                and not group.smooth
-            ):
-                knots: tuple[Tensor, ...] = (self._placed(group, tolerance * _SHARE_FOR_EDGES),)
-            else:
-                knots = even(*self._even_counts(group, tolerance, mass_nodes, most))
-            if math.prod(map(len, knots)) <= most or group.axes == ("redshift",):
-                chosen[group] = knots
+        for group in (group for group in self.groups if len(group.axes) <= 2):
+            knots = list(even(*_first_counts(group, mass_nodes)))
+            masses = [n for n, axis in enumerate(group.axes) if axis.endswith("_source")]
+            is_placed = local and len(masses) == 1 and not group.smooth
+            if is_placed:
+                knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
+            free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
+            most = max(samples, 257) if len(knots) == 1 else min(samples / 2, _MOST_IN_TWO_AXES)
+            best = self._refined(group, tuple(knots), free, tolerance, mass_nodes, most)
+            is_fair = len(knots) == 1 or self._error(group, best) <= _LENIENCY * tolerance
+            if (is_fair and math.prod(map(len, best)) <= most) or group.axes == ("redshift",):
+                chosen[group] = best
         domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
         return (MovingTables if self.model.frame else Tables)(self.model, chosen, domain)
 
-    def _placed(self, group: Group, tolerance: float) -> Tensor:
-        (axis,), support = group.axes, self.model.support
+    def _placed(self, group: Group, along: int, tolerance: float) -> Tensor:
+        """Knots along a mass, placed for the table's slice through the samples' medians."""
+        axis, support = group.axes[along], self.model.support
         nodes = support.nodes(axis, *even(BLOCKS * FINEST_CELLS + 1)).float()[:, None]
-        logs = log_product(self.groups[group], {axis: nodes}).expand(len(nodes), self.points)
+        middle = {name: self.sources[name].nanmedian().float().view(1, 1) for name in group.axes}
+        logs = log_product(self.groups[group], middle | {axis: nodes}).expand(
+            len(nodes), self.points
+        )
         positions = support.to_unit(axis, self.sources[axis])
         return place_knots(logs, positions, self.leverage[:, group.subpopulation], tolerance)
 
-    def _even_counts(
-        self, group: Group, tolerance: float, mass_nodes: int, most: float
-    ) -> tuple[int, ...]:
-        """Keep halving the cells along whichever axis lowers the error more."""
-        counts = _first_counts(group, mass_nodes)
-        while math.prod(counts) <= most and self._error(group, counts) > tolerance:
+    def _refined(
+        self,
+        group: Group,
+        knots: tuple[Tensor, ...],
+        free: Sequence[int],
+        tolerance: float,
+        most_to_halve: int,
+        most: float,
+    ) -> tuple[Tensor, ...]:
+        """Keep halving the cells along whichever of the `free` axes lowers the error more."""
+        while free and 2 * math.prod(map(len, knots)) <= most:
+            error = self._error(group, knots)
             finer = [
-                (*counts[:axis], 2 * count - 1, *counts[axis + 1 :])
-                for axis, count in enumerate(counts)
-                if count <= mass_nodes
+                (*knots[:axis], *even(2 * len(knots[axis]) - 1), *knots[axis + 1 :])
+                for axis in free
+                if len(knots[axis]) <= most_to_halve
             ]
-            if not finer:
+            if error <= tolerance or not finer:
                 break
-            counts = min(finer, key=partial(self._error, group))
-        return counts
+            best = min(finer, key=partial(self._error, group))
+            # What is left may be an edge's error, which more nodes along another axis cannot lower.
+            if 0.85 * error < self._error(group, best) and error <= _LENIENCY * tolerance:
+                break
+            knots = best
+        return knots
 
 
 def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
@@ -160,7 +177,7 @@ def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
     if not any(is_mass):
         return (33,) if len(group.axes) == 1 else (17, 17)
     masses = (mass_nodes - 1) // (4 if group.smooth else 1) // len(group.axes) + 1
-    return tuple(masses if along_mass else 3 for along_mass in is_mass)
+    return tuple(masses if along_mass else 5 for along_mass in is_mass)
 
 
 def _fineness(model: PopulationModel, guide: Hyper) -> int:

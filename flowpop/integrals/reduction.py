@@ -32,7 +32,7 @@ _BANDS_AT_ONCE = 24
 _HELD_OUT = 128
 # The rows of a band that are tried in turn, each with the multiple of the tolerance that it may
 # use: the certificate corrects a small error, so ever slower sums do not pay.
-_SIZES = ((128, 1), (256, 6), (512, 6))
+_SIZES = ((128, 1), (256, 10), (512, 10))
 
 
 def thinned(integrand: Integrand, count: int) -> Integrand:
