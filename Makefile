@@ -22,11 +22,13 @@ wheel-check: .venv/.development
 benchmarks: .venv/.development
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+GPU_TESTS := tests/likelihood tests/analysis tests/emulators tests/samplers tests/pastro -k 'not multinest'
+
 # The benchmarks run even if a test fails, so that one short loan of a GPU shows everything.
 gpu: .venv/.development
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n 8 --device $(DEVICE) -k "not multinest and not documentation"; \
+	JAX_PLATFORMS=cpu timeout 240 $(BIN)/pytest -n 8 --device $(DEVICE) $(GPU_TESTS); \
 	tests=$$?; \
-	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/run.py --device $(DEVICE) speed default_run && exit $$tests
+	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/run.py --device $(DEVICE) models default_spins gwtc5_size && exit $$tests
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -26,7 +26,7 @@ FAULTS = [
         "log(0 * self.p_astro)",
         EQUATION,
     ),
-    ("The reference's rate", "analysis/exact.py", ' + np.log(values["rate"])', "", EQUATION),
+    ("The reference's rate", "analysis/exact.py", ' + hyper["rate"].log()', "", EQUATION),
     (
         "total_generated",
         "integrals/integrand.py",
@@ -76,10 +76,10 @@ FAULTS = [
         "",
         NORMALISED,
     ),
-    ("The samples' (1 + z)", "data/pe_samples.py", "mass * (1 + redshift) * ", "mass * ", READERS),
+    ("The samples' (1 + z)", "data/pe_samples.py", "*= mass * (1 + redshift)", "*= mass", READERS),
     (
         "The injections' spin Jacobian",
-        "data/injection_layouts.py",
+        "data/releases.py",
         '["a_2"]) ** 2',
         '["a_2"])',
         READERS,

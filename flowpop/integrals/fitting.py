@@ -24,6 +24,9 @@ _POINTS = 128
 _POINTS_FOR_EVEN = 32
 # Fitted weights take up most of a smooth table's error, but none of an edge's.
 _SHARE_FOR_EDGES = 0.5
+# An error that the events and VT share cancels near the posterior, but not in VT itself or at
+# another rate. So an error in ln VT also counts on its own, at this many nats for each unit.
+_NATS_FOR_LOG_VT = 10
 _MOST_IN_TWO_AXES = 70_000
 # A table of two axes is far quicker than its factors, so it may pass its tolerance by this much.
 _LENIENCY = 4
@@ -35,7 +38,8 @@ class TableFitter:
 
     Args:
         probes: Thinned integrands, each with how much ln L changes with the logarithm of each of
-            its sets' sums: about 1 for an event, and minus the number of events for VT.
+            its sets' sums: about 1 for an event, and minus the number of events for VT. The
+            last is the selection's.
         guide: Points of the region where the tables must hold.
         device: Where the tables will be used.
     """
@@ -67,6 +71,8 @@ class TableFitter:
         shape = len(columns["redshift"]), self.points
         self.logs = {g: log_product(own, columns).expand(shape) for g, own in self.groups.items()}
         self.leverage = self._leverage(probes)
+        self._first_detected = sum(len(probe) for probe, _ in probes[:-1])
+        self._vt_pull = probes[-1][1].sum()
         self._errors: dict[str, float] = {}
 
     def _leverage(self, probes: Sequence[tuple[Integrand, Array]]) -> Tensor:
@@ -94,7 +100,9 @@ class TableFitter:
             index, weights = table.taps(self.sources, group.subpopulation)
             read = embedding_bag(index, logs, mode="sum", per_sample_weights=weights)
             changes = (read - self.logs[group][:, : self._few]).clamp(-30, 4).exp2() - 1
-            errors = (changes * self.leverage[:, group.subpopulation, : self._few]).sum(0).abs()
+            changes *= self.leverage[:, group.subpopulation, : self._few]
+            in_vt = changes[self._first_detected :].sum(0) / self._vt_pull
+            errors = torch.hypot(changes.sum(0), _NATS_FOR_LOG_VT * in_vt)
             self._errors[table.key] = (
                 errors.minimum(errors.quantile(0.9)).square().mean().sqrt().item()
             )

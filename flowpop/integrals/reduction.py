@@ -184,7 +184,9 @@ def reduce_to_tolerance(
     bands: int = 1,
     refinement: int = 1,
 ) -> Tabulated:
-    """The smallest reduced sums whose error in ln L is within `tolerance` nats, if any is cheap.
+    """The smallest reduced sums whose error in ln L is within `tolerance` nats, or the largest.
+
+    Even where every sample is kept, the fitted weights take up most of the tables' error.
 
     Args:
         full: The sums over every sample.
@@ -195,16 +197,16 @@ def reduce_to_tolerance(
         bands: See `Reduction`.
         refinement: Multiplies the sizes that are tried.
     """
+    if not len(full.integrand):
+        return full
     held_out, fitted = select(guide, slice(_HELD_OUT)), select(guide, slice(_HELD_OUT, None))
     truth, weights = integrate(full, held_out).log_value, torch.tensor(pull, device=full.device)
-    reduction = None
+    reduction = Reduction(full, fitted, bands)
     for count, leniency in _SIZES:
-        if count * refinement * bands * full.integrand.set_count >= 0.7 * len(full.integrand):
-            return Tabulated(full.integrand, tables)
-        reduction = reduction or Reduction(full, fitted, bands)
         reduced = reduction.reduced(count * refinement, tables)
         errors = (integrate(reduced, held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
         # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.
-        if errors.abs().quantile(0.9) / 1.64 <= tolerance * leniency:
+        is_whole = len(reduced.integrand) >= len(full.integrand)
+        if is_whole or errors.abs().quantile(0.9) / 1.64 <= tolerance * leniency:
             break
     return reduced

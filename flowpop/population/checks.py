@@ -50,11 +50,13 @@ def normalisation_faults(model: PopulationModel, hyper: Hyper) -> list[str]:
 
 
 def _require_defined(model: PopulationModel, part: Part, hyper: Hyper) -> None:
+    # With a trend or a condition, each place costs a normalisation of its own.
+    count = 16 if part.trends or part.component.conditions else 128
     try:
         factors = part.factors(hyper, Domain(model.support, fineness=1))
         axes = axes_of(factors)
-        density = product(factors, as_columns(model.places(), axes))
-        density = density.expand(len(model.places()["redshift"]), batch_size(hyper))
+        density = product(factors, as_columns(model.places(count), axes))
+        density = density.expand(count, batch_size(hyper))
     except InputError:
         raise
     except Exception as error:
