@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from flowpop.population.model import PopulationModel as PopulationModel
     from flowpop.results.result import Result as Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Analysis": "analysis.analysis",
