@@ -154,9 +154,8 @@ def _show_sweep(results: list["Result"], out: Path) -> None:
     show_table(interval_table(by_threshold(results)))
     for label, result in zip(by_threshold(results), results, strict=True):
         show_verdict(result, label)
-    console().print(
-        "\nWidths of the 90% intervals over the strictest threshold's (* not certified):"
-    )
+        console().print()
+    console().print("Widths of the 90% intervals over the strictest threshold's (* not certified):")
     show_table(width_table(results))
     show_table(gain_table(results))
     console().print(conclusion(results))

@@ -197,7 +197,7 @@ class RegionRate:
         cast = {name: self._domain.tensor(values) for name, values in hyper.items()}
         factors = self.model.factors(cast, self._domain, roles)[self.index]
         if (frame := self.model.frame) and self._over_volume:
-            factors.append(Factor(("redshift",), lambda z: frame.volume_ratio(z, hyper)))
+            factors.append(Factor(("redshift",), lambda z: frame.volume_ratio(z.double(), hyper)))
         constant = product([factor for factor in factors if not factor.axes], {})
         return constant * hyper["rate"], [factor for factor in factors if factor.axes]
 

@@ -46,6 +46,7 @@ class Result(ResultContents, Questions):
         if len(fitting) != 1:
             hint = f"It could be {' or '.join(fitting)}." if fitting else suggestion(name, names)
             raise InputError(f"There is no event '{name}'. {hint}")
+        self._warn_unless_certified()
         row = names.index(fitting[0])
         stored = {
             axis: values[row].astype(float) for axis, values in self.reweighted_samples.items()

@@ -137,7 +137,7 @@ def rounded(values: list[float], width: float, figures: int = 3) -> list[str]:
     digits = max(0, figures - 1 - math.floor(math.log10(width))) if width > 0 else 3
     if digits > 8:
         return [f"{value:.{figures}g}" for value in values]
-    return [f"{value:.{digits}f}" for value in values]
+    return [f"{value:z.{digits}f}" for value in values]
 
 
 def interval(low: float, median: float, high: float) -> str:

@@ -51,7 +51,7 @@ def threshold_gains(results: Sequence[ResultContents]) -> Figure:
     widths.plot(cuts, ratios, color="#cccccc", lw=0.7)[0].set_label("each parameter")
     widths.plot(cuts, np.sqrt(signals[-1] / signals), "k--", lw=1, label="1/√(sum of p_astro)")
     _draw_points(widths, cuts, ratios.median(axis=1).to_numpy(), passed, "their median")
-    widths.set_ylabel("90% width over the strictest threshold's")
+    widths.set_ylabel("width over the strictest's")
     for panel in (counts, widths):
         panel.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9)
     return figure
