@@ -70,7 +70,7 @@ class SMC(Section):
         max_steps: The steps allowed at one temperature, and three times as many at β = 1. A
             run that needs more ends early, with `Draws.trouble`.
         pilot: Only find the posterior's region, roughly. `SMC(particles=500, pilot=True)` makes six
-            steps at each temperature and stops soon after β = 1, which takes about 30,000 calls
+            steps at each temperature and stops soon after β = 1, which takes about 35,000 calls
             for 14 parameters. It resumes like any run. Its points may repeat, they may miss a
             small part of the posterior, and nothing is checked, so it always has `trouble`.
     """
