@@ -32,10 +32,20 @@ class MLP(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Every member's outputs. All members see the same batch unless each is given its own."""
+        return self.last_layer(self.hidden(inputs))
+
+    def hidden(self, inputs: Tensor) -> Tensor:
+        """The values of each member's last hidden layer, (members, batch, width)."""
         values = inputs.expand(len(self), -1, -1)
-        with full_precision():
-            for index, layer in enumerate(self.layers):
-                if index:
-                    values = nn.functional.silu(values)
-                values = torch.baddbmm(layer[:, -1:], values, layer[:, :-1])
+        for index in range(len(self.layers) - 1):
+            values = nn.functional.silu(self._apply_layer(index, values))
         return values
+
+    def last_layer(self, hidden: Tensor) -> Tensor:
+        """The outputs that follow from the values that `hidden` gave."""
+        return self._apply_layer(-1, hidden)
+
+    def _apply_layer(self, index: int, values: Tensor) -> Tensor:
+        layer = self.layers[index]
+        with full_precision():
+            return torch.baddbmm(layer[:, -1:], values, layer[:, :-1])
