@@ -49,11 +49,15 @@ def describe(emulator):
             "domain": box,
             "caveat": "Any other model, campaign or range is refused.",
         }
+    gains = emulator.card["chi_p_held_out_gains"]
     return {
         "purpose": "The probability p_det(θ) that a merger is found, averaged over sky, "
         "orientation and time.",
         "domain": ", ".join(f"`{name}`" for name in emulator.coordinates) + ", within the support",
-        "caveat": "Much of the prior holds few injections,\nso there that sum is itself noisy.",
+        "caveat": "Much of the prior holds few injections,\nso there that sum is itself noisy.\n\n"
+        f"Its dependence on χ_p is `{emulator.card['chi_p']}`. In the log likelihood of held-out "
+        f"injections, a linear\nterm gains {gains['linear']:.0f} nats over none, and a varying one "
+        f"{gains['varying']:.0f}.",
     }
 
 

@@ -1,6 +1,5 @@
 """The one place that chooses how an analysis's sums are computed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +12,17 @@ from flowpop.analysis import networks
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.guarded import GuardedLikelihood
 from flowpop.analysis.inputs import Inputs
-from flowpop.analysis.pilot import around, guide, pilot_points
+from flowpop.analysis.pilot import guide, pilot_points
 from flowpop.cosmology import Array
 from flowpop.devices import full_precision
-from flowpop.emulators.pdet import EnsembleMean, PDetEmulator
+from flowpop.emulators.pdet import PDetEmulator
+from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.vt import VTEmulator, VTIntegrator
-from flowpop.emulators.vt_training import train_vt
 from flowpop.files import fingerprint
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.integrand import Integrand
-from flowpop.integrals.integrator import Integrator
-from flowpop.integrals.reduction import Reduction, reduce_to_tolerance, thinned
+from flowpop.integrals.integrator import Integrator, SampleSum
+from flowpop.integrals.reduction import reduce_to_tolerance, thinned
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.likelihood import Likelihood
 from flowpop.outputs import discard_state
@@ -40,7 +39,6 @@ _GUIDE_POINTS = 1024
 _PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96
 # Small catalogues are treated as if they had this many events.
 _LEAST_EVENTS = 40
-_MOST_LABELLING_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +52,7 @@ class Choice:
         guide: The points near the posterior that `fast` was fitted to.
         key: A fingerprint of `fast`.
         emulator: The network behind the selection, if there is one.
-        quadrature: The sums that integrate a p_det emulator, over all their points.
+        pdet_sums: VT from a p_det emulator, summed over all of its quadrature's points.
     """
 
     selection: str
@@ -63,10 +61,15 @@ class Choice:
     guide: Hyper
     key: str
     emulator: VTEmulator | PDetEmulator | None = None
-    quadrature: Tabulated | None = None
+    pdet_sums: PDetSums | None = None
 
     def __str__(self) -> str:
         return f"{self.selection} ({self.emulator.source})" if self.emulator else self.selection
+
+    @property
+    def quadrature(self) -> SampleSum | None:
+        """The sums over those points, if the selection is a p_det emulator."""
+        return self.pdet_sums.sums if self.pdet_sums else None
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -80,8 +83,7 @@ class Choice:
             return self.fast
         far = self.full
         if self.emulator:
-            selection = EnsembleMean(self.quadrature) if self.quadrature else self.fast.selection
-            far = replace(far, selection=selection)
+            far = replace(far, selection=self.pdet_sums or self.fast.selection)
         return GuardedLikelihood.of(self.fast, far, self.guide)
 
 
@@ -115,15 +117,10 @@ def choose_integrators(
     if selection == "auto":
         selection = "neural_vt" if vt else "grid"
     pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
-    detected = injections
-    if pdet:
-        where = inputs.prior.sample(192) if points is None else inputs.prior.transform(points.cpu())
-        threshold = inputs.data.injections.ifar_threshold_yr
-        detected = pdet.quadrature(inputs.model, where, threshold, refinement)
-    as_vt: Callable[[Tabulated], Integrator] = EnsembleMean if pdet else lambda sums: sums
+    detected = networks.pilot_quadrature(inputs, pdet) if pdet else injections
 
     # A pilot run on thinned sums finds the region in which the sums must be accurate.
-    probes, rough = _thinned_posterior(inputs, detected, as_vt)
+    probes, rough = _thinned_posterior(inputs, detected)
     if points is None:
         points = pilot_points(
             inputs, rough, "p_det" if pdet else "sums", state_dir and state_dir / "pilot"
@@ -134,9 +131,10 @@ def choose_integrators(
     fitter = TableFitter(probes, near, exact.device)
     fine = fitter.tables(*_finer(_FULL_TABLES, refinement), len(events) + len(injections))
     full = replace(exact, events=Tabulated(events, fine), selection=Tabulated(injections, fine))
-    quadrature = Tabulated(detected, fine) if pdet else None
-    fast = full
-    if selection != "separable":
+    pdet_sums = networks.pdet_sums(inputs, pdet, near, fine, refinement) if pdet else None
+    fast = replace(full, selection=pdet_sums) if pdet_sums else full
+    # The last refinement of a run with p_det gives up the reduced sums, as "separable" does.
+    if selection != "separable" and not (pdet and refinement > 2):
         coarse = fitter.tables(
             *_finer(_REDUCED_TABLES, refinement), 2 * sum(len(p) for p, _ in probes), local=True
         )
@@ -149,13 +147,15 @@ def choose_integrators(
         fast = replace(full, events=reduced(full.events, probes[0][1], 1))
         inputs.progress("Fitting the fast sums", 0.6)
         if selection != "neural_vt":
-            bands = max(events.set_count, _LEAST_EVENTS) // 2 // detected.set_count
-            sums = reduced(quadrature or full.selection, probes[1][1], bands)
-            fast = replace(fast, selection=as_vt(sums))
+            whole = pdet_sums.sums if pdet_sums else as_sum(full.selection)
+            sets = whole.integrand.set_count
+            bands = max(events.set_count, _LEAST_EVENTS) // 2 // sets
+            sums = reduced(whole, np.full(sets, probes[1][1][0] / sets), bands)
+            fast = replace(fast, selection=pdet_sums.on(sums) if pdet_sums else sums)
     inputs.progress("Fitting the fast sums", 1.0)
     if selection == "neural_vt":
         vt = vt or networks.cached_vt(
-            inputs, lambda state: _train_vt(inputs, points, near, fitter, state)
+            inputs, lambda state: networks.new_vt(inputs, points, near, state)
         )
         fast = replace(fast, selection=VTIntegrator(vt, exact.device), trained_box=vt.box)
 
@@ -163,7 +163,7 @@ def choose_integrators(
     weights = emulator.network.state_dict().values() if emulator else ()
     arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
     key = fingerprint(inputs.key, selection, refinement, *arrays)
-    return Choice(selection, fast, full, near, key, emulator, quadrature)
+    return Choice(selection, fast, full, near, key, emulator, pdet_sums)
 
 
 def _finer(tables: tuple[float, int], refinement: int) -> tuple[float, int]:
@@ -172,19 +172,17 @@ def _finer(tables: tuple[float, int], refinement: int) -> tuple[float, int]:
 
 
 def _thinned_posterior(
-    inputs: Inputs, detected: Integrand, as_vt: Callable[[Tabulated], Integrator]
+    inputs: Inputs, detected: Integrand
 ) -> tuple[list[tuple[Integrand, Array]], Posterior]:
     """The thinned integrands, each with its sets' pull on ln L, and their posterior."""
-    exact, sets = inputs.exact, detected.set_count
+    exact = inputs.exact
     p_astro = exact.p_astro.cpu().numpy()
     events = thinned(as_sum(exact.events).integrand, _PILOT_SAMPLES)
-    found = thinned(detected, _PILOT_INJECTIONS * max(len(p_astro), _LEAST_EVENTS) // sets)
-    probes = [(events, p_astro), (found, np.full(sets, -max(p_astro.sum(), 1) / sets))]
+    found = thinned(detected, _PILOT_INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
+    probes = [(events, p_astro), (found, np.array([-max(p_astro.sum(), 1)]))]
     fitter = TableFitter(probes, inputs.prior.sample(24), exact.device)
     tables = fitter.tables(*_PILOT_TABLES, len(events) + len(found))
-    rough = replace(
-        exact, events=Tabulated(events, tables), selection=as_vt(Tabulated(found, tables))
-    )
+    rough = replace(exact, events=Tabulated(events, tables), selection=Tabulated(found, tables))
     # A thinned set's variance is rough, so the limit is loose.
     return probes, Posterior(rough, slack=1.3)
 
@@ -193,35 +191,11 @@ def _thinned_posterior(
 @full_precision()
 def train_around_pilot(inputs: Inputs, state_file: Path | None) -> VTEmulator:
     """A new VT emulator, which is most accurate where a pilot run finds the posterior."""
-    probes, rough = _thinned_posterior(
-        inputs, as_sum(inputs.exact.selection).integrand, lambda s: s
-    )
+    _, rough = _thinned_posterior(inputs, as_sum(inputs.exact.selection).integrand)
     state_dir = state_file and state_file.with_name(f"{state_file.name}.pilot")
     points = pilot_points(inputs, rough, "sums", state_dir)
     near = guide(rough, points, _GUIDE_POINTS)
-    fitter = TableFitter(probes, near, inputs.exact.device)
-    emulator = _train_vt(inputs, points, near, fitter, state_file)
+    emulator = networks.new_vt(inputs, points, near, state_file)
     if state_dir:
         discard_state(state_dir)
     return emulator
-
-
-def _train_vt(
-    inputs: Inputs, points: Tensor, near: Hyper, fitter: TableFitter, state_file: Path | None
-) -> VTEmulator:
-    injections, settings = as_sum(inputs.exact.selection).integrand, inputs.settings
-    tables = fitter.tables(*_REDUCED_TABLES, min(len(injections), _MOST_LABELLING_ROWS))
-    labeller = Tabulated(injections, tables)
-    if len(injections) > 2 * _MOST_LABELLING_ROWS:
-        labeller = Reduction(labeller, near, _MOST_LABELLING_ROWS // 256).reduced(256, tables)
-    return train_vt(
-        inputs.exact,
-        labeller,
-        inputs.data.injections,
-        settings.vt,
-        around(points, settings.vt.points // 4, settings.seed),
-        points,
-        seed=settings.seed,
-        state_file=state_file,
-        progress=inputs.progress,
-    )

@@ -1,19 +1,42 @@
-"""Finding or training the neural emulator that an analysis asks for."""
+"""Finding or training the neural emulator that an analysis asks for, and preparing its sums."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.pilot import around
 from flowpop.emulators.library import Emulator, cache_path, find, locate, train_into
 from flowpop.emulators.pdet import PDetEmulator
+from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.pdet_training import train_pdet
 from flowpop.emulators.vt import VTEmulator
+from flowpop.emulators.vt_training import train_vt
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
+from flowpop.integrals.fitting import TableFitter
+from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.reduction import Reduction, thinned
+from flowpop.integrals.tables import Tables
+from flowpop.integrals.tabulated import Tabulated
 from flowpop.learning.storage import stored_kind
+from flowpop.population.priors import Hyper, select
 
 logger = logging.getLogger(__name__)
+
+# The tables behind a VT emulator's labels: the error in ln VT that each may make near the
+# posterior, the least nodes along a mass, and the injections on which that error is measured.
+_LABEL_ERROR, _LABEL_NODES, _LABEL_PROBES = 4e-4, 1025, 4096
+# A campaign of more than twice this many injections is reduced to this many for labelling, in bands
+# of the second size.
+_LABELLING_ROWS, _BAND = 2**16, 256
+_PILOT_QUADRATURE = 4096
 
 
 def asked_selection(inputs: Inputs) -> str:
@@ -43,6 +66,34 @@ def cached_vt(inputs: Inputs, train: Callable[[Path], VTEmulator]) -> VTEmulator
     return _kept(cache_path("vt", inputs.data.injections.fingerprint(), inputs.key), train)
 
 
+def new_vt(inputs: Inputs, points: Tensor, near: Hyper, state_file: Path | None) -> VTEmulator:
+    """A VT emulator that is most accurate around a pilot run's `points` of the unit cube.
+
+    `near` holds hyper-parameters around those points.
+    """
+    injections, settings = as_sum(inputs.exact.selection).integrand, inputs.settings
+    probe = thinned(injections, _LABEL_PROBES), np.ones(1)
+    fitter = TableFitter([probe], near, inputs.exact.device)
+    tables = fitter.tables(_LABEL_ERROR, _LABEL_NODES, min(len(injections), _LABELLING_ROWS))
+    labeller = Tabulated(injections, tables)
+    if len(injections) > 2 * _LABELLING_ROWS:
+        reduction = Reduction(
+            labeller, _with_prior(inputs, near, 512, 512), _LABELLING_ROWS // _BAND
+        )
+        labeller = reduction.reduced(_BAND, tables)
+    return train_vt(
+        inputs.exact,
+        labeller,
+        inputs.data.injections,
+        settings.vt,
+        around(points, settings.vt.points // 4, settings.seed),
+        points,
+        seed=settings.seed,
+        state_file=state_file,
+        progress=inputs.progress,
+    )
+
+
 def pdet_emulator(inputs: Inputs) -> PDetEmulator:
     """The named p_det emulator, a shipped or cached one that matches, or else a new one."""
     _, injections, campaign = inputs.data
@@ -54,6 +105,8 @@ def pdet_emulator(inputs: Inputs) -> PDetEmulator:
 
     def check(emulator: PDetEmulator) -> None:
         emulator.require_match(campaign, injections.ifar_threshold_yr)
+        if not (inputs.settings.checkpoint or "chi_p" in emulator.card):
+            raise InputError("A cached emulator of the first release is noisier than a new one.")
 
     settings, key = inputs.settings, campaign.fingerprint()
     emulator = find(PDetEmulator, "pdet", key, check, settings.checkpoint, inputs.folder)
@@ -74,6 +127,32 @@ def new_pdet(inputs: Inputs, state_file: Path | None) -> PDetEmulator:
         state_file=state_file,
         progress=inputs.progress,
     )
+
+
+def pilot_quadrature(inputs: Inputs, emulator: PDetEmulator) -> Integrand:
+    """A rough VT from `emulator`, for the whole prior. It is given no variance, so that the pilot
+    run finds every region that the emulator's own variance may allow."""
+    threshold, guide = inputs.data.injections.ifar_threshold_yr, inputs.prior.sample(64)
+    rough = emulator.quadrature(inputs.model, guide, threshold, _PILOT_QUADRATURE, sets=1).integrand
+    return replace(rough, square_weights=0 * rough.square_weights)
+
+
+def pdet_sums(
+    inputs: Inputs, emulator: PDetEmulator, near: Hyper, tables: Tables, refinement: int
+) -> PDetSums:
+    """VT from `emulator`, on points that are gathered mostly for the hyper-parameters `near`."""
+    threshold, guide = inputs.data.injections.ifar_threshold_yr, _with_prior(inputs, near, 96, 32)
+    count = emulator.quadrature_points * min(refinement, 2)
+    quadrature = emulator.quadrature(inputs.model, guide, threshold, count)
+    return PDetSums(Tabulated(quadrature.integrand, tables), quadrature)
+
+
+def _with_prior(inputs: Inputs, near: Hyper, from_near: int, from_prior: int) -> Hyper:
+    """This many points of `near` and this many prior draws, in random order."""
+    wide = inputs.prior.sample(from_prior)
+    both = {n: torch.cat([x[:from_near], wide[n].to(x.device)]) for n, x in near.items()}
+    order = np.random.default_rng(0).permutation(len(both["rate"]))
+    return select(both, torch.as_tensor(order, device=both["rate"].device))
 
 
 def _kept(path: Path, train: Callable[[Path], Emulator]) -> Emulator:

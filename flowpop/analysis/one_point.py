@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flowpop.cosmology import Array
-from flowpop.emulators.pdet import EnsembleMean
+from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.integrals.integrator import Integrator
 from flowpop.integrals.one_point import OnePoint
 from flowpop.integrals.tabulated import Tabulated
@@ -89,6 +89,6 @@ class AtOnePoint:
 
 
 def _for_one_point(integrator: Integrator, recorder: Recorder) -> Integrator:
-    if isinstance(integrator, EnsembleMean):
-        return EnsembleMean(_for_one_point(integrator.members, recorder))
+    if isinstance(integrator, PDetSums):
+        return integrator.through(_for_one_point(integrator.sums, recorder))
     return OnePoint(integrator, recorder.call) if isinstance(integrator, Tabulated) else integrator

@@ -12,7 +12,6 @@ import torch
 
 from flowpop.analysis.choice import Choice
 from flowpop.analysis.inputs import Inputs
-from flowpop.emulators.pdet import EnsembleMean
 from flowpop.integrals.direct import Direct
 from flowpop.integrals.integrator import integrate
 from flowpop.population.priors import select
@@ -28,11 +27,11 @@ _LEAST_EFFECTIVE = 25
 
 def pdet_judges(inputs: Inputs, choice: Choice) -> Judges:
     """The exact event sums with the emulator's VT, in single and in double precision."""
-    assert choice.quadrature
-    exact = Direct(choice.quadrature.integrand, inputs.exact.device)
+    assert choice.pdet_sums
+    exact = Direct(choice.pdet_sums.sums.integrand, inputs.exact.device)
     return Judges(
-        replace(choice.full, selection=EnsembleMean(choice.quadrature)),
-        replace(inputs.exact, selection=EnsembleMean(exact)),
+        replace(choice.full, selection=choice.pdet_sums),
+        replace(inputs.exact, selection=choice.pdet_sums.on(exact)),
     )
 
 

@@ -1,6 +1,6 @@
-"""An ensemble of networks for the probability that a source is found, p_det(θ)."""
+"""An emulator of p_det(θ), the probability that a search finds a source."""
 
-import math
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,100 +8,87 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections, Samples
+from flowpop.devices import full_precision
 from flowpop.emulators.library import locate
-from flowpop.emulators.quadrature import Proposal
+from flowpop.emulators.pdet_network import Ensemble, SettledEnsemble, raw_features
+from flowpop.emulators.pdet_sums import Quadrature
+from flowpop.emulators.quadrature import Proposal, sobol_points
 from flowpop.errors import InputError
 from flowpop.integrals.direct import Direct
-from flowpop.integrals.integrand import Integrand, SampleSet
-from flowpop.integrals.integrator import Batch, Integrals, Integrator, integrate
-from flowpop.learning.mlp import MLP
+from flowpop.integrals.integrand import Indices, Integrand, SampleSet
+from flowpop.integrals.integrator import integrate
 from flowpop.learning.storage import load_tensors, save_tensors
-from flowpop.population.coordinates import Support, effective_spin, precessing_spin
-from flowpop.population.drawing import Coordinates, SpinMap, draw_sources
+from flowpop.population.coordinates import Support
+from flowpop.population.drawing import AdaptiveBins, Coordinates, SpinMap, draw_sources
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, Values, as_hyper, batch_size, select
 
-MEMBERS = 4
-
-_POINTS = 2**16
-_PILOT = 2**14
-
-
-def raw_features(sources: Mapping[str, Tensor], with_spins: bool) -> Tensor:
-    """What sets a signal's loudness. The first is ln(distance) less the inspiral's mass scaling."""
-    mass, ratio, redshift = (sources[name] for name in MASS_REDSHIFT)
-    log_chirp = mass.log() + 0.6 * ratio.log() - 0.2 * ratio.log1p() + redshift.log1p()
-    # The network absorbs the difference between this and any cosmology's luminosity distance.
-    log_distance = redshift.clamp(min=1e-6).log() + 0.6 * redshift.log1p()
-    features = [log_distance - 5 / 6 * log_chirp, log_chirp, ratio.log()]
-    if with_spins:
-        features += [effective_spin(sources), precessing_spin(sources)]
-    return torch.stack(features, dim=-1)
-
-
-class PDetNetwork(nn.Module):
-    """Features to logits (members, points, thresholds), which fall as the threshold rises."""
-
-    centre: Tensor
-    scale: Tensor
-    reach: Tensor
-
-    def __init__(self, inputs: int, hidden: list[int], thresholds: int, seed: int = 0) -> None:
-        super().__init__()
-        self.mlp = MLP([inputs, *hidden, thresholds], MEMBERS, seed)
-        self.register_buffer("centre", torch.zeros(inputs))
-        self.register_buffer("scale", torch.ones(inputs))
-        self.register_buffer("reach", torch.zeros(2))
-
-    def forward(self, features: Tensor) -> Tensor:
-        distance, (nearest, farthest) = features[..., :1], self.reach
-        # Nearer than any found injection p_det is constant; farther than all, it falls steeply.
-        inside = torch.cat([distance.clamp(nearest, farthest), features[..., 1:]], dim=-1)
-        outputs = self.mlp((inside - self.centre) / self.scale)
-        logit = outputs[..., :1] - 6 * softplus(distance - self.centre[0], beta=3)
-        logit = logit - 10 * (distance - farthest).clamp(min=0)
-        return torch.cat([logit, logit - softplus(outputs[..., 1:] - 2).cumsum(-1)], dim=-1)
+# The proposal adapts in this many rounds, each with this many points and hyper-parameters.
+_ROUNDS, _ROUND_POINTS, _ROUND_POPULATIONS = 3, 2**14, 64
+_CHUNK = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class PDetEmulator:
-    """`card` says what it was trained on, where it holds and how well it does."""
+    """The probability that a source is found, averaged over sky position, orientation and time.
 
-    network: PDetNetwork
+    Get one from `load` or from `Analysis.train_pdet`. Wherever a method takes `ifar_threshold_yr`,
+    the default is the threshold that the campaign was cut at.
+
+    Attributes:
+        network: The trained networks.
+        card: What it was trained on, where it holds and how it depends on χ_p.
+        source: What messages call it.
+    """
+
+    network: Ensemble
     card: dict[str, Any]
     source: str = "the newly trained p_det emulator"
 
     @property
     def support(self) -> Support:
+        """The masses and redshifts for which it holds."""
         return Support(**self.card["support"])
 
     @property
     def coordinates(self) -> tuple[str, ...]:
+        """The names of the coordinates that a source must have."""
         return (*MASS_REDSHIFT, *(SPINS if self.card["with_spins"] else ()))
 
-    def __call__(self, sources: Values, ifar_threshold_yr: float | None = None) -> Tensor:
-        """p_det at each source, differentiably. The default threshold is the campaign's own."""
-        return self.members(self._checked(sources), ifar_threshold_yr).mean(0)
+    @property
+    def quadrature_points(self) -> int:
+        """The points in each set of a quadrature, whose error is then far below the emulator's."""
+        return self.card.get("quadrature_points", 2**16)
 
-    def members(self, sources: Mapping[str, Tensor], ifar_threshold_yr: float | None) -> Tensor:
-        """Each member's p_det, (members, ...), for sources known to be in range."""
+    def __call__(self, sources: Values, ifar_threshold_yr: float | None = None) -> Tensor:
+        """p_det at each source, differentiably.
+
+        Args:
+            sources: Each of `coordinates`, with masses in M☉, as numbers, arrays or tensors that
+                broadcast together. The result has their shape, and is on the tensors' device.
+            ifar_threshold_yr: The inverse false-alarm rate above which a source counts as found.
+        """
+        return self._evaluate("chance", self._checked(sources), ifar_threshold_yr)
+
+    def _evaluate(
+        self, method: str, sources: Mapping[str, Tensor], ifar_threshold_yr: float | None
+    ) -> Tensor:
+        """This method of the network, on the device and in the precision of `sources`."""
         position = self._threshold_position(ifar_threshold_yr)
         features = raw_features(sources, self.card["with_spins"])
-        weights = {n: w.detach().to(features) for n, w in self.network.state_dict().items()}
-        flat = features.reshape(-1, features.shape[-1])
-        parts = [
-            torch.func.functional_call(self.network, weights, part) for part in flat.split(8192)
-        ]
-        logits = torch.cat(parts, dim=1)
-        logit = torch.lerp(
-            logits[..., math.floor(position)], logits[..., math.ceil(position)], position % 1
-        )
-        return logit.sigmoid().reshape(MEMBERS, *features.shape[:-1])
+        network = copy.deepcopy(self.network).requires_grad_(False)
+        evaluate = getattr(network.to(features.dtype).to(features.device), method)
+        with full_precision():
+            parts = features.reshape(-1, features.shape[-1]).split(_CHUNK)
+            values = torch.cat([evaluate(part, position) for part in parts])
+        return values.reshape((*features.shape[:-1], *values.shape[1:]))
+
+    def _chance(self, sources: Mapping[str, Array], ifar_threshold_yr: float | None) -> Array:
+        return self._evaluate("chance", _single(sources), ifar_threshold_yr).double().numpy()
 
     def _threshold_position(self, threshold: float | None) -> float:
         knots = self.card["thresholds_yr"]
@@ -137,43 +124,60 @@ class PDetEmulator:
     def vt(
         self, model: PopulationModel, values: Values, ifar_threshold_yr: float | None = None
     ) -> Tensor:
-        """VT in Gpc³ yr at each point of `values`, with no injections at hand."""
+        """The sensitive volume-time in Gpc³ yr, (batch,), of `model` at each point of `values`.
+
+        It needs no injections.
+        """
         hyper = as_hyper(values)
-        sums = Direct(self.quadrature(model, hyper, ifar_threshold_yr), torch.device("cpu"))
-        return integrate(EnsembleMean(sums), hyper).log_value[:, 0].exp()
+        integrand = self.quadrature(model, hyper, ifar_threshold_yr).integrand
+        return integrate(Direct(integrand, torch.device("cpu")), hyper).log_value.exp().mean(1)
 
     def quadrature(
         self,
         model: PopulationModel,
         guide: Hyper,
         ifar_threshold_yr: float | None = None,
-        refinement: int = 1,
-    ) -> Integrand:
-        """A weighted set for each member, gathered where the populations of `guide` are detected.
+        count: int | None = None,
+        sets: int = 4,
+    ) -> Quadrature:
+        """The points over which VT is summed.
 
-        Each has points of its own, so that the members' spread holds the quadrature's error too.
+        Args:
+            model: The population.
+            guide: Hyper-parameters. The points gather where these populations are detected.
+            ifar_threshold_yr: The threshold.
+            count: The number of points in a set, a power of 2. By default, `quadrature_points`.
+            sets: The number of independent sets, whose scatter shows the quadrature's error.
         """
         self.require_cover(model)
-        guide = select(guide, slice(None, None, -(-batch_size(guide) // 96)))
+        count = count or self.quadrature_points
+        guide = {name: values.detach().cpu() for name, values in guide.items()}
         proposal = Proposal.of(self.card, model.support, SpinMap.of(model, guide).by_effective_spin)
 
-        def detected(count: int, member: int) -> Samples:
-            points = proposal.draw(count, seed=member)
-            columns = {name: torch.from_numpy(v).float() for name, v in points.coordinates.items()}
-            chance = self.members(columns, ifar_threshold_yr)[member]
-            return replace(points, weight=chance.double().numpy())
+        def detected(bins: AdaptiveBins, count: int, seed: int) -> tuple[Samples, Array]:
+            unit, volume = bins.place(sobol_points(count, seed))
+            points = proposal.place(unit)
+            chance = self._chance(points.coordinates, ifar_threshold_yr)
+            return replace(points, prior=points.prior / volume, weight=chance), unit
 
-        for _ in range(3):
-            pilot = detected(_PILOT, 0)
-            summands = model.density(pilot.coordinates, guide).detach().numpy()
-            summands = summands * (pilot.weight / pilot.prior)[:, None]
+        few = select(guide, slice(None, None, -(-batch_size(guide) // _ROUND_POPULATIONS)))
+        bins = AdaptiveBins.even(7)
+        for seed in range(_ROUNDS):
+            points, unit = detected(bins, _ROUND_POINTS, seed)
+            summands = model.density(points.coordinates, few).numpy()
+            summands = summands * (points.weight / points.prior)[:, None]
             shares = (summands / (summands.sum(0) + 1e-300)).sum(1)
             if shares.any():
-                proposal = proposal.adapted(pilot, shares)
-        count = _POINTS * refinement
-        scale = self.card["analysis_time_yr"] / count
-        sets = [SampleSet(detected(count, n), scale, count, self.source) for n in range(MEMBERS)]
-        return Integrand.of(model, sets, guide)
+                bins = bins.adapted(unit, shares)
+        drawn = [detected(bins, count, _ROUNDS + seed)[0] for seed in range(sets)]
+        scale, first = self.card["analysis_time_yr"] / count, drawn[0].coordinates
+
+        def errors(rows: Indices) -> Tensor:
+            sources = _single({name: values[rows] for name, values in first.items()})
+            return self._evaluate("errors", sources, ifar_threshold_yr)
+
+        sums = [SampleSet(points, scale, count, self.source) for points in drawn]
+        return Quadrature(Integrand.of(model, sums, guide), guide, errors)
 
     def draw_detected(
         self,
@@ -183,14 +187,14 @@ class PDetEmulator:
         seed: int = 0,
         ifar_threshold_yr: float | None = None,
     ) -> Coordinates:
-        """`count` sources that the search would find, from the population at `values`."""
+        """`count` sources that the search would find, from `model` at the one point `values`.
+
+        Returns an array (count,) for each coordinate. `seed` decides the draw.
+        """
         self.require_cover(model)
-
-        def chance(sources: Mapping[str, Array]) -> Array:
-            tensors = {name: torch.from_numpy(column).float() for name, column in sources.items()}
-            return self.members(tensors, ifar_threshold_yr).mean(0).double().numpy()
-
-        return draw_sources(model, values, count, seed, keep=chance)
+        return draw_sources(
+            model, values, count, seed, keep=lambda found: self._chance(found, ifar_threshold_yr)
+        )
 
     def require_cover(self, model: PopulationModel) -> None:
         """Refuse a model that reaches where the campaign had no injections."""
@@ -205,7 +209,7 @@ class PDetEmulator:
             raise InputError(f"{self.source} has no spins, so it serves only isotropic ones.")
 
     def require_match(self, injections: Injections, threshold_yr: float) -> None:
-        """`injections` is the campaign before any further cut."""
+        """Refuse another campaign or threshold. `injections` are those before any further cut."""
         if self.card["injections"] != injections.fingerprint():
             raise InputError(
                 f"{self.source} was trained on other injections than {injections.source}. "
@@ -214,25 +218,22 @@ class PDetEmulator:
         self._threshold_position(threshold_yr)
 
     def save(self, path: str | Path) -> None:
+        """Write it to a safetensors file."""
         save_tensors(Path(path), "pdet", self.network.state_dict(), self.card)
 
     @classmethod
     def load(cls, name_or_path: str | Path) -> "PDetEmulator":
-        """From a file, or by the name of a shipped checkpoint."""
+        """Read it from a file, or by the name of a shipped checkpoint."""
         tensors, card = load_tensors(locate(name_or_path), "pdet")
-        network = PDetNetwork(len(tensors["centre"]), card["hidden"], len(card["thresholds_yr"]))
+        sizes = card["hidden"], len(card["thresholds_yr"])
+        network = (
+            SettledEnsemble(card["with_spins"], *sizes)
+            if "coefficients" in tensors
+            else Ensemble(len(tensors["centre"]), *sizes)
+        )
         network.load_state_dict(tensors)
         return cls(network, card, str(name_or_path))
 
 
-class EnsembleMean:
-    """One VT from the members', with their spread standing in for the Monte Carlo variance."""
-
-    def __init__(self, members: Integrator) -> None:
-        self.members, self.most_points = members, members.most_points
-
-    def __call__(self, batch: Batch) -> Integrals:
-        floored = self.members(batch).log_value.clamp(min=-1e4)
-        mean = floored.logsumexp(1, keepdim=True) - math.log(floored.shape[1])
-        spread = (floored - mean).exp().var(1, keepdim=True)
-        return Integrals(torch.where(mean > -9e3, mean, -torch.inf), spread)
+def _single(sources: Mapping[str, Array]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(values).float() for name, values in sources.items()}

@@ -17,21 +17,34 @@ from torch.nn.functional import logsigmoid
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import Injections, Samples
-from flowpop.emulators.pdet import MEMBERS, PDetEmulator, PDetNetwork, raw_features
+from flowpop.emulators.pdet import PDetEmulator
+from flowpop.emulators.pdet_network import MEMBERS, SettledEnsemble, raw_features
+from flowpop.emulators.pdet_settling import Points, settle
 from flowpop.emulators.quadrature import Proposal, fit_horizon
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.population.coordinates import Support
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
+from flowpop.weights import kish_size
 
 _BATCH = 2048
-_QUADRATURE = 2**20
-_VALIDATION = 2**17
+# The integral takes this many points for each found injection, so that its error is far below
+# theirs, but stays between these powers of 2.
+_POINTS_PER_FOUND, _POINT_POWERS = 8, (17, 21)
+_VALIDATION = 2**16
 _FEWEST_FOUND = 500
 
 
 class PDetSettings(Section):
+    """The table [inference.pdet].
+
+    Attributes:
+        steps: The number of training steps.
+        width: The units in each hidden layer of each network.
+        depth: The number of hidden layers.
+    """
+
     steps: int = Field(default=1500, ge=1)
     width: int = Field(default=32, ge=4, le=1024)
     depth: int = Field(default=2, ge=1, le=16)
@@ -46,7 +59,19 @@ def train_pdet(
     state_file: Path | None = None,
     progress: Progress = silent,
 ) -> PDetEmulator:
-    """Each member sees a half of the injections, so their spread is the error of one full fit."""
+    """Train a p_det emulator.
+
+    Each network of the ensemble is fitted to half of the injections, and the other half decides
+    which of its weights are kept. `settle` then corrects their mean on all of the injections.
+
+    Args:
+        injections: The campaign, of which at least 500 were found.
+        settings: The sizes of the networks and of their training.
+        device: Where to train.
+        seed: Decides every random choice.
+        state_file: Where a killed training resumes from.
+        progress: Is told how far it is.
+    """
     from flowpop.learning.fit import Schedule, fit
 
     found = injections.samples
@@ -54,13 +79,16 @@ def train_pdet(
         raise InputError(
             f"{injections.source}: p_det needs {_FEWEST_FOUND} found injections or more."
         )
-    emulator = _untrained(injections, settings, seed)
-    network, card = emulator.network.to(device), emulator.card
+    network, card = _untrained(injections, settings, seed)
+    emulator = PDetEmulator(network.to(device), card)
     measure, proposal = _fit_measure(found), Proposal.of(card, emulator.support)
     counts = found.weight * measure(found) / (injections.total_generated * found.prior)
     for _ in range(2):
         proposal = proposal.adapted(found, counts)
-    points = proposal.draw(_QUADRATURE, seed)
+    size = 2 ** int(np.clip(np.ceil(np.log2(_POINTS_PER_FOUND * len(found))), *_POINT_POWERS))
+    points = proposal.draw(size, seed)
+    # VT is one integral and not a hundred, and its points are gathered for it, so it needs fewer.
+    card["quadrature_points"] = max(size // 32, 2**13)
     ifar = np.full(len(found), np.inf) if injections.ifar_yr is None else injections.ifar_yr
     above = ifar[:, None] > np.array([0, *card["thresholds_yr"][1:]])
 
@@ -83,7 +111,7 @@ def train_pdet(
     def loss(generator: torch.Generator) -> Tensor:
         rows = torch.randint(len(found), (_BATCH,), generator=generator, device=device)
         # An aligned run of Sobol points is itself an even quadrature.
-        start = generator.initial_seed() % (_QUADRATURE // _BATCH) * _BATCH
+        start = generator.initial_seed() % (size // _BATCH) * _BATCH
         return deviance(rows, seen, slice(start, start + _BATCH))
 
     def unseen_loss() -> float:
@@ -101,13 +129,18 @@ def train_pdet(
         stage="Training the p_det emulator",
         progress=progress,
     )
-    # The best weights may date from a high learning rate, whose jitter would shift VT by 1%.
-    settling = Schedule(max(settings.steps // 6, 1), 1e-3)
-    fit(network, loss, settling, seed=seed + 1, stage="Settling p_det", progress=progress)
+    # On this scale the weights' sum is the effective number of injections, and the loss is in nats.
+    effective = kish_size(counts)
+    card["chi_p"], card["chi_p_held_out_gains"] = settle(
+        network,
+        Points(found_features, found_weights * (effective / len(found))),
+        Points(features, weights * (effective / size)),
+        state_file and state_file.with_name(f"{state_file.name}.settling"),
+        progress,
+    )
     with torch.no_grad():
-        blocks = zip(features.split(2**14), weights.split(2**14), strict=True)
-        totals = sum((network(block)[..., :1].sigmoid() * w).sum(1) for block, w in blocks)
-    card["predicted_over_found"] = (torch.as_tensor(totals).flatten() / _QUADRATURE).tolist()
+        chances = torch.cat([network.chance(block, 0) for block in features.split(_BATCH)])
+    card["predicted_over_found"] = [(chances * weights[:, 0]).mean().item()]
     network.cpu()
     return emulator
 
@@ -117,7 +150,9 @@ def _features(samples: Samples) -> Tensor:
     return raw_features(columns, samples.has_spins).float()
 
 
-def _untrained(injections: Injections, settings: PDetSettings, seed: int) -> PDetEmulator:
+def _untrained(
+    injections: Injections, settings: PDetSettings, seed: int
+) -> tuple[SettledEnsemble, dict[str, Any]]:
     found, lowest = injections.samples, injections.ifar_threshold_yr
     thresholds = [lowest]
     if injections.ifar_yr is not None:
@@ -136,11 +171,12 @@ def _untrained(injections: Injections, settings: PDetSettings, seed: int) -> PDe
         "injections": injections.fingerprint(),
     }
     features = _features(found)
-    network = PDetNetwork(features.shape[1], card["hidden"], len(thresholds), seed)
-    network.centre, network.scale = features.mean(0), features.std(0) + 1e-6
+    network = SettledEnsemble(found.has_spins, card["hidden"], len(thresholds), seed)
+    inputs = features[:, : len(network.centre)]
+    network.centre, network.scale = inputs.mean(0), inputs.std(0) + 1e-6
     nearest = np.quantile(features[:, 0].numpy(), 1e-3)
     network.reach = torch.tensor([nearest, features[:, 0].max()])
-    return PDetEmulator(network, card)
+    return network, card
 
 
 def _fit_measure(found: Samples) -> Callable[[Samples], Array]:

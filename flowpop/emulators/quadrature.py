@@ -21,6 +21,12 @@ def _log_chirp_mass(mass: Array, ratio: Array) -> Array:
     return np.log(mass) + 0.6 * np.log(ratio) - 0.2 * np.log1p(ratio)
 
 
+def sobol_points(count: int, seed: int) -> Array:
+    """Scrambled Sobol points (7, count) of the unit cube, with an axis for each coordinate."""
+    engine = torch.quasirandom.SobolEngine(7, scramble=True, seed=seed)
+    return engine.draw(count, dtype=torch.float64).numpy().T
+
+
 def fit_horizon(found: Samples) -> list[float]:
     """A polynomial in ln(chirp mass) for the typical ln z of a found source."""
     log_chirp = _log_chirp_mass(found["mass_1_source"], found["mass_ratio"])
@@ -59,8 +65,7 @@ class Proposal:
 
     def draw(self, count: int, seed: int) -> Samples:
         """Scrambled Sobol points, whose `prior` is this density."""
-        engine = torch.quasirandom.SobolEngine(7, scramble=True, seed=seed)
-        return self.place(engine.draw(count, dtype=torch.float64).numpy().T)
+        return self.place(sobol_points(count, seed))
 
     def place(self, unit: Array) -> Samples:
         """The sources at these (7, count) points of the unit cube."""

@@ -1,5 +1,6 @@
 """Training the VT emulator over the prior, and most closely where the posterior lies."""
 
+import time
 from pathlib import Path
 
 import torch
@@ -8,28 +9,39 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from flowpop.data.samples import Injections
+from flowpop.devices import is_first_rank
 from flowpop.emulators.vt import VTEmulator, VTIntegrator, VTNetwork
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
-from flowpop.integrals.integrator import Integrator, batches, integrate
+from flowpop.integrals.integrator import Integrator, integrate
+from flowpop.learning.storage import load_state, save_tensors
 from flowpop.likelihood import Likelihood
 from flowpop.population.model import PopulationModel
-from flowpop.population.priors import Hyper, JointPrior, LogUniform, batch_size
+from flowpop.population.priors import Hyper, JointPrior, LogUniform, batch_size, select
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
 
 _BATCH = 512
 _HELD_OUT = 256
-_FOCUS_WEIGHT = 8.0
-_VARIANCE_WEIGHT = 0.02
+# How much more an error counts near the posterior than elsewhere in the prior, and how much an
+# error in the logarithm of the variance counts against one in ln VT.
+_FOCUS_WEIGHT, _VARIANCE_WEIGHT = 8.0, 0.02
+_LABELS_KIND, _SECONDS_BETWEEN_SAVES = "VT labels", 2.0
 
 
 class VTSettings(Section):
-    """`points` prior draws are labelled, and a quarter as many around the posterior."""
+    """The table [inference.vt].
 
-    points: int = Field(default=100_000, ge=256, le=10_000_000)
+    Attributes:
+        points: The prior draws that are labelled. A quarter as many again lie around the posterior.
+        steps: The number of training steps.
+        width: The units in each hidden layer.
+        depth: The number of hidden layers.
+    """
+
+    points: int = Field(default=80_000, ge=256, le=10_000_000)
     steps: int = Field(default=4000, ge=1)
-    width: int = Field(default=96, ge=4, le=1024)
+    width: int = Field(default=64, ge=4, le=1024)
     depth: int = Field(default=4, ge=1, le=16)
 
 
@@ -76,9 +88,10 @@ def train_vt(
         tests[region] = prior.transform(held_out.to(device))
         hyper = prior.transform(points.to(device))
         features = network.features(torch.stack([hyper[name] for name in names], dim=1))
-        pools.append(
-            (features, _labels(labeller, hyper, f"Summing VT over the {region}", progress))
-        )
+        key = fingerprint(emulator.card, emulator.signature.float().numpy(), points.cpu().numpy())
+        path = state_file and state_file.with_name(f"{state_file.name}.{region}")
+        sums = _sums(labeller, hyper, path, key, f"Summing VT over the {region}", progress)
+        pools.append((features, _labels(sums)))
     network.centre.copy_(pools[0][1].mean(0))
 
     def loss(generator: torch.Generator) -> Tensor:
@@ -154,13 +167,33 @@ def _untrained(
     return VTEmulator(network, card, model.signature(probes))
 
 
-def _labels(labeller: Integrator, hyper: Hyper, stage: str, progress: Progress) -> Tensor:
-    parts, done = [], 0
-    for batch in batches(hyper, labeller.most_points):
-        parts.append(torch.cat(labeller(batch), dim=1))
-        done += batch_size(batch)
-        progress(stage, done / batch_size(hyper))
-    log_vt, variance = torch.cat(parts).unbind(1)
+def _sums(
+    labeller: Integrator,
+    hyper: Hyper,
+    state_file: Path | None,
+    key: str,
+    stage: str,
+    progress: Progress,
+) -> Tensor:
+    """ln VT and its variance, (points, 2). A killed job continues from `state_file`."""
+    count, device = batch_size(hyper), hyper["rate"].device
+    state, _ = load_state(state_file, _LABELS_KIND, key)
+    parts = [state["sums"].to(device)] if state else []
+    done, saved = sum(map(len, parts)), time.monotonic()
+    while done < count:
+        rows = slice(done, done + labeller.most_points)
+        parts.append(torch.cat(integrate(labeller, select(hyper, rows)), dim=1))
+        done += len(parts[-1])
+        is_due = done == count or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES
+        if state_file and is_due and is_first_rank():
+            save_tensors(state_file, _LABELS_KIND, {"sums": torch.cat(parts)}, {"key": key})
+            saved = time.monotonic()
+        progress(stage, done / count)
+    return torch.cat(parts)
+
+
+def _labels(sums: Tensor) -> Tensor:
+    log_vt, variance = sums.unbind(1)
     reached = log_vt.isfinite()
     if not reached.any():
         raise InputError("No found injection lies inside the population, anywhere in the prior.")

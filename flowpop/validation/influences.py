@@ -9,10 +9,10 @@ from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import Samples
-from flowpop.emulators.pdet import EnsembleMean
+from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.files import fingerprint
 from flowpop.integrals.integrand import GRAIN, Indices
-from flowpop.integrals.integrator import Batch, Integrator, SampleSum, batches, joined
+from flowpop.integrals.integrator import Batch, SampleSum, batches
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper, batch_size, select
 
@@ -79,7 +79,7 @@ class Influences:
         # by E(λ0) for a marginal event, and otherwise by the sum of the weights.
         divisors = [reference_shares.get(n, _weight_shares(own)) for n, own in enumerate(events)]
         slopes = log_rate + log_odds - terms.event_log_likelihood
-        self._kinds: list[_Sums | _Members] = [
+        self._kinds: list[_Sums | _Emulated] = [
             _Sums(likelihood.events, events, slopes, terms.p_astro, divisors)
         ]
         selection = likelihood.selection
@@ -89,8 +89,8 @@ class Influences:
             expected = terms.expected[:, None]
             self._kinds.append(_Sums(selection, [injections], log_rate, expected, shares))
         else:
-            assert isinstance(selection, EnsembleMean)
-            self._kinds.append(_Members(selection, terms.selection_variance))
+            assert isinstance(selection, PDetSums)
+            self._kinds.append(_Emulated(selection, terms.expected))
         self.rows = sum(kind.rows for kind in self._kinds)
 
     def _draws(self, indices: Tensor) -> _Draws:
@@ -191,27 +191,25 @@ class _Sums:
         return (totals[: len(chosen)].cpu().numpy() - cancelled) / np.sqrt(chance[chosen, None])
 
 
-class _Members:
-    """The terms of a p_det emulator, whose members stand in for other sets of injections."""
+class _Emulated:
+    """The terms of a p_det emulator: its independent errors take the place of the injections."""
 
     rows = 0
 
-    def __init__(self, ensemble: EnsembleMean, variance: Tensor) -> None:
-        self.members, self.variance = ensemble.members, variance.cpu()
+    def __init__(self, selection: PDetSums, expected: Tensor) -> None:
+        self.selection, self.expected = selection, expected.cpu()
 
-    def _terms(self, members: Integrator, draws: _Draws) -> Tensor:
-        """(members, draws), whose squares add up to the selection's variance."""
-        shares = joined([members(batch) for batch in draws.batches]).log_value.softmax(1).cpu()
-        directions = torch.nn.functional.normalize(shares - shares.mean(1, keepdim=True), dim=1)
-        return (directions * self.variance[draws.indices, None].sqrt()).T.nan_to_num(0, 0, 0)
+    def _terms(self, selection: PDetSums, draws: _Draws) -> Tensor:
+        """(errors, draws), whose squares add up to the emulator's variance of ln L."""
+        errors = torch.cat([selection.errors(batch) for batch in draws.batches]).cpu()
+        return (errors * self.expected[draws.indices, None]).T
 
     def survey(self, draws: _Draws, halves: Tensor) -> Survey:
-        means = (self._terms(self.members, draws) @ halves).T.numpy()
+        means = (self._terms(self.selection, draws) @ halves).T.numpy()
         return Survey(means, _sketch(means, _slots(means.shape[1], 0)), [np.zeros(0)])
 
     def project(self, quick: SampleSum, spread: Array, draws: _Draws, weights: Tensor) -> Array:
-        assert isinstance(self.members, SampleSum)
-        return (self._terms(quick.on(self.members.integrand), draws) @ weights).numpy()
+        return (self._terms(self.selection, draws) @ weights).numpy()
 
 
 def _weight_shares(samples: Samples) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.integrals.integrator import SampleSum, batches
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper, batch_size, select
@@ -181,9 +182,8 @@ def _exact_terms(
     """
     full, exact = judges
     count, stage = batch_size(hyper), "Checking against exact Monte Carlo"
-    rows = sum(
-        len(s.integrand) for s in (exact.events, exact.selection) if isinstance(s, SampleSum)
-    )
+    selection = exact.selection.sums if isinstance(exact.selection, PDetSums) else exact.selection
+    rows = sum(len(s.integrand) for s in (exact.events, selection) if isinstance(s, SampleSum))
     share = max(int(_DOUBLE_PRECISION_PAIRS / rows), _LEAST_IN_DOUBLE_PRECISION)
     error = 0.0
     if share < count and full is not exact:

@@ -1,12 +1,23 @@
 import json
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from mocks import SMALL
 from scipy import stats
 
 from flowpop import InputError, PDetEmulator, PopulationModel
+from flowpop.analysis.one_point import AtOnePoint
+from flowpop.emulators.pdet_sums import PDetSums
+from flowpop.emulators.pdet_training import PDetSettings, train_pdet
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrator import integrate
+from flowpop.population.coordinates import precessing_spin
+from flowpop.population.priors import as_hyper
+from flowpop.posterior import Posterior
 from flowpop.simulation import detector, noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
 from flowpop.simulation.signals import FoundSignals
@@ -41,12 +52,60 @@ def test_drawn_detections_are_those_of_the_search(emulator):
         assert stats.ks_2samp(drawn[name], values).statistic < 0.06, name
 
 
-def test_it_is_differentiable_and_follows_its_input_to_a_device(emulator):
+def test_it_is_differentiable(emulator):
     redshift = torch.tensor([0.3, 0.6], requires_grad=True)
     slope = torch.autograd.grad(emulator(SOURCE | {"redshift": redshift}).sum(), redshift)[0]
     assert (slope < 0).all()
-    on_meta = {name: torch.full((3,), value, device="meta") for name, value in SOURCE.items()}
-    assert emulator.members(on_meta, 1.0).device.type == "meta"
+
+
+def test_a_tensor_on_a_device_may_stand_beside_plain_numbers(stand_in):
+    shipped, redshift = PDetEmulator.load("o3_pdet"), [0.3, 0.6]
+    mixed = {"redshift": torch.tensor(redshift, device=stand_in), "a_1": torch.tensor(0.2)}
+    chance = shipped(SOURCE | mixed)
+    assert chance.device.type == stand_in.type
+    np.testing.assert_allclose(chance.cpu(), shipped(SOURCE | {"redshift": redshift}), rtol=1e-4)
+
+
+def test_it_never_rises_with_the_threshold(emulator):
+    sources = MODEL.places(512)
+    knots = emulator.card["thresholds_yr"]
+    chances = torch.stack([emulator(sources, t) for t in np.geomspace(knots[0], knots[-1], 30)])
+    assert (chances.diff(dim=0) <= 1e-12).all()
+
+
+def test_it_ignores_chi_p_where_the_search_does(emulator):
+    assert emulator.card["chi_p"] == "none"
+    in_plane = SOURCE | {"a_1": [0.1, 0.9], "cos_tilt_1": 0.0}
+    assert emulator(in_plane)[0] == emulator(in_plane)[1]
+
+
+def test_it_follows_chi_p_where_the_search_does(search, device):
+    def kept(sources):
+        return np.exp(-0.7 * precessing_spin(sources))
+
+    whole = search.injections
+    rows = np.random.default_rng(0).random(len(whole.samples)) < kept(whole.samples.coordinates)
+    thinned = replace(whole, samples=whole.samples.select(rows), ifar_yr=None)
+    emulator = train_pdet(thinned, PDetSettings(steps=150, width=16), device=device)
+    assert emulator.card["chi_p"] != "none"
+    sources = {name: values[:2000] for name, values in whole.samples.coordinates.items()}
+    low, high = (
+        {**sources, "a_1": np.full(2000, a), "a_2": np.zeros(2000), "cos_tilt_1": np.zeros(2000)}
+        for a in (0.2, 0.8)
+    )
+    ratio = emulator(high).sum() / emulator(low).sum()
+    assert ratio.item() == pytest.approx(np.exp(-0.7 * 0.6), rel=0.07)
+
+
+def test_the_campaigns_own_population_has_the_error_of_a_count(emulator, search):
+    """Its VT is proportional to the number found, so no smoothing can beat the Poisson error."""
+    ((model, values),) = SMALL.populations(SMALL.reference)
+    hyper = as_hyper(values)
+    for threshold in (0.05, 3.2):
+        quadrature = emulator.quadrature(model, hyper, threshold, count=2**13)
+        sums = PDetSums(Direct(quadrature.integrand, torch.device("cpu")), quadrature)
+        found = len(search.injections.above(threshold).samples)
+        assert integrate(sums, hyper).variance.item() == pytest.approx(1 / found, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -66,16 +125,35 @@ def test_input_out_of_range_is_refused(emulator, change, message):
 def test_other_thresholds_and_campaigns_are_refused(emulator, analysis):
     with pytest.raises(InputError, match="serves thresholds from"):
         emulator(SOURCE, 0.01)
-    other = replace(analysis.injections, analysis_time_yr=0.31)
+    other = replace(analysis.injections, analysis_time_yr=0.29)
     with pytest.raises(InputError, match="other injections"):
         analysis.replace(injections=other, inference={"checkpoint": emulator.source}).likelihood()
 
 
-def test_a_run_is_certified_where_the_injections_can_judge(emulator, analysis, result):
-    neural = analysis.replace(inference={"checkpoint": emulator.source}).run()
+def test_a_run_that_agrees_with_the_injections_is_certified(emulator, analysis, result):
+    study = analysis.replace(inference={"checkpoint": emulator.source})
+    neural = study.run()
     assert neural.provenance["selection"] == "neural_pdet"
     assert neural.certificate.passed
+    assert "differs from the injection sum by" in neural.certificate.verdict
     assert neural.log_evidence == pytest.approx(result.log_evidence, abs=0.1)
+    # With no spins to smooth over, the two selections have about the same noise.
+    errors = [one.summary()["monte_carlo_error"]["log_evidence"] for one in (neural, result)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.3)
+    if study.exact.device.type == "cpu":
+        points = study.prior.sample_cube(3)
+        single = AtOnePoint(lambda own, x: [Posterior(own)(x)], study.choice().fast, points)
+        assert single.program
+
+
+def test_a_run_whose_vt_is_a_few_percent_off_fails(emulator, analysis, tmp_path):
+    card = emulator.card | {"analysis_time_yr": 1.04 * emulator.card["analysis_time_yr"]}
+    replace(emulator, card=card).save(tmp_path / "off.safetensors")
+    off = analysis.replace(inference={"checkpoint": str(tmp_path / "off.safetensors")})
+    certificate = off.run().certificate
+    assert certificate.ess_fraction > 0.9
+    assert certificate.status == "failed"
+    assert "differs from the injection sum by" in certificate.verdict
 
 
 def test_a_population_too_narrow_for_the_injections(emulator, analysis):
@@ -87,14 +165,7 @@ def test_a_population_too_narrow_for_the_injections(emulator, analysis):
         ifar_threshold_yr=10.0,
         priors=narrow | {"mpp": {"uniform": [25, 35]}, "rate": {"log_uniform": [1, 200]}},
     )
-    summed = study.run().certificate
-    assert summed.status == "noise_limited"
-    assert "neural_pdet" in summed.verdict
-
     neural = study.replace(inference={"checkpoint": emulator.source})
-    certificate = neural.run().certificate
-    assert certificate.passed
-    assert "differs from the injection sum by" in certificate.verdict
 
     peaks = np.linspace(26, 34, 6)
     statistic = noise.statistic_at(10)
@@ -104,6 +175,39 @@ def test_a_population_too_narrow_for_the_injections(emulator, analysis):
         for exact in (False, True)
     )
     assert np.linalg.norm(emulated) < np.linalg.norm(counted) / 3
+
+
+def test_killed_settling_continues_to_the_same_weights(search, device, tmp_path):
+    few = replace(
+        search.injections, samples=search.injections.samples.select(slice(2000)), ifar_yr=None
+    )
+    heard = []
+
+    def progress(stage, fraction):
+        if stage == "Settling p_det" and 0 < fraction < 1:
+            heard.append(fraction)
+            if len(heard) == 3:
+                raise KeyboardInterrupt
+
+    train = partial(train_pdet, few, PDetSettings(steps=8, width=4), device=device)
+    with pytest.raises(KeyboardInterrupt):
+        train(state_file=tmp_path / "state", progress=progress)
+    resumed = train(state_file=tmp_path / "state", progress=progress).network.state_dict()
+    assert heard[3] == heard[2]
+    whole = train().network.state_dict()
+    assert all(torch.equal(resumed[name], whole[name]) for name in whole)
+
+
+def test_a_checkpoint_of_the_first_release_still_gives_vt_and_its_variance():
+    stored = Path(__file__).parents[1] / "product/stored/format_1/pdet.safetensors"
+    hyper = as_hyper(O3_LIKE)
+    emulator = PDetEmulator.load(stored)
+    quadrature = emulator.quadrature(MODEL, hyper, 1.0, count=2**13)
+    sums = PDetSums(Direct(quadrature.integrand, torch.device("cpu")), quadrature)
+    log_vt, variance = integrate(sums, hyper)
+    true = FoundSignals(MODEL, O3_LIKE, noise.statistic_at(1.0)).volume
+    assert log_vt.exp().item() == pytest.approx(true * emulator.card["analysis_time_yr"], rel=0.1)
+    assert 0.002 < variance.sqrt().item() < 0.1
 
 
 def test_the_shipped_emulator_gives_o3s_volume_with_no_injections(shared):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from flowpop import InputError, VTEmulator
+from flowpop.emulators import vt_training
 from flowpop.emulators.library import shipped
 from flowpop.emulators.vt import VTIntegrator
 from flowpop.population.priors import as_hyper
@@ -86,6 +87,46 @@ def test_a_trained_emulator_is_found_again(analysis, tmp_path, monkeypatch):
     assert narrower.choice().emulator.source.startswith(str(tmp_path))
     assert narrower.likelihood().vt(O3_LIKE) == expected
     assert analysis.replace(ifar_threshold_yr=1.0).choice().selection == "grid"
+
+
+def test_it_serves_a_trend_a_subpopulation_and_a_users_function(analysis):
+    def bump(mass_1_source, centre={"uniform": [25, 45]}):  # noqa: B006
+        return torch.exp(-0.5 * ((mass_1_source - centre) / 5) ** 2)
+
+    shape = {"heavy_beta": 1.0, "heavy_mmin": 5.0, "heavy_delta_m": 4.0}
+    free = {"alpha_slope": {"uniform": [-1, 1]}, "heavy_fraction": {"uniform": [0, 0.2]}}
+    rich = analysis.replace(
+        trends={"alpha": {"with": "redshift", "pivot": 0.3}},
+        subpopulations={"heavy": {"mass": bump}},
+        priors=analysis.priors | shape | free | {"beta": 1.0},
+        inference={"selection": "neural_vt", "refinements": 0},
+    )
+    result = rich.run()
+    assert result.provenance["selection"] == "neural_vt"
+    assert result.certificate.status != "failed"
+    errors = result.diagnostics["fast_log_vt"] - result.diagnostics["log_vt"]
+    assert (errors**2).mean() ** 0.5 < 0.01
+
+
+def test_killed_labelling_continues_to_the_same_weights(
+    analysis, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(vt_training, "_SECONDS_BETWEEN_SAVES", 0.0)
+    heard = []
+
+    def progress(stage, fraction):
+        if stage == "Summing VT over the prior":
+            heard.append(fraction)
+            if len(heard) == 3:
+                raise KeyboardInterrupt
+
+    watched = analysis.replace(progress=progress)
+    with pytest.raises(KeyboardInterrupt):
+        watched.train_vt(tmp_path / "state")
+    resumed = watched.train_vt(tmp_path / "state").network.state_dict()
+    assert heard == sorted(set(heard))
+    whole = VTEmulator.load(checkpoint).network.state_dict()
+    assert all(torch.equal(resumed[name], whole[name]) for name in whole)
 
 
 def test_a_damaged_or_unknown_checkpoint_is_named(checkpoint, tmp_path):

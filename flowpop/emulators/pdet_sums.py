@@ -1,0 +1,114 @@
+"""VT as an integral over a p_det emulator, and the variance of that VT."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrand import Indices, Integrand
+from flowpop.integrals.integrator import Batch, Integrals, Integrator, SampleSum
+from flowpop.population.priors import Hyper
+
+# The points at which the emulator's errors are averaged, and the share of them that is not picked
+# for the guide's sake.
+_PROBE_ROWS, _EVEN_SHARE = 1024, 0.15
+# How strongly the errors at those points are held to their own values, relative to the fit's pull.
+_RIDGE = 1e-2
+
+
+@dataclass(frozen=True, eq=False)
+class Quadrature:
+    """Quasi-random points, weighted by p_det.
+
+    Attributes:
+        integrand: Several independent sets of points. The sum over each estimates VT.
+        guide: The hyper-parameters that the points were gathered for.
+        errors: Gives the independent errors of ln p_det, (points, errors), at points of the first
+            set. It takes their `rows`, as `integrand` numbers them.
+    """
+
+    integrand: Integrand
+    guide: Hyper
+    errors: Callable[[Indices], Tensor]
+
+    @cached_property
+    @torch.no_grad()
+    def probe(self) -> tuple[Integrand, Tensor]:
+        """A few of the points, with errors whose weighted mean is the error of ln VT.
+
+        The errors are adjusted so that, at `guide`, this mean is the one over the whole first set.
+        """
+        size = self.integrand.starts[1]
+        first = self.integrand.take(np.arange(size), np.ones(size), np.array([0, size]))
+        sums, batch = Direct(first, torch.device("cpu")), Batch(self.guide)
+        shares = _shares(torch.cat([sums.summands(batch, rows) for rows in sums.chunks(batch)]))
+        errors = self.errors(first.rows).double()
+        importance = shares.mean(1).numpy() + _EVEN_SHARE / size
+        cumulative = np.cumsum(importance / importance.sum())
+        rows = np.searchsorted(cumulative, (np.arange(_PROBE_ROWS) + 0.5) / _PROBE_ROWS)
+        chance = _PROBE_ROWS * importance[rows] / importance.sum()
+
+        kept = _shares(shares[rows] / torch.from_numpy(chance)[:, None])
+        gram, misses = kept.T @ kept, shares.T @ errors - kept.T @ errors[rows]
+        ridge = (_RIDGE * gram.diagonal().median() + 1e-12) * torch.eye(len(gram))
+        adjusted = errors[rows] + kept @ torch.linalg.solve(gram + ridge, misses)
+        return first.take(rows, chance, np.array([0, _PROBE_ROWS])), adjusted
+
+
+def _shares(summands: Tensor) -> Tensor:
+    summands = summands.nan_to_num(0, 0, 0)
+    return summands / summands.sum(0).clamp(min=1e-300)
+
+
+class PDetSums:
+    """The selection's integrator for a p_det emulator.
+
+    VT is the mean over the quadrature's sets. Its variance has two parts: the emulator's own error,
+    and the error of that mean, which the scatter between the sets shows. Reduced sums leave the
+    second out: their scatter is mostly the reduction's error, which the certificate removes.
+
+    Args:
+        sums: The sums over `quadrature.integrand`, or reduced sums that stand for them.
+        quadrature: The points.
+    """
+
+    def __init__(self, sums: SampleSum, quadrature: Quadrature) -> None:
+        self.sums, self.quadrature, self.most_points = sums, quadrature, sums.most_points
+        self._integrator: Integrator = sums
+        probe, errors = quadrature.probe
+        self._probe, self._errors = sums.on(probe), errors.float().to(sums.device)
+
+    def on(self, sums: SampleSum) -> "PDetSums":
+        """The same, with other sums over the same quadrature."""
+        return PDetSums(sums, self.quadrature)
+
+    def through(self, integrator: Integrator) -> "PDetSums":
+        """The same, with its sums computed by `integrator`, which gives the same values."""
+        other = copy.copy(self)
+        other._integrator = integrator
+        return other
+
+    def __call__(self, batch: Batch) -> Integrals:
+        each = self._integrator(batch).log_value.clamp(min=-1e4)
+        mean = each.logsumexp(1, keepdim=True) - math.log(each.shape[1])
+        variance = self.errors(batch).square().sum(1)
+        if self.sums.integrand is self.quadrature.integrand:
+            variance = variance + (each - mean).exp().var(1) / each.shape[1]
+        return Integrals(torch.where(mean > -9e3, mean, -torch.inf), variance[:, None])
+
+    def errors(self, batch: Batch) -> Tensor:
+        """The emulator's independent errors of ln VT, (batch, errors), with their signs.
+
+        Each is of one standard deviation. Where they cannot be found, their squares add up to 1.
+        """
+        summands = self._probe.summands(batch, slice(0, _PROBE_ROWS))
+        total = summands.sum(0)
+        reached = total > self._probe.least_sum
+        errors = (summands / torch.where(reached, total, 1.0)).float().T @ self._errors
+        return torch.where(reached[:, None], errors, errors.shape[1] ** -0.5).double()
