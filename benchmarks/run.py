@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import emulators
 import errors
 import reading
 import recovery
@@ -39,7 +40,8 @@ PARTS = {
         *(reading.audit_cost, reading.conversion),
         sirens.sirens,
         *(reports.reports, reports.questions),
-        *(recovery.spins, recovery.spline, recovery.pdet),
+        *(recovery.spins, recovery.spline),
+        *(emulators.neural_vt, emulators.vt_cost, emulators.pdet, emulators.pdet_variance),
     )
 }
 

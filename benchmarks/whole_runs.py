@@ -8,7 +8,6 @@ import numpy as np
 import tomli_w
 from common import Figure, certified
 
-from flowpop import VTEmulator
 from flowpop.results.report import render_report
 from flowpop.sections import read_toml
 from flowpop.simulation.folder import write_run
@@ -63,25 +62,6 @@ def selections(bench):
         run = bench.command("run", bench.configuration(name, inference={"selection": selection}))
         yield from _timed(label, run, bench.peer_seconds())
         yield from _judge(bench, label, name, run.result)
-    for name in ("o3", "gwtc3"):
-        yield from _trained_on_the_spot(bench, name)
-
-
-def _trained_on_the_spot(bench, name):
-    """A prior one step wider than the shipped emulator's box makes the run train its own."""
-    tables = {
-        "priors": {"alpha": {"uniform": [-4.001, 12]}},
-        "inference": {"selection": "neural_vt"},
-    }
-    bench.empty_cache()
-    run, label = bench.command("run", bench.configuration(name, **tables)), f"{name}, new neural_vt"
-    yield from _timed(label, run, bench.peer_seconds(), 12)
-    yield from _judge(bench, label, name, run.result)
-    (path,) = bench.cache.glob("emulators/*.safetensors")
-    errors = VTEmulator.load(path).card["rms_error"]
-    yield Figure(f"{label}: ln VT over the prior, rms", errors["prior"], most=0.01)
-    errors = run.result.diagnostics["fast_log_vt"] - run.result.diagnostics["log_vt"]
-    yield Figure(f"{label}: ln VT over the posterior, rms", np.mean(errors**2) ** 0.5, most=0.002)
 
 
 def multinest(bench):
