@@ -26,13 +26,12 @@ from flowpop.validation.certificate import Finding
 
 _DRAWS = 48
 _PLACES, _MOST_INJECTIONS = 2**14, 40_000
-_NAMED_SHARE = 1e-3
 
 
 def uncovered_population(
     model: PopulationModel, injections: Injections, hyper: Hyper, weights: Tensor, signals: float
 ) -> list[Finding]:
-    """The finding on the draws `hyper`, if the population leaves the injections' region.
+    """The finding on the draws `hyper`, which every run with a free cosmology has.
 
     It denies the certificate where the detections that are left out, in a catalogue of this many
     `signals`, would exceed the Poisson scatter of that number.
@@ -46,10 +45,8 @@ def uncovered_population(
         "mergers": share_of_mergers(model, injections, draws).mean().item(),
         "detections": share_of_detections(model, injections, draws).mean().item(),
     }
-    if max(shares.values()) < _NAMED_SHARE:
-        return []
     message = (
-        f"In the inferred cosmologies, {shares['mergers']:.2%} of the mergers within the "
+        f"In the inferred cosmologies, {shares['mergers']:.3%} of the mergers within the "
         "injections' distance have redshifted masses that the injections do not cover. They would "
         f"make about {shares['detections']:.2%} of the detections, and the likelihood leaves them "
         "out."

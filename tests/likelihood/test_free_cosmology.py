@@ -181,7 +181,8 @@ def test_the_share_outside_the_injections_is_what_a_wider_campaign_finds(analysi
     known = beyond(found["mass_1_source"], found["redshift"])
     assert detections[1] == pytest.approx(known, rel=0.3)
 
-    assert not uncovered_population(model, injections, hyper, torch.tensor([1.0, 0]).double(), 100)
+    (inside,) = uncovered_population(model, injections, hyper, torch.tensor([1.0, 0]).double(), 400)
+    assert not inside.denies
     (finding,) = uncovered_population(
         model, injections, hyper, torch.tensor([0, 1.0]).double(), 400
     )

@@ -1,0 +1,89 @@
+"""The cosmology that a run inferred from the mass spectrum."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from flowpop.cosmology import Array, Cosmology
+from flowpop.errors import InputError
+from flowpop.population.frame import LIMITS, expansion, values_of
+from flowpop.population.priors import as_hyper
+from flowpop.results.contents import ResultContents
+from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain
+from flowpop.results.statistics import LEVELS, equally_weighted, quantiles
+from flowpop.results.symbols import symbol
+
+_HUBBLE_UNIT = "km s⁻¹ Mpc⁻¹"
+_PARTNERS, _BINS = 3, 30
+
+
+def inferred_cosmology(result: ResultContents) -> list[str]:
+    """Those of H0, Om0 and w0 that `result` sampled."""
+    names = result.provenance["model"].get("free_cosmology", {}).get("parameters", ())
+    return [name for name in names if name in result.draws]
+
+
+def hubble_parameter(result: ResultContents, redshifts: Array) -> Array:
+    """H(z) in km/s/Mpc at equally weighted posterior draws, as (draws, redshifts)."""
+    model, rows = result.provenance["model"], equally_weighted(result.weights)
+    values: dict[str, float | Array] = dict(values_of(_files_cosmology(model)))
+    for name in model.get("free_cosmology", {}).get("parameters", ()):
+        is_fixed = name not in result.draws
+        values[name] = result.provenance["priors"][name] if is_fixed else result.draws[name][rows]
+    cosmology = as_hyper(values)
+    log_stretch = torch.tensor(np.log1p(redshifts))[:, None]
+    return (cosmology["H0"] * expansion(log_stretch, cosmology)).T.numpy()
+
+
+def _files_cosmology(model: Mapping[str, float]) -> Cosmology:
+    return Cosmology(model["hubble_constant"], model["matter_density"])
+
+
+def cosmology(result: ResultContents) -> Figure:
+    """H0 and H(z), and below them H0 against the parameters that it is most correlated with.
+
+    Those are usually features of the mass spectrum. If H0 is fixed, Om0 or w0 takes its place.
+    """
+    if not (names := inferred_cosmology(result)):
+        raise InputError("This result has no cosmology to show: give H0, Om0 or w0 a prior.")
+    name, model, weights = names[0], result.provenance["model"], result.weights
+    draws, files = result.draws[name], _files_cosmology(model)
+    correlations = {
+        other: _correlation(draws, result.draws[other], weights)
+        for other in result.sampled
+        if other not in LIMITS and other != "rate"
+    }
+    partners = sorted(correlations, key=lambda other: -abs(correlations[other]))[:_PARTNERS]
+    figure, axes = panels(2 if partners else 1, _PARTNERS, above=0.35)
+    label = symbol(name) + f" [{_HUBBLE_UNIT}]" * (name == "H0")
+
+    axes[0].hist(draws, _BINS, weights=weights, density=True, color=COLOURS[0], alpha=0.5)
+    axes[0].axvline(values_of(files)[name], color=GREY, linestyle="--")
+    low, median, high = quantiles(draws, weights)
+    title = f"{median:.3g} [{low:.3g}, {high:.3g}]"
+    axes[0].set(xlabel=label, ylabel="posterior density", yticks=[], title=title)
+
+    redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], 64)
+    levels = np.quantile(hubble_parameter(result, redshifts), LEVELS, axis=0)
+    own = expansion(torch.tensor(np.log1p(redshifts)), as_hyper(values_of(files))).numpy()
+    # Dividing by 1 + z gives the speed of the expansion, which falls where that speeds up.
+    for panel, scale, up in ((axes[1], 1, "H(z)"), (axes[2], 1 + redshifts, "H(z)/(1 + z)")):
+        band(panel, redshifts, levels / scale, COLOURS[0])
+        panel.plot(redshifts, files.hubble_constant * own / scale, color=GREY, linestyle="--")
+        panel.set(xlabel="z", ylabel=f"{up} [{_HUBBLE_UNIT}]", xmargin=0)
+
+    rows = equally_weighted(weights)
+    for panel, other in zip(axes[_PARTNERS:], partners, strict=False):
+        panel.scatter(draws[rows], result.draws[other][rows], 4, COLOURS[0], alpha=0.3, lw=0)
+        title = f"correlation {correlations[other]:+.2f}"
+        panel.set(xlabel=label, ylabel=plain(symbol(other)), title=title)
+    for panel in axes[_PARTNERS + len(partners) :]:
+        panel.remove()
+    return figure
+
+
+def _correlation(first: Array, second: Array, weights: Array) -> float:
+    covariance = np.cov(first, second, aweights=weights)
+    return float(covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1] + 1e-300))
