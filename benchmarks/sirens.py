@@ -41,7 +41,8 @@ FREE = {
     "lamb": {"uniform": [0, 5]},
 }
 # The injections reach far enough in mass to cover the population at every H0 of the prior.
-SETTINGS = RunSettings(injections=300_000, samples=2000, least_ifar_yr=0.03, mass_max=150)
+# The threshold makes about a quarter of the candidates noise.
+SETTINGS = RunSettings(injections=300_000, samples=2000, least_ifar_yr=0.035, mass_max=150)
 THRESHOLDS_YR = {"confident": 1.0, "marginal": SETTINGS.least_ifar_yr}
 
 

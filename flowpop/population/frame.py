@@ -155,7 +155,7 @@ class Frame:
 
     def volume_ratio(self, redshift: Tensor, hyper: Hyper) -> Tensor:
         """dVc/dz at true redshifts (rows, 1), over that in the files' cosmology: (rows, batch)."""
-        log_stretch = redshift.log1p()
+        log_stretch = redshift.double().log1p()
         nodes, weights = np.polynomial.legendre.leggauss(16)
 
         def element(cosmology: Hyper) -> Tensor:

@@ -115,6 +115,11 @@ class PopulationModel:
         return priors
 
     @property
+    def charted(self) -> Support:
+        """What results show of the support, which a free cosmology extends far in redshift."""
+        return min(self.support, self.covered, key=lambda one: one.redshift_max)
+
+    @property
     def has_isotropic_spins(self) -> bool:
         """Whether the model can use samples that are already marginalised over spins."""
         return all(isinstance(p.component, Isotropic) for p in self.parts if p.role == "spin")

@@ -34,7 +34,7 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
     log_step = np.log(support.mass_max / support.mass_min) / _MASSES
     masses = support.mass_min * np.exp(log_step * (np.arange(_MASSES) + 0.5))
     ratios = (np.arange(_RATIOS) + 0.5) / _RATIOS
-    redshifts = np.linspace(0, support.redshift_max, 64)
+    redshifts = np.linspace(0, model.charted.redshift_max, 64)
     # Below a primary, ln m2 is spread over the whole range, so light primaries are resolved too.
     height, room = (
         np.log(masses / support.mass_min)[:, None],

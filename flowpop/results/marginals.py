@@ -42,7 +42,7 @@ def marginals(model: PopulationModel, hyper: Hyper) -> tuple[dict[str, Array], d
     pairs = _pairs(model, hyper, axes)
     maps = _maps(rates, hyper, [pair for pair in pairs if "redshift" not in pair])
     if evolving := [pair for pair in pairs if "redshift" in pair]:
-        everywhere = Region(redshift=model.support.ends("redshift"))
+        everywhere = Region(redshift=model.charted.ends("redshift"))
         wanted = {axis for pair in evolving for axis in pair}
         over_redshift = region_rates(model, everywhere, hyper, wanted, per_volume=True)
         maps |= _maps(over_redshift, hyper, evolving)
@@ -122,7 +122,7 @@ def _pairs(model: PopulationModel, hyper: Hyper, spins: list[str]) -> list[tuple
 
 def _maps(rates: list[RegionRate], hyper: Hyper, pairs: list[tuple[str, str]]) -> dict[str, Array]:
     model = rates[0].model
-    edges = {axis: _edges(model.support, axis, _MAP_BINS) for pair in pairs for axis in pair}
+    edges = {axis: _edges(model.charted, axis, _MAP_BINS) for pair in pairs for axis in pair}
     means = np.zeros((len(pairs), _MAP_BINS**2))
     for rate in rates:
         points = rate.points(_MAP_POINTS)
@@ -138,7 +138,7 @@ def trend_bands(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
     trends = {part.prefix + n: trend for part in model.parts for n, trend in part.trends.items()}
     bands = {}
     for name, trend in (trends | model.shares.trends).items():
-        positions = _edges(model.support, trend.axis, _TREND_POSITIONS)
+        positions = _edges(model.charted, trend.axis, _TREND_POSITIONS)
         values = trend.at(hyper[name], hyper[trend.slope], torch.from_numpy(positions)[:, None])
         levels = np.quantile(values.numpy(), LEVELS, axis=1)
         bands[f"{trend.axis},{name}"] = np.vstack([positions, levels])

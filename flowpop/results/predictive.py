@@ -12,8 +12,9 @@ from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS, Event
 from flowpop.integrals.integrator import Batch, SampleSum
 from flowpop.integrals.reduction import thinned
-from flowpop.population.coordinates import EFFECTIVE_SPINS, coordinate
-from flowpop.population.priors import Hyper
+from flowpop.population.coordinates import EFFECTIVE_SPINS, as_columns, coordinate
+from flowpop.population.frame import Shifts, shifted
+from flowpop.population.priors import Hyper, as_hyper
 from flowpop.results.statistics import LEVELS, quantiles, resample
 
 _EVENT_SAMPLES = 2048
@@ -58,7 +59,8 @@ def compare_with_population(
     axes = [a for a in (*MASS_REDSHIFT, *SPINS, "chi_eff") if any(a in _kept(e) for e in events)]
     kept = {axis: np.full((len(events), count), np.nan, dtype=np.float32) for axis in axes}
     observed = {axis: np.full(p_astro.shape, np.nan) for axis in checked}
-    table = []
+    table, moving = [], sums.integrand.model.frame
+    shifts = moving.shifts(as_hyper(hyper)) if moving else None
     for index, (event, chance) in enumerate(zip(events, p_astro.T, strict=True)):
         samples, rows = event.samples, slice(*map(int, sums.integrand.starts[index : index + 2]))
         table.append(_intervals(samples.coordinates, samples.weight, ""))
@@ -66,10 +68,11 @@ def compare_with_population(
         if not (mean := shares @ chance).any():
             continue
         sources = {axis: x[sums.integrand.rows[rows]] for axis, x in samples.coordinates.items()}
-        table[-1] |= _intervals(sources, mean, "_reweighted")
+        true = _at_some_draw(sources, shifts, shares * chance, random) if shifts else sources
+        table[-1] |= _intervals(true, mean, "_reweighted")
         chosen = random.permutation(resample(mean, count))
         for axis in _kept(event):
-            kept[axis][index] = sources[axis][chosen]
+            kept[axis][index] = true[axis][chosen]
         picked = (shares.cumsum(0)[:-1] < random.random(len(chance))).sum(0)
         for axis in checked:
             observed[axis][:, index] = coordinate(sources, axis)[picked]
@@ -84,6 +87,17 @@ def compare_with_population(
     # An event with no sample inside the population still has its columns.
     blank = {f"{a}_reweighted": np.nan for a in MASS_REDSHIFT if f"{a}_reweighted" not in frame}
     return Comparison(frame.assign(**blank), kept, predictive)
+
+
+def _at_some_draw(
+    sources: Mapping[str, Array], shifts: Shifts, weights: Array, random: np.random.Generator
+) -> dict[str, Array]:
+    """Each source in the cosmology of one draw, which its `weights` (sources, draws) pick."""
+    below = weights.cumsum(1)
+    picked = (below[:, :-1] < below[:, -1:] * random.random((len(below), 1))).sum(1)
+    columns = as_columns(sources, sources)
+    shift = shifts.at(columns["redshift"])[0].gather(1, torch.from_numpy(picked)[:, None])
+    return {axis: column[:, 0].numpy() for axis, column in shifted(columns, shift).items()}
 
 
 def _kept(event: Event) -> list[str]:

@@ -208,7 +208,7 @@ class Questions(ModelPosterior):
         if only is not None and only not in model.subpopulations:
             hint = suggestion(only, model.subpopulations)
             raise InputError(f"There is no sub-population '{only}'. {hint}")
-        where, rows = Region.parse(region, model.support, redshift), equally_weighted(self.weights)
+        where, rows = Region.parse(region, model.charted, redshift), equally_weighted(self.weights)
         self._warn_unless_certified()
         if len(rows) > _MOST_DRAWS:
             rows = equally_weighted(self.weights, _MOST_DRAWS)

@@ -12,6 +12,7 @@ from flowpop.results.contents import ResultContents
 from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.page import Part, render_page
 from flowpop.results.plots.corner_plot import corner_groups
+from flowpop.results.plots.expansion import inferred_cosmology
 
 _MOST_CORNERS = 3
 _MOST_UNFOLDED_ROWS = 12
@@ -29,6 +30,15 @@ def _parameters(result: ResultContents) -> Iterator[Part]:
     if result.subpopulations:
         text = "Medians and 90% intervals. The members are the sum of the events' probabilities."
         yield Part("Sub-populations", text, table=tables.subpopulation_table(result))
+
+
+def _cosmology(result: ResultContents) -> Iterator[Part]:
+    if inferred_cosmology(result):
+        text = (
+            "Medians and 90% intervals. Dashed lines are the cosmology of the files. Events under "
+            "their own priors, and the counts of observed against predicted, are shown in that one."
+        )
+        yield Part("Cosmology", text, plots.cosmology(result))
 
 
 def _population(result: ResultContents) -> Iterator[Part]:
@@ -98,6 +108,7 @@ def _appendices(result: ResultContents) -> Iterator[Part]:
 
 SECTIONS: tuple[Callable[[ResultContents], Iterator[Part]], ...] = (
     _parameters,
+    _cosmology,
     _population,
     _posterior,
     _events,

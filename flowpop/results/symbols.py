@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 RATE_UNIT = "Gpc⁻³ yr⁻¹"
 MASS_UNIT = "M☉"
+HUBBLE_UNIT = "km s⁻¹ Mpc⁻¹"
 
 
 class Notation(NamedTuple):
@@ -79,6 +80,9 @@ _PARAMETERS = {
     "mu_chi_p": Notation("μₚ", r"\mu_\mathrm{p}"),
     "sigma_chi_p": Notation("σₚ", r"\sigma_\mathrm{p}"),
     "spin_covariance": Notation("ρ", r"\rho"),
+    "H0": Notation("H₀", "H_0", HUBBLE_UNIT),
+    "Om0": Notation("Ωₘ", r"\Omega_\mathrm{m}"),
+    "w0": Notation("w₀", "w_0"),
     "rate": Notation("R₀", "R_0", RATE_UNIT),
     "rate_z0p2": Notation("R(z = 0.2)", "R(z = 0.2)", RATE_UNIT),
 }

@@ -20,6 +20,7 @@ _FINDINGS = {
     "piled_prior": "piles against its prior's edge at {:g}",
     "outside_support": "{:.0%} outside the population's support",
     "few_samples": "{:.1f} effective samples",
+    "uncovered_population": "{:.3%} outside the region that the injections cover",
 }
 
 

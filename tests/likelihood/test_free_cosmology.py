@@ -22,6 +22,8 @@ from flowpop.population.drawing import draw_sources
 from flowpop.population.frame import Frame, shifted, values_of
 from flowpop.population.priors import as_hyper
 from flowpop.population.rates import volume
+from flowpop.results.plots.expansion import hubble_parameter
+from flowpop.results.predictive import compare_with_population
 from flowpop.sections import read_toml
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
 from flowpop.simulation.signals import FoundSignals
@@ -230,6 +232,34 @@ def test_the_neural_vt_takes_the_cosmology(sirens, sirens_result):
     assert sirens.choice().emulator.card["inputs"] == ["H0"]
     fast, exact = (sirens_result.diagnostics[name] for name in ("fast_log_vt", "log_vt"))
     assert np.std(fast - exact) < 0.1 * np.std(exact)
+
+
+def test_a_stored_result_shows_its_cosmology(sirens_result, tmp_path):
+    sirens_result.save(tmp_path)
+    result = flowpop.Result.load(tmp_path)
+    assert "Cosmology" in (tmp_path / "report.html").read_text()
+    assert "uncovered_population" in [finding.kind for finding in result.certificate.findings]
+    assert result.curves["redshift"][-1] == 1.9 < result.model.support.redshift_max
+    now, earlier = hubble_parameter(result, np.array([0.0, 1.0])).T
+    assert np.median(now) == pytest.approx(result.quantiles["H0"][1], rel=0.02)
+    np.testing.assert_allclose(earlier / now, np.sqrt(1 + 7 * 0.3065))
+    # The volume within a redshift goes as H0⁻³.
+    count = result.rate(redshift=(0, 1))
+    scaled = count.draws * result.draws["H0"][count.rows] ** 3 / result.draws["rate"][count.rows]
+    np.testing.assert_allclose(scaled, scaled[0], rtol=1e-3)
+
+
+def test_reweighted_events_are_in_the_inferred_cosmology(analysis):
+    def medians(one):
+        hyper = as_hyper(one.prior.sample(4), one.exact.device)
+        sums = as_sum(one.exact.events), as_sum(one.exact.selection)
+        table = compare_with_population(hyper, np.ones((4, len(one.names))), one.data.events, *sums)
+        return table.events[["mass_1_source_reweighted", "redshift_reweighted"]]
+
+    priors = O3_LIKE | {"lamb": {"uniform": [3, 3.001]}}
+    known = medians(analysis.replace(priors=priors, cosmology=Cosmology(120)))
+    found = medians(analysis.replace(priors=priors | {"H0": 120}))
+    np.testing.assert_allclose(found, known, rtol=0.01)
 
 
 @torch.no_grad()

@@ -12,10 +12,9 @@ from flowpop.population.frame import LIMITS, expansion, values_of
 from flowpop.population.priors import as_hyper
 from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain
-from flowpop.results.statistics import LEVELS, equally_weighted, quantiles
-from flowpop.results.symbols import symbol
+from flowpop.results.statistics import LEVELS, equally_weighted
+from flowpop.results.symbols import HUBBLE_UNIT, interval, notation
 
-_HUBBLE_UNIT = "km s⁻¹ Mpc⁻¹"
 _PARTNERS, _BINS = 3, 30
 
 
@@ -57,12 +56,11 @@ def cosmology(result: ResultContents) -> Figure:
     }
     partners = sorted(correlations, key=lambda other: -abs(correlations[other]))[:_PARTNERS]
     figure, axes = panels(2 if partners else 1, _PARTNERS, above=0.35)
-    label = symbol(name) + f" [{_HUBBLE_UNIT}]" * (name == "H0")
+    label = notation(name).label
 
     axes[0].hist(draws, _BINS, weights=weights, density=True, color=COLOURS[0], alpha=0.5)
     axes[0].axvline(values_of(files)[name], color=GREY, linestyle="--")
-    low, median, high = quantiles(draws, weights)
-    title = f"{median:.3g} [{low:.3g}, {high:.3g}]"
+    title = interval(*result.quantiles[name])
     axes[0].set(xlabel=label, ylabel="posterior density", yticks=[], title=title)
 
     redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], 64)
@@ -72,13 +70,13 @@ def cosmology(result: ResultContents) -> Figure:
     for panel, scale, up in ((axes[1], 1, "H(z)"), (axes[2], 1 + redshifts, "H(z)/(1 + z)")):
         band(panel, redshifts, levels / scale, COLOURS[0])
         panel.plot(redshifts, files.hubble_constant * own / scale, color=GREY, linestyle="--")
-        panel.set(xlabel="z", ylabel=f"{up} [{_HUBBLE_UNIT}]", xmargin=0)
+        panel.set(xlabel="z", ylabel=f"{up} [{HUBBLE_UNIT}]", xmargin=0)
 
     rows = equally_weighted(weights)
     for panel, other in zip(axes[_PARTNERS:], partners, strict=False):
         panel.scatter(draws[rows], result.draws[other][rows], 4, COLOURS[0], alpha=0.3, lw=0)
         title = f"correlation {correlations[other]:+.2f}"
-        panel.set(xlabel=label, ylabel=plain(symbol(other)), title=title)
+        panel.set(xlabel=label, ylabel=plain(notation(other, model).label), title=title)
     for panel in axes[_PARTNERS + len(partners) :]:
         panel.remove()
     return figure
