@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from flowpop.cosmology import Array
+from flowpop.data.hdf5 import open_hdf5
 from flowpop.data.tables import numeric_column, read_table
 from flowpop.errors import InputError
 from flowpop.files import atomic_write
@@ -92,22 +93,19 @@ def read_trigger_table(path: Path) -> tuple[pd.DataFrame, str | None]:
     """The columns of a text or HDF5 file, and the reference population stored with them."""
     if not h5py.is_hdf5(path):
         return read_table(path), None
-    try:
-        with h5py.File(path) as file:
-            sets = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
-            shapes = {item.shape for item in sets.values()}
-            if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
-                found = ", ".join(f"{name} {item.shape}" for name, item in sets.items()) or "none"
-                raise InputError(
-                    f"{path} needs a one-dimensional dataset per column at its root, all of one "
-                    f"length. It has: {found}."
-                )
-            if shape[0] > MAX_ROWS:
-                raise InputError(f"{path} has over {MAX_ROWS:,} triggers, which is the limit.")
-            columns = {name.lower(): _column(item) for name, item in sets.items()}
-            reference = file.attrs.get("reference")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read as HDF5: {error}") from None
+    with open_hdf5(path) as file:
+        sets = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
+        shapes = {item.shape for item in sets.values()}
+        if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
+            found = ", ".join(f"{name} {item.shape}" for name, item in sets.items()) or "none"
+            raise InputError(
+                f"{path} needs a one-dimensional dataset per column at its root, all of one "
+                f"length. It has: {found}."
+            )
+        if shape[0] > MAX_ROWS:
+            raise InputError(f"{path} has over {MAX_ROWS:,} triggers, which is the limit.")
+        columns = {name.lower(): _column(item) for name, item in sets.items()}
+        reference = file.attrs.get("reference")
     return pd.DataFrame(columns), reference.decode() if isinstance(reference, bytes) else reference
 
 
