@@ -74,7 +74,8 @@ def fresh(catalog, settings, seed):
     random, events = np.random.default_rng([seed, 2]), []
     rows = catalog.table.merge(catalog.truth, on="name").to_dict("records")
     for event, row in zip(catalog.events, rows, strict=True):
-        samples = draw_posterior(row, settings.samples, event.samples.cosmology, random)
+        cosmology = event.samples.cosmology
+        samples = draw_posterior(row, settings.samples, cosmology, settings.sensitivity, random)
         events.append(replace(event, samples=samples, p_astro=row["p_astro"]))
     return events, simulate_search(settings, seed).injections
 
