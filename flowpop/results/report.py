@@ -54,7 +54,7 @@ def _population(result: ResultContents) -> Iterator[Part]:
         text = (
             "The posterior mean of the rate, per unit of each coordinate or of ln mass, at z = 0.2 "
             "unless z is shown. The lines are the median and the 90% range of the upright "
-            "coordinate: they are level where the two are independent."
+            "coordinate: they are nearly level where the two are independent."
         )
         yield Part("Rate maps", text, plots.rate_maps(result))
 

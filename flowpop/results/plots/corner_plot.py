@@ -131,10 +131,10 @@ def _mark_values(canvas: Axes, low: Array, width: Array, cell: float) -> None:
         "va": "center",
         "rotation_mode": "anchor",
     }
-    ticks = []
+    ticks, edge = [], 0.055 / cell  # Numbers keep clear of the next cell's.
     for index, (start, size) in enumerate(zip(low, width, strict=True)):
         for tick in MaxNLocator(4 if cell > 1 else 3).tick_values(start, start + size):
-            if not 0.04 < (place := (tick - start) / size) < 0.96:
+            if not edge < (place := (tick - start) / size) < 1 - edge:
                 continue
             x, y = index + _CELL * place, count - 1 - index + _CELL * place
             canvas.text(x, -2 * length, f"{tick:.4g}", rotation=90, **style)
