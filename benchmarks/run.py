@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import binned
 import emulators
 import errors
 import reading
@@ -37,6 +38,8 @@ PARTS = {
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
         *(errors.errors, errors.errors_at_scale, errors.advice),
+        *(binned.binned_gradient, binned.binned_likelihood),
+        *(binned.binned_gwtc3, binned.binned_correlation),
         *(reading.audit_cost, reading.conversion),
         sirens.sirens,
         *(reports.reports, reports.questions),

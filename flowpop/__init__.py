@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from flowpop.emulators.pdet import PDetEmulator as PDetEmulator
     from flowpop.emulators.vt import VTEmulator as VTEmulator
     from flowpop.errors import InputError as InputError
+    from flowpop.population.array_priors import Autoregressive as Autoregressive
+    from flowpop.population.array_priors import MultivariateNormal as MultivariateNormal
     from flowpop.population.component import Component as Component
     from flowpop.population.component import Factor as Factor
     from flowpop.population.model import PopulationModel as PopulationModel
@@ -24,12 +26,14 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Analysis": "analysis.analysis",
+    "Autoregressive": "population.array_priors",
     "Component": "population.component",
     "Cosmology": "cosmology",
     "Event": "data.samples",
     "Factor": "population.component",
     "Injections": "data.samples",
     "InputError": "errors",
+    "MultivariateNormal": "population.array_priors",
     "PDetEmulator": "emulators.pdet",
     "PopulationModel": "population.model",
     "Result": "results.result",

@@ -51,7 +51,7 @@ class Likelihood:
     """The population likelihood, batched and differentiable.
 
     Its methods take a mapping from each hyper-parameter's name to a number or to values of shape
-    (batch,). Fixed parameters may be left out.
+    (batch,), and from an array's to (size,) or (batch, size). Fixed parameters may be left out.
 
     Attributes:
         events: The integrator of each event's E(λ).
@@ -133,7 +133,7 @@ class Likelihood:
                 others = values.keys() - self.prior.priors.keys()
                 hint = f" Not used: {', '.join(sorted(others))}." if others else ""
                 raise InputError(f"No value is given for the hyper-parameter '{name}'.{hint}")
-        complete = as_hyper({name: values[name] for name in names}, self.device)
+        complete = as_hyper(self.prior.shaped({name: values[name] for name in names}), self.device)
         for name, (low, high) in self.trained_box.items():
             slack = 1e-6 * max(abs(low), abs(high))
             if not ((complete[name] >= low - slack) & (complete[name] <= high + slack)).all():

@@ -11,6 +11,9 @@ from flowpop.population.priors import LogUniform
 
 # Past its limit, the density falls as this power of the variance: by a factor e for each 1%.
 _STEEPNESS = 100.0
+# For a smooth posterior: the standard deviation of its fall in ln(variance), and how many times
+# wider than the posterior the rate is drawn.
+_SMOOTH_FALL, _SMOOTH_WIDENING = 0.05, 6.0
 
 
 class Evaluation(NamedTuple):
@@ -42,11 +45,14 @@ class Posterior:
 
     A wall would trap a sampler, so the variance limit is a steep slope that starts at `slack`
     times the limit. The certificate undoes the slope and applies the exact limit.
+
+    A sampler that follows gradients needs it `smooth`: the slope then starts gently, and the rate
+    is drawn more widely, so that the posterior keeps away from the Cauchy distribution's bends.
     """
 
-    def __init__(self, likelihood: Likelihood, slack: float = 1.0) -> None:
-        self.likelihood, self.prior = likelihood, likelihood.prior
-        self.dimension = len(self.prior.sampled)
+    def __init__(self, likelihood: Likelihood, slack: float = 1.0, smooth: bool = False) -> None:
+        self.likelihood, self.prior, self._smooth = likelihood, likelihood.prior, smooth
+        self.dimension = self.prior.dimension
         self._limit = min(slack * likelihood.max_variance, 1e300)
         self._count = max(likelihood.p_astro.sum().item(), 1.0)
         self._log_allowed = math.log(self.prior.allowed_fraction)
@@ -85,11 +91,13 @@ class Posterior:
 
     def penalty(self, variance: Tensor) -> Tensor:
         """What is taken off ln L where its variance is this."""
-        return _STEEPNESS * (variance / self._limit).clamp(min=1).log()
+        excess = (variance / self._limit).clamp(min=1).log()
+        return 0.5 * (excess / _SMOOTH_FALL).square() if self._smooth else _STEEPNESS * excess
 
     def _rate(self, unit: Tensor, log_vt: Tensor, prior: LogUniform) -> tuple[Tensor, Tensor]:
         """R, with ln R from a Cauchy distribution cut to the prior, and ln(prior / Cauchy)."""
         low, high, width = math.log(prior.low), math.log(prior.high), self._count**-0.5
+        width *= _SMOOTH_WIDENING if self._smooth else 1
         centre = (math.log(self._count) - log_vt).clamp(low, high)
         start, stop = torch.atan((low - centre) / width), torch.atan((high - centre) / width)
         offset = torch.tan(torch.lerp(start, stop, unit))

@@ -38,7 +38,8 @@ def measure_accuracy(inputs: Inputs, choice: Choice) -> Accuracy:
     def errors(hyper: Hyper) -> dict[str, float]:
         return _errors(choice.everywhere.terms(hyper), inputs.exact.terms(hyper))
 
-    judged = certify(inputs, choice, sample(inputs, choice, SMC(particles=2000)))
+    sampler = inputs.settings.nuts if inputs.model.has_arrays else SMC(particles=2000)
+    judged = certify(inputs, choice, sample(inputs, choice, sampler))
     # Another scramble than training's, so that an emulator has seen none of these points.
     points = inputs.prior.sample_cube(_DRAWS, inputs.settings.seed + 1000).to(inputs.exact.device)
     rows = {

@@ -15,6 +15,7 @@ from flowpop.analysis import loading
 from flowpop.analysis.accuracy import Accuracy, measure_accuracy
 from flowpop.analysis.audit import require_ifars
 from flowpop.analysis.choice import Choice, choose_integrators, train_around_pilot
+from flowpop.analysis.config import Inference
 from flowpop.analysis.inference import infer, sampler_problem
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.networks import new_pdet
@@ -89,7 +90,8 @@ class Analysis(Inputs):
     def replace(self, **changes: Any) -> "Analysis":
         """A variation on this analysis. `inference` settings that are not given are kept."""
         if isinstance(changes.get("inference"), Mapping):
-            changes["inference"] = {**dict(self.settings), **changes["inference"]}
+            kept = Inference.parse(self.inference, "inference")
+            changes["inference"] = {**dict(kept), **changes["inference"]}
         if "ifar_threshold_yr" in changes and "events" not in changes:
             self._require_recut(changes["ifar_threshold_yr"])
         # The reference population stays what it was, whatever the model becomes.
@@ -131,7 +133,7 @@ class Analysis(Inputs):
 
     def target(self) -> Target:
         """The fast likelihood and the prior as NumPy functions, for any sampler or optimiser."""
-        self._require_sampled()
+        self._require_numbers()
         return Target(self.choice())
 
     def certify(
@@ -152,7 +154,7 @@ class Analysis(Inputs):
                 `log_likelihood(prior_transform(u))` over the unit cube.
             log_evidence_error: That sampler's standard error of it.
         """
-        self._require_sampled()
+        self._require_numbers()
         start = time.perf_counter()
         judged = judge_outside_draws(
             self, self.choice, draws, weights, (log_evidence, log_evidence_error)
@@ -162,8 +164,16 @@ class Analysis(Inputs):
         result.provenance["inference"]["sampler"] = "external"
         return result
 
+    def _require_numbers(self) -> None:
+        self._require_sampled()
+        if self.prior.arrays:
+            raise InputError(
+                "target() and certify() take no binned model, nor other array parameters. Use "
+                "run(), or problem() for the posterior on the unit cube."
+            )
+
     def _require_sampled(self) -> None:
-        if not self.prior.sampled:
+        if not self.prior.dimension:
             raise InputError("Every parameter is fixed, so there is nothing to infer.")
 
     def run(self, state_dir: str | Path | None = None) -> Result:

@@ -18,7 +18,9 @@ from flowpop.devices import full_precision
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.vt import VTEmulator, VTIntegrator
+from flowpop.errors import InputError
 from flowpop.files import fingerprint
+from flowpop.integrals.collapsed import collapsed
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import Integrator, SampleSum
@@ -53,6 +55,7 @@ class Choice:
         key: A fingerprint of `fast`.
         emulator: The network behind the selection, if there is one.
         pdet_sums: VT from a p_det emulator, summed over all of its quadrature's points.
+        smooth: Whether the sampler follows gradients, and so needs a smooth posterior.
     """
 
     selection: str
@@ -62,6 +65,7 @@ class Choice:
     key: str
     emulator: VTEmulator | PDetEmulator | None = None
     pdet_sums: PDetSums | None = None
+    smooth: bool = False
 
     def __str__(self) -> str:
         return f"{self.selection} ({self.emulator.source})" if self.emulator else self.selection
@@ -74,12 +78,12 @@ class Choice:
     @cached_property
     def posterior(self) -> Posterior:
         """`fast` on the unit cube. Its variance limit is looser by about its variance's error."""
-        return Posterior(self.fast, slack=1.15 if self.selection == "neural_vt" else 1.005)
+        return Posterior(self.fast, 1.15 if self.selection == "neural_vt" else 1.005, self.smooth)
 
     @cached_property
     def everywhere(self) -> Likelihood:
         """`fast` for any use: far from the posterior, it turns to the sums over every sample."""
-        if self.selection == "exact":
+        if self.selection in ("exact", "binned"):
             return self.fast
         far = self.full
         if self.emulator:
@@ -110,8 +114,13 @@ def choose_integrators(
         refinement: Divides every tolerance.
     """
     exact, selection = inputs.exact, selection or networks.asked_selection(inputs)
-    if selection == "exact":
-        return Choice(selection, exact, exact, {}, fingerprint(inputs.key, selection))
+    smooth = inputs.settings.sampler == "nuts"
+    if selection == "exact" or inputs.model.has_arrays:
+        # Tables would blur the edges of bins, and no pilot run could map so many parameters.
+        binned = None if selection == "exact" else _collapsed(inputs, refinement)
+        selection = "binned" if binned else "exact"
+        key = fingerprint(inputs.key, selection, refinement)
+        return Choice(selection, binned or exact, exact, {}, key, smooth=smooth)
     events, injections = as_sum(exact.events).integrand, as_sum(exact.selection).integrand
     vt = networks.stored_vt(inputs) if selection in ("auto", "neural_vt") else None
     if selection == "auto":
@@ -163,7 +172,17 @@ def choose_integrators(
     weights = emulator.network.state_dict().values() if emulator else ()
     arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
     key = fingerprint(inputs.key, selection, refinement, *arrays)
-    return Choice(selection, fast, full, near, key, emulator, pdet_sums)
+    return Choice(selection, fast, full, near, key, emulator, pdet_sums, smooth)
+
+
+def _collapsed(inputs: Inputs, refinement: int) -> Likelihood | None:
+    """The likelihood with both sums as matrix products, if the model allows that."""
+    exact, example = inputs.exact, inputs.prior.sample(1)
+    events, selection = (
+        collapsed(as_sum(sums).integrand, example, exact.device, refinement)
+        for sums in (exact.events, exact.selection)
+    )
+    return replace(exact, events=events, selection=selection) if events and selection else None
 
 
 def _finer(tables: tuple[float, int], refinement: int) -> tuple[float, int]:
@@ -191,6 +210,8 @@ def _thinned_posterior(
 @full_precision()
 def train_around_pilot(inputs: Inputs, state_file: Path | None) -> VTEmulator:
     """A new VT emulator, which is most accurate where a pilot run finds the posterior."""
+    if inputs.model.has_arrays:
+        raise InputError("A VT emulator cannot be trained for a binned model, or other arrays.")
     _, rough = _thinned_posterior(inputs, as_sum(inputs.exact.selection).integrand)
     state_dir = state_file and state_file.with_name(f"{state_file.name}.pilot")
     points = pilot_points(inputs, rough, "sums", state_dir)

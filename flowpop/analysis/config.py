@@ -35,7 +35,7 @@ class Inference(Section):
 
     selection: Literal["auto", "exact", "grid", "separable", "neural_vt", "neural_pdet"] = "auto"
     checkpoint: str | None = None
-    sampler: Literal["smc", "multinest", "nuts"] = "smc"
+    sampler: Literal["auto", "smc", "multinest", "nuts"] = "auto"
     max_variance: float = Field(default=1.0, gt=0, allow_inf_nan=True)
     seed: int = Field(default=1, ge=0, lt=2**31)
     refinements: int = Field(default=2, ge=0, le=2)

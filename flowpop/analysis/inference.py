@@ -2,24 +2,26 @@
 
 import copy
 import logging
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flowpop.analysis.chains import chain_findings
 from flowpop.analysis.choice import Choice, choose_integrators
 from flowpop.analysis.exact import explain_no_support
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.one_point import TRIALS, AtOnePoint
 from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
-from flowpop.likelihood import Likelihood
+from flowpop.likelihood import Likelihood, Terms
+from flowpop.population.priors import Hyper
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
 from flowpop.samplers.multinest import MultiNest
 from flowpop.samplers.nuts import NUTS
 from flowpop.samplers.smc import SMC
+from flowpop.validation.certificate import Finding
 from flowpop.validation.findings import findings
 from flowpop.validation.reweighting import Judged, Judges, judge
 
@@ -70,7 +72,11 @@ def certify(inputs: Inputs, choice: Choice, draws: Draws) -> Judged:
     """Judge `draws` of the fast posterior by the exact likelihood."""
     judges = pdet_judges(inputs, choice) if choice.quadrature else Judges(choice.full, inputs.exact)
     events, injections, _ = inputs.data
-    examine = partial(findings, events, injections, inputs.model, inputs.prior)
+
+    def examine(hyper: Hyper, terms: Terms, weights: Tensor) -> tuple[Finding, ...]:
+        found = findings(events, injections, inputs.model, inputs.prior, hyper, terms, weights)
+        return *found, *chain_findings(choice.posterior, draws)
+
     judged = judge(choice.posterior, draws, judges, inputs.names, examine, inputs.progress)
     return tested_against_injections(choice, judged) if choice.quadrature else judged
 
@@ -100,7 +106,7 @@ def _one_at_a_time(choice: Choice) -> LogLikelihood:
         posterior.likelihood = likelihood
         return (posterior(points),)
 
-    if choice.fast.device.type != "cpu":
+    if choice.fast.device.type != "cpu" or choice.fast.prior.arrays:
         return choice.posterior
     quick = AtOnePoint(density, choice.fast, choice.fast.prior.sample_cube(TRIALS))
     return lambda point: torch.from_numpy(np.array(quick(point.numpy()[0])))

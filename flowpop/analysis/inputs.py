@@ -15,6 +15,7 @@ from flowpop.analysis.config import Inference
 from flowpop.cosmology import Cosmology
 from flowpop.data.samples import Event, Injections
 from flowpop.devices import Device, resolve_device
+from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.likelihood import Likelihood
 from flowpop.population.checks import require_valid
@@ -80,8 +81,16 @@ class Inputs:
 
     @cached_property
     def settings(self) -> Inference:
-        """The [inference] settings, checked."""
-        return Inference.parse(self.inference, "inference")
+        """The [inference] settings, checked, with the sampler that "auto" stands for."""
+        settings, arrays = Inference.parse(self.inference, "inference"), self.model.has_arrays
+        if arrays and (settings.selection not in ("auto", "exact") or settings.checkpoint):
+            raise InputError(
+                'A binned model, or any with array parameters, takes only selection = "auto" or '
+                '"exact", and no checkpoint.'
+            )
+        if settings.sampler != "auto":
+            return settings
+        return settings.model_copy(update={"sampler": "nuts" if arrays else "smc"})
 
     @cached_property
     def data(self) -> Audited:

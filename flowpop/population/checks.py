@@ -69,7 +69,8 @@ def _require_defined(model: PopulationModel, part: Part, hyper: Hyper) -> None:
 
 
 def _place(part: Part, hyper: Hyper, index: int) -> str:
-    values = ", ".join(f"{name} = {hyper[name][index].item():.4g}" for name in part.priors)
+    numbers = (name for name in part.priors if hyper[name].ndim == 1)
+    values = ", ".join(f"{name} = {hyper[name][index].item():.4g}" for name in numbers)
     return f" at {values}" if values else ""
 
 

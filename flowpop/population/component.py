@@ -64,6 +64,8 @@ class Component(ABC):
         trends: Trends that are part of the model.
         broadcasts: Whether the factors accept coordinates and parameters of any shapes that
             broadcast, and read `hyper` only when they are called. Trends are then quicker.
+        borrowed: Array parameters of another role's model that this one also reads.
+        rate_prior: The default prior of `rate`, if the model needs another than the usual one.
     """
 
     mass_edges: tuple[str, ...] = ()
@@ -73,6 +75,8 @@ class Component(ABC):
     conditions: tuple[str, ...] = ()
     trends: Mapping[str, Trend] = {}
     broadcasts: bool = False
+    borrowed: tuple[str, ...] = ()
+    rate_prior: Prior | None = None
 
     @property
     def name(self) -> str:
@@ -85,7 +89,7 @@ class Component(ABC):
 
     @abstractmethod
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        """The density for `hyper`, which holds a tensor of shape (batch,) for each parameter."""
+        """The density for `hyper`, whose numbers are (batch,) and whose arrays (batch, size)."""
 
     def allowed(self, hyper: Hyper) -> Tensor | bool:
         """Which points of `hyper` meet the model's constraints. The prior is cut to those."""

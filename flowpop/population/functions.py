@@ -23,7 +23,7 @@ from flowpop.population.coordinates import (
 )
 from flowpop.population.domain import Domain
 from flowpop.population.pairing import PairedMass, pairing_priors
-from flowpop.population.priors import Hyper, Prior, parse_prior
+from flowpop.population.priors import ArrayPrior, Hyper, Prior, parse_prior
 from flowpop.population.quadrature import Edges, Integrand, Quadrature, TooRough
 from flowpop.population.shapes import Density, taper
 
@@ -49,6 +49,8 @@ class _FromFunction(Component):
             for name, given in arguments.items()
             if name not in AXES
         }
+        if any(isinstance(prior, ArrayPrior) for prior in self.defaults.values()):
+            raise InputError(f"To have an array parameter, {self.name} must be a Component.")
 
     @property
     def name(self) -> str:

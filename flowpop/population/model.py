@@ -15,6 +15,7 @@ from torch import Tensor
 from flowpop.cosmology import Array, Cosmology
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.errors import InputError, suggestion
+from flowpop.population.binned import Binned, with_binned_components
 from flowpop.population.component import Factor, axes_of, product
 from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, Support, as_columns
 from flowpop.population.domain import Domain
@@ -22,6 +23,7 @@ from flowpop.population.frame import LIMITS, Frame
 from flowpop.population.isotropic_spins import isotropic_density
 from flowpop.population.part import Part
 from flowpop.population.priors import (
+    ArrayPrior,
     Box,
     Hyper,
     JointPrior,
@@ -83,7 +85,7 @@ class PopulationModel:
                 role: Part(
                     role, find_component(role, spec, folder), self.support, prefix, self.trends
                 )
-                for role, spec in specs.items()
+                for role, spec in with_binned_components(specs, DEFAULTS, self.support).items()
             }
 
         main = parts({"mass": mass, "spin": spin, "redshift": redshift}, "")
@@ -94,12 +96,15 @@ class PopulationModel:
         self.parts = list(
             dict.fromkeys(p for s in self.subpopulations.values() for p in s.values())
         )
+        if frame and any(isinstance(part.component, Binned) for part in self.parts):
+            raise InputError("A binned model needs a fixed cosmology: H0, Om0 and w0 cannot vary.")
         self.shares = Shares(self.subpopulations, self.trends, self.support)
         self._owners: list[Part | Shares] = [*self.parts, self.shares]
         self.default_priors = self._gather_priors()
         self.default_priors |= dict.fromkeys(frame.names if frame else ())
         self.shape_parameters = list(self.default_priors)
-        self.default_priors["rate"] = LogUniform(1, 200)
+        wanted = (part.component.rate_prior for part in self.parts)
+        self.default_priors["rate"] = next(filter(None, wanted), LogUniform(1, 200))
 
     def _gather_priors(self) -> dict[str, Prior | None]:
         priors: dict[str, Prior | None] = {}
@@ -118,6 +123,11 @@ class PopulationModel:
     def charted(self) -> Support:
         """What results show of the support, which a free cosmology extends far in redshift."""
         return min(self.support, self.covered, key=lambda one: one.redshift_max)
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether a parameter is an array, as the log rates of a binned model are."""
+        return any(isinstance(prior, ArrayPrior) for prior in self.default_priors.values())
 
     @property
     def has_isotropic_spins(self) -> bool:
@@ -149,7 +159,11 @@ class PopulationModel:
             if name not in priors:
                 hint = suggestion(name, [*priors, *(LIMITS.keys() - {name})])
                 raise InputError(f"The model has no parameter '{name}'. {hint}")
+            size = getattr(priors[name], "size", None)
             priors[name] = parse_prior(name, spec)
+            if getattr(priors[name], "size", None) != size:
+                kind = f"an array of {size:,} elements" if size else "a number"
+                raise InputError(f"{name} is {kind}, and its prior must be for that.")
         if missing := [name for name, prior in priors.items() if prior is None]:
             raise InputError(f"No prior is given for {', '.join(missing)}.")
         shares = [[part.prefix + name for name in part.component.shares] for part in self.parts]

@@ -14,7 +14,7 @@ from flowpop.population.component import Component, Factor
 from flowpop.population.coordinates import EARLIER_AXES, OWN_AXES, Support
 from flowpop.population.domain import Domain
 from flowpop.population.normalisers import interpolated
-from flowpop.population.priors import Hyper, Prior, batch_size
+from flowpop.population.priors import ArrayPrior, Hyper, Prior, batch_size
 from flowpop.population.trends import Trend
 
 
@@ -70,6 +70,9 @@ class Part:
                 self._require_earlier(name, trend)
                 self.trends[name] = trend
                 self.priors[trend.slope] = None
+        has_arrays = any(isinstance(prior, ArrayPrior) for prior in defaults.values())
+        if has_arrays and (self.trends or component.conditions):
+            raise InputError(f"{self} has an array parameter, so it cannot have trends.")
         # For each factor, the trends and conditions that it reads. The first batch shows them.
         self._reads: list[list[str]] | None = None
 
@@ -91,7 +94,10 @@ class Part:
             )
 
     def _own(self, hyper: Hyper) -> dict[str, Tensor]:
-        return {**hyper, **{name: hyper[self.prefix + name] for name in self.names}}
+        numbers = {name: values for name, values in hyper.items() if values.ndim < 2}
+        return numbers | {
+            n: hyper[self.prefix + n] for n in (*self.names, *self.component.borrowed)
+        }
 
     def _at(self, own: Hyper, places: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`own` with the conditions and the trends at the coordinates `places`."""
@@ -190,10 +196,14 @@ class Part:
             return factor.density(*(places[axis] for axis in own_axes))
         # Each pair of a source and a point becomes one point of a long batch.
         shape = torch.broadcast_shapes(*(x.shape for x in coordinates), (batch_size(own),))
-        flat = Mapped(values, lambda _, value: value.expand(shape).reshape(-1))
+        flat = Mapped(values, lambda name, value: _flattened(value, shape, own[name].shape[1:]))
         factor = self.component.factors(flat, domain)[index]
         density = factor.density(*(places[a].expand(shape).reshape(1, -1) for a in own_axes))
         return density.expand(1, math.prod(shape)).reshape(shape)
+
+
+def _flattened(value: Tensor, shape: torch.Size, elements: torch.Size) -> Tensor:
+    return value.expand(*shape, *elements).reshape(-1, *elements)
 
 
 def _on_columns(

@@ -16,7 +16,7 @@ from torch import Tensor
 from flowpop.errors import InputError, suggestion
 
 Hyper = Mapping[str, Tensor]
-"""A batch of hyper-parameters: one tensor of shape (batch,) for each name."""
+"""A batch of hyper-parameters: a tensor (batch,) each, or (batch, size) for an array."""
 
 Box = Mapping[str, tuple[float, float]]
 
@@ -25,16 +25,18 @@ Values = Mapping[str, Any]
 
 
 def as_hyper(values: Values, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """Float64 tensors of one shape (batch,), which keep their gradients."""
+    """Float64 tensors, (batch,) or for an array (batch, size), which keep their gradients."""
     tensors = [
         torch.atleast_1d(v if isinstance(v, Tensor) else torch.tensor(np.array(v, dtype=float)))
         for v in values.values()
     ]
-    if any(t.ndim > 1 for t in tensors) or len({len(t) for t in tensors} - {1}) > 1:
+    counts = {len(t) for t in tensors} - {1}
+    if any(t.ndim > 2 or t.shape[1:] == (1,) for t in tensors) or len(counts) > 1:
         shapes = {name: tuple(t.shape) for name, t in zip(values, tensors, strict=True)}
         raise InputError(f"Hyper-parameters must share one shape (batch,), but have {shapes}.")
-    moved = (tensor.to(device, torch.float64) for tensor in tensors)
-    return dict(zip(values, torch.broadcast_tensors(*moved), strict=True))
+    count, moved = max(counts, default=1), (t.to(device, torch.float64) for t in tensors)
+    spread = (t if len(t) == count else t.expand(count, *t.shape[1:]) for t in moved)
+    return dict(zip(values, spread, strict=True))
 
 
 def batch_size(hyper: Hyper) -> int:
@@ -68,6 +70,26 @@ class Prior(ABC):
     def renamed(self, prefix: str, names: Collection[str]) -> "Prior":
         """The same prior, for a model whose parameters `names` have gained a `prefix`."""
         return self
+
+    @property
+    def needs(self) -> list[str]:
+        """The parameters that this prior depends on."""
+        return [end for end in (self.low, self.high) if isinstance(end, str)]
+
+
+class ArrayPrior(Prior):
+    """The prior of a parameter that is an array, which models receive as (batch, size).
+
+    `quantile` takes (batch, dimension), and `log_density` gives (batch,).
+
+    Attributes:
+        size: The number of elements.
+        dimension: The number of the cube's coordinates that they are made from.
+    """
+
+    low, high = -math.inf, math.inf
+    size: int
+    dimension: int
 
 
 def _between(values: Tensor, low: Tensor | float, high: Tensor | float, log: Tensor) -> Tensor:
@@ -208,8 +230,10 @@ class JointPrior:
             sampler meets no wall.
 
     Attributes:
-        sampled: The names of the parameters that are not fixed.
+        sampled: The names of the numbers that are not fixed. They come first in the cube.
         fixed: The values of the others.
+        arrays: The priors of the parameters that are arrays.
+        dimension: That of the cube.
         box: The lowest and the highest value of each parameter.
     """
 
@@ -220,8 +244,11 @@ class JointPrior:
         shares: Sequence[Sequence[str]] = (),
     ) -> None:
         self._simplexes = [g for g in shares if all(priors[n] == Uniform(0, 1) for n in g)]
-        self.priors = dict(priors)
-        self.sampled = [name for name, prior in priors.items() if not isinstance(prior, Fixed)]
+        self.arrays = {name: p for name, p in priors.items() if isinstance(p, ArrayPrior)}
+        self.priors = {n: p for n, p in priors.items() if n not in self.arrays} | self.arrays
+        self.sampled = [n for n, p in priors.items() if not isinstance(p, Fixed | ArrayPrior)]
+        self._widths = [len(self.sampled), *(prior.dimension for prior in self.arrays.values())]
+        self.dimension = sum(self._widths)
         self.fixed = {name: p.value for name, p in priors.items() if isinstance(p, Fixed)}
         self._allowed = allowed
         self._order = _dependency_order(priors)
@@ -236,8 +263,11 @@ class JointPrior:
                 raise InputError(f"The prior of {name} is empty: it runs from {low} to {high}.")
 
     def transform(self, unit: Tensor) -> dict[str, Tensor]:
-        """Points (batch, len(sampled)) in the unit cube, to every parameter."""
-        columns = dict(zip(self.sampled, unit.unbind(1), strict=True))
+        """Points (batch, dimension) in the unit cube, to every parameter."""
+        numbers, *blocks = unit.split(self._widths, dim=1) if self.arrays else [unit]
+        columns = dict(
+            zip([*self.sampled, *self.arrays], [*numbers.unbind(1), *blocks], strict=True)
+        )
         blank = unit.new_zeros(len(unit))
         for names in self._simplexes:
             left = blank + 1
@@ -250,22 +280,38 @@ class JointPrior:
             hyper[name] = self.priors[name].quantile(columns.get(name, blank), hyper)
         return {name: hyper[name] for name in self.priors}
 
+    def shaped(self, values: Values) -> Values:
+        """`values` with each array as (batch, size), where it is given for one point as (size,)."""
+        shaped = dict(values)
+        for name in shaped.keys() & self.priors.keys():
+            shape, array = tuple(np.shape(shaped[name])), self.arrays.get(name)
+            if shape[-1:] != (array.size,) if array else len(shape) > 1:
+                wanted = f"(batch, {array.size})" if array else "(batch,)"
+                raise InputError(f"{name} must have the shape {wanted}, not {shape}.")
+            if array and len(shape) == 1:
+                shaped[name] = torch.as_tensor(shaped[name], dtype=torch.float64)[None]
+        return shaped
+
     def log_density(self, hyper: Hyper) -> Tensor:
         """The logarithm of the normalised density of the sampled parameters, (batch,)."""
-        logs = [self.priors[name].log_density(hyper[name], hyper) for name in self.sampled]
+        logs = [
+            self.priors[name].log_density(hyper[name], hyper)
+            for name in (*self.sampled, *self.arrays)
+        ]
         simplexes = sum(math.lgamma(len(names) + 1) for names in self._simplexes)
         total = torch.stack(logs).sum(0) + simplexes - math.log(self.allowed_fraction)
         return torch.where(self.allowed(hyper), total, -torch.inf)
 
     def allowed(self, hyper: Hyper) -> Tensor:
         """Which points meet the model's constraints."""
-        allowed = torch.ones_like(next(iter(hyper.values())), dtype=torch.bool)
+        allowed = next(iter(hyper.values())).new_ones(batch_size(hyper), dtype=torch.bool)
         return allowed & self._allowed(hyper) if self._allowed else allowed
 
     @cached_property
     def allowed_fraction(self) -> float:
         """The share of the cube that the constraints leave."""
-        fraction = self.allowed(self.transform(self._sobol(2**15, 0))).double().mean().item()
+        points = self._sobol(2**15 if self.dimension < 200 else 2**10, 0)
+        fraction = self.allowed(self.transform(points)).double().mean().item()
         if fraction < 1e-3:
             raise InputError("The priors leave almost nothing that the model's constraints allow.")
         return fraction
@@ -284,15 +330,12 @@ class JointPrior:
         return {name: prior.to_spec() for name, prior in self.priors.items()}
 
     def _sobol(self, count: int, seed: int) -> Tensor:
-        engine = torch.quasirandom.SobolEngine(len(self.sampled) + 1, scramble=True, seed=seed)
+        engine = torch.quasirandom.SobolEngine(self.dimension + 1, scramble=True, seed=seed)
         return engine.draw(count, dtype=torch.float64)[:, :-1]
 
 
 def _dependency_order(priors: Mapping[str, Prior]) -> list[str]:
-    needs = {
-        name: [end for end in (prior.low, prior.high) if isinstance(end, str)]
-        for name, prior in priors.items()
-    }
+    needs = {name: prior.needs for name, prior in priors.items()}
     for name, ends in needs.items():
         for end in set(ends) - set(priors):
             raise InputError(

@@ -10,6 +10,7 @@ from typing import Any
 from flowpop.cosmology import Cosmology
 from flowpop.data.draws import DRAWS, PRIMARY_SLOPE, Draw
 from flowpop.errors import InputError, suggestion
+from flowpop.population.binned import is_binned
 from flowpop.population.coordinates import Support
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import as_hyper, is_number
@@ -127,7 +128,7 @@ def _expand(part: Any, source: str, models: Mapping[str, Any]) -> dict[str, Any]
 
 def _inherited(models: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The analysis's models, with the trends and sub-populations that `given` has values for."""
-    inherited = {role: models[role] for role in DEFAULTS}
+    inherited = {r: DEFAULTS[r] if is_binned(models[r]) else models[r] for r in DEFAULTS}
     for key, parameter in (("trends", "slope"), ("subpopulations", "fraction")):
         if kept := {n: x for n, x in models.get(key, {}).items() if f"{n}_{parameter}" in given}:
             inherited[key] = kept
@@ -152,6 +153,8 @@ def _build(
     support = replace(support, **{key: values.pop(key) for key in _SUPPORT_KEYS if key in values})
     model = PopulationModel(**models, support=support, cosmology=cosmology, folder=folder)
     prior = model.prior(values)
+    if prior.arrays:
+        raise InputError("the reference population cannot be binned, or have other arrays.")
     if prior.sampled:
         raise InputError(f"the reference population gives no value for {', '.join(prior.sampled)}.")
     if not model.allowed(as_hyper(prior.fixed)):

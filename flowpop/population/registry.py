@@ -10,6 +10,7 @@ from typing import Any
 
 from flowpop.errors import InputError, suggestion
 from flowpop.population import effective_spins, masses, redshifts, spins
+from flowpop.population.binned import Binned
 from flowpop.population.component import Component
 from flowpop.population.functions import WithPairing, from_function
 from flowpop.population.pairing import PairedMass
@@ -64,7 +65,8 @@ def find_component(role: str, spec: Any, folder: Path = Path()) -> Component:
 
 def is_built_in(component: Component) -> bool:
     """Whether `component` is one of flowpop's own models, with no code of the user's."""
-    return any(type(component) in models.values() for models in BUILT_IN.values())
+    kind = type(component)
+    return kind is Binned or any(kind in models.values() for models in BUILT_IN.values())
 
 
 def describe_error(error: Exception) -> str:
@@ -90,7 +92,8 @@ def _paired(model: Component, pairing: Any, folder: Path) -> Component:
 
 def _built_in(role: str, name: str) -> Any:
     if name.lower() not in BUILT_IN[role]:
-        raise InputError(f"There is no {role} model '{name}'. {suggestion(name, BUILT_IN[role])}")
+        hint = suggestion(name, [*BUILT_IN[role], Binned.name])
+        raise InputError(f"There is no {role} model '{name}'. {hint}")
     return BUILT_IN[role][name.lower()]
 
 

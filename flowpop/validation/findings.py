@@ -66,7 +66,7 @@ def effective_samples(events: Sequence[Event], terms: Terms, weights: Tensor) ->
 
 
 def _piled(prior: JointPrior, hyper: Hyper, weights: Tensor) -> list[Finding]:
-    before, piled = prior.sample(2**13), {}
+    before, piled = prior.sample(2**10 if prior.arrays else 2**13), {}
     for name in prior.sampled:
         values, order = hyper[name].cpu().sort()
         cumulative = weights.cpu()[order].cumsum(0)

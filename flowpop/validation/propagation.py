@@ -72,7 +72,7 @@ def _calibrated(hyper: Hyper, weights: Tensor, draws: Tensor) -> Tensor:
 
     Most of a term's change over the posterior is linear, so this removes most of its mean's noise.
     """
-    table = torch.stack(list(hyper.values()), dim=1).cpu()
+    table = torch.stack([values for values in hyper.values() if values.ndim == 1], dim=1).cpu()
     table = table - weights @ table
     spread = (weights @ table.square()).sqrt()
     table = (table / spread)[draws][:, spread > 1e-12]

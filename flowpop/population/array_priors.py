@@ -1,0 +1,165 @@
+"""Correlated normal priors on parameters that are arrays."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.errors import InputError
+from flowpop.files import fingerprint
+from flowpop.population.priors import ArrayPrior, Hyper, Prior
+
+MOST_ELEMENTS = 10_000
+"""In one array. A few thousand draws of so many already fill a few gigabytes."""
+
+# It keeps a point on the cube's face from becoming infinite.
+_HAIR = 1e-15
+
+
+class _ScaledNormal(ArrayPrior):
+    """`mean` plus `scale` times a linear map of independent unit normals.
+
+    `log_volume` is the logarithm of that map's determinant.
+    """
+
+    mean: Tensor
+    log_volume: float
+
+    def __init__(self, size: int, dimension: int, scale: float | str) -> None:
+        if not 2 <= size <= MOST_ELEMENTS:
+            raise InputError(f"An array must have 2 to {MOST_ELEMENTS:,} elements, not {size:,}.")
+        if not isinstance(scale, str) and not 0 < scale < math.inf:
+            raise InputError(f"An array's scale must be positive or a parameter, not {scale!r}.")
+        self.size, self.dimension, self.scale = size, dimension, scale
+
+    @property
+    def needs(self) -> list[str]:
+        return [self.scale] if isinstance(self.scale, str) else []
+
+    @abstractmethod
+    def _correlate(self, white: Tensor) -> Tensor:
+        """The linear map, from (batch, dimension) to (batch, size)."""
+
+    @abstractmethod
+    def _whiten(self, values: Tensor) -> Tensor:
+        """Its inverse."""
+
+    def _scale(self, others: Hyper, like: Tensor) -> Tensor:
+        if isinstance(self.scale, str):
+            return others[self.scale][:, None]
+        return like.new_full((1, 1), self.scale)
+
+    def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        white = torch.special.ndtri(unit.clamp(_HAIR, 1 - _HAIR))
+        return self.mean.to(unit) + self._scale(earlier, unit) * self._correlate(white)
+
+    def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        scale = self._scale(others, values).abs()
+        white = self._whiten(values - self.mean.to(values)) / scale
+        each = 0.5 * white.square() + (math.sqrt(2 * math.pi) * scale).log()
+        return -each.sum(1) - self.log_volume
+
+    def renamed(self, prefix: str, names: Collection[str]) -> Prior:
+        twin = copy(self)
+        twin.scale = f"{prefix}{self.scale}" if self.scale in names else self.scale
+        return twin
+
+
+class MultivariateNormal(_ScaledNormal):
+    """A normal prior on an array, with the covariance `scale`² · `covariance`.
+
+    Args:
+        covariance: A positive definite matrix, (size, size).
+        mean: A number, or one for each element.
+        scale: A number, or the name of the parameter that holds it.
+    """
+
+    def __init__(self, covariance: ArrayLike, mean: ArrayLike = 0, scale: float | str = 1) -> None:
+        matrix = np.atleast_2d(np.asarray(covariance, dtype=float))
+        super().__init__(len(matrix), len(matrix), scale)
+        try:
+            if not np.allclose(matrix, matrix.T):
+                raise ValueError
+            self._root = torch.from_numpy(np.linalg.cholesky(matrix))
+            self.mean = torch.tensor(np.broadcast_to(mean, self.size), dtype=torch.float64)
+        except ValueError:
+            raise InputError(
+                "A multivariate normal needs a symmetric, positive definite covariance, and one "
+                "mean or as many as that has rows."
+            ) from None
+        self.log_volume = self._root.diagonal().log().sum().item()
+        self._key = fingerprint(matrix, self.mean.numpy())
+
+    def _correlate(self, white: Tensor) -> Tensor:
+        return white @ self._root.to(white).T
+
+    def _whiten(self, values: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._root.to(values), values.T, upper=False).T
+
+    def to_spec(self) -> dict[str, Any]:
+        return {"multivariate_normal": {"size": self.size, "scale": self.scale, "key": self._key}}
+
+
+class Autoregressive(_ScaledNormal):
+    """The intrinsic conditional autoregressive prior, on values that lie on a lattice.
+
+    Its density is proportional to exp(−Σ (x_i − x_j)² / 2 scale²), summed over pairs of neighbours.
+    That says nothing of the values' mean, which is held at zero.
+
+    Args:
+        shape: The number of sites along each axis. The array holds them flat, in row-major order.
+            An entry may instead be a Boolean array, which stands for as many axes as it has, and of
+            which only the true sites exist. They must be connected.
+        scale: A number, or the name of the parameter that holds it.
+    """
+
+    def __init__(self, shape: Sequence[int | np.ndarray], scale: float | str = 1) -> None:
+        self._counts = [int(np.sum(entry)) for entry in shape]
+        size = math.prod(max(count, 0) for count in self._counts)
+        super().__init__(size, size - 1, scale)
+        # The lattice's Laplacian is a Kronecker sum, so each entry is diagonalised on its own.
+        masks = [entry if np.ndim(entry) else np.ones(entry, bool) for entry in shape]
+        spectra = [np.linalg.eigh(_laplacian(np.asarray(mask))) for mask in masks]
+        self._modes = [torch.from_numpy(vectors.copy()) for _, vectors in spectra]
+        # The first mode is the constant one, and is left out.
+        stiffness = np.ravel(sum(np.ix_(*(values for values, _ in spectra))))[1:]
+        if stiffness.min() < 1e-9:
+            raise InputError("The sites of an autoregressive prior must be connected.")
+        self._widths, self.mean = torch.from_numpy(stiffness**-0.5), torch.zeros(())
+        self.log_volume = self._widths.log().sum().item()
+
+    def _along_axes(self, flat: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+        values = flat.unflatten(1, self._counts)
+        for matrix in matrices:
+            values = values.movedim(1, -1) @ matrix.to(flat)
+        return values.flatten(1)
+
+    def _correlate(self, white: Tensor) -> Tensor:
+        amplitudes = torch.nn.functional.pad(white * self._widths.to(white), (1, 0))
+        return self._along_axes(amplitudes, [modes.T for modes in self._modes])
+
+    def _whiten(self, values: Tensor) -> Tensor:
+        return self._along_axes(values, self._modes)[:, 1:] / self._widths.to(values)
+
+    def to_spec(self) -> dict[str, Any]:
+        return {"autoregressive": {"sites": self._counts, "scale": self.scale}}
+
+
+def _laplacian(mask: np.ndarray) -> Array:
+    """The matrix L for which xᵀLx = Σ (x_i − x_j)², over neighbouring true sites of `mask`."""
+    count = int(mask.sum())
+    numbers = np.where(mask, mask.cumsum().reshape(mask.shape) - 1, -1)
+    linked = np.zeros((count, count))
+    for axis in range(mask.ndim):
+        lines = np.moveaxis(numbers, axis, 0)
+        both = (lines[:-1] >= 0) & (lines[1:] >= 0)
+        linked[lines[:-1][both], lines[1:][both]] = 1
+    linked = linked + linked.T
+    return np.diag(linked.sum(1)) - linked

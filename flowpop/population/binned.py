@@ -1,0 +1,228 @@
+"""Populations with a free log rate in each bin, tied to its neighbours. See arXiv:2406.16813."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.data.samples import SPINS
+from flowpop.errors import InputError, suggestion
+from flowpop.population.array_priors import MOST_ELEMENTS, Autoregressive
+from flowpop.population.component import Component, Factor
+from flowpop.population.coordinates import (
+    AXES,
+    EARLIER_AXES,
+    EFFECTIVE_SPINS,
+    MASSES,
+    OWN_AXES,
+    Support,
+)
+from flowpop.population.domain import Domain
+from flowpop.population.lattice import Lattice
+from flowpop.population.pairing import pairing_priors
+from flowpop.population.priors import Hyper, LogUniform, Prior
+
+_DEFAULT_AXES = {"mass": MASSES[:2], "spin": ("chi_eff",), "redshift": ("redshift",)}
+_DEFAULT_BINS = 20
+# The prior diagonalises a matrix with a row for each of these.
+_MOST_IN_ONE_BLOCK = 2500
+# ln(rate) may differ between neighbours by anything from almost nothing to a hundredfold.
+_SCATTER = LogUniform(0.05, 5.0)
+# Bins that the detectors cannot see may hold any rate, so the total needs a wide prior.
+_RATE = LogUniform(1e-3, 1e7)
+# A log rate this far below the highest counts as this far, so that no ratio becomes 0/0.
+_DEEPEST = 200.0
+
+
+@dataclass(frozen=True, eq=False)
+class BinnedFactor(Factor):
+    """A factor that is a value for each cell, times a function that no parameter changes.
+
+    Attributes:
+        lattice: The cells.
+        table: The values, (cells, batch).
+        jacobian: That function. It takes the coordinates by name.
+    """
+
+    lattice: Lattice = field(kw_only=True)
+    table: Tensor = field(kw_only=True)
+    jacobian: Callable[[Mapping[str, Tensor]], Tensor | float] = field(kw_only=True)
+
+
+class Binned(Component):
+    """One role's part of a binned density: its own coordinates, given those of earlier roles.
+
+    Args:
+        role: The role that this part plays.
+        owner: The role under which the bins were configured. Its part holds the parameters:
+            `OWNER_bins`, the log rates, and `OWNER_scatter`, the scale of their prior.
+        lattice: The bins.
+
+    Attributes:
+        array: The name of the log rates. It has an element for each cell inside the support.
+    """
+
+    name = "binned"
+    broadcasts = True
+    rate_prior = _RATE
+
+    def __init__(self, role: str, owner: str, lattice: Lattice) -> None:
+        self.role, self.owner, self.lattice, self.array = role, owner, lattice, f"{owner}_bins"
+        self.borrowed = () if role == owner else (self.array,)
+        self._read = lattice.only(EARLIER_AXES[role] + OWN_AXES[role])
+        volumes = lattice.volumes()
+        self._volumes = torch.from_numpy(volumes.ravel())
+        # For each cell, its element of the array. One outside the support borrows a neighbour's.
+        self._elements = torch.from_numpy(((volumes > 0).cumsum() - 1).clip(min=0))
+        self._own_volumes = torch.from_numpy(lattice.only(OWN_AXES[role]).volumes().ravel())
+        self._pairs_by_power_law = role == "mass" and len(lattice.only(MASSES).axes) == 1
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        if self.borrowed:
+            return {}
+        shape: list[Any] = list(self.lattice.shape)
+        if (plane := self.lattice.mass_plane()) is not None:
+            first = self.lattice.axes.index("mass_1_source")
+            shape[first : first + 2] = [plane > 0]
+        scatter = f"{self.owner}_scatter"
+        pairing = {"beta": pairing_priors()["beta"]} if self._pairs_by_power_law else {}
+        return {scatter: _SCATTER, **pairing, self.array: Autoregressive(shape, scatter)}
+
+    def cell_rates(self, log_rates: Tensor) -> Tensor:
+        """The rate in each cell, up to one factor for each point, as (batch, cells)."""
+        relative = (log_rates - log_rates.detach().amax(1, keepdim=True)).clamp(min=-_DEEPEST)
+        spread = relative.exp().index_select(1, self._elements.to(log_rates.device))
+        return spread * self._volumes.to(log_rates)
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        rates = self.cell_rates(hyper[self.array])
+        # As (batch, cells of the earlier roles, cells of this role), with later roles summed over.
+        rates = rates.unflatten(1, (math.prod(self._read.shape), -1)).sum(2)
+        rates = rates.unflatten(1, (-1, len(self._own_volumes)))
+        if self.role == "redshift":
+            return [self._factor(rates / rates[..., :1])]
+        volumes = self._own_volumes.to(rates)
+        # A cell outside the support has no rate, so its table stays zero.
+        table = rates / rates.sum(2, keepdim=True).clamp(min=1e-150) / volumes.clamp(min=1e-30)
+        if not self._pairs_by_power_law:
+            return [self._factor(table)]
+        beta = hyper["beta"]
+        pairing = Factor(("mass_ratio",), lambda ratio: torch.exp(beta * ratio.log()))
+        return [self._factor(table / self._pairing_areas(beta, domain)[:, None]), pairing]
+
+    def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
+        """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
+        count, width = self.lattice.count("mass_1_source"), self.lattice.width("mass_1_source")
+        heights = width * (domain.tensor(np.arange(count)) + domain.unit_nodes)
+        power = (beta + 1)[:, None, None]
+        power = torch.where(power.abs() < 1e-9, 1e-9, power)
+        return (-torch.expm1(-power * heights) / power * domain.unit_weights).sum(1)
+
+    def _factor(self, table: Tensor) -> BinnedFactor:
+        table, lattice = table.flatten(1).T, self._read
+
+        def density(*coordinates: Tensor) -> Tensor:
+            columns = dict(zip(lattice.axes, coordinates, strict=True))
+            cells = lattice.locate(columns)
+            if cells.shape[-1] > 1:
+                values = table[cells, torch.arange(table.shape[1], device=table.device)]
+            else:
+                values = table.index_select(0, cells.ravel()).view(*cells.shape[:-1], -1)
+            return values * self._jacobian(columns)
+
+        return BinnedFactor(
+            lattice.axes, density, lattice=lattice, table=table, jacobian=self._jacobian
+        )
+
+    def _jacobian(self, columns: Mapping[str, Tensor]) -> Tensor | float:
+        """What turns a density in the bins' coordinates into the one that the role must give."""
+        axes = self.lattice.axes
+        if self.role == "mass":
+            return 1 / columns["mass_2_source" if "mass_2_source" in axes else "mass_1_source"]
+        if self.role == "spin" and set(axes) & set(SPINS):
+            # Magnitudes and tilts that are not binned are uniform.
+            ranges = (self.lattice.support.ends(axis) for axis in SPINS if axis not in axes)
+            return 1 / math.prod(high - low for low, high in ranges)
+        return 1.0
+
+
+def is_binned(spec: Any) -> bool:
+    """Whether `spec`, as given for a role, names the binned model."""
+    name = spec.get("name") if isinstance(spec, Mapping) else spec
+    return isinstance(name, str) and name.lower() == Binned.name
+
+
+def with_binned_components(
+    specs: Mapping[str, Any], defaults: Mapping[str, str], support: Support
+) -> dict[str, Any]:
+    """`specs`, a model for each role, with a `Binned` in each role that some bins describe.
+
+    Bins under `mass` describe all their axes jointly, and so take the place of the redshift or spin
+    model if they have its coordinate and it is among the `defaults`. Bins under `spin` are
+    conditional on masses and redshift.
+    """
+    resolved = dict(specs)
+    for owner in (role for role, spec in specs.items() if is_binned(spec)):
+        lattice = _lattice(owner, specs[owner], support)
+        roles = [role for role, own in OWN_AXES.items() if set(own) & set(lattice.axes)]
+        for role in roles if owner == "mass" else [owner]:
+            if role != owner and specs.get(role, defaults[role]) != defaults[role]:
+                raise InputError(
+                    f"The mass model's bins already describe the {role}, so leave the {role} model "
+                    "out, or take its coordinate out of their axes."
+                )
+            resolved[role] = Binned(role, owner, lattice)
+    return resolved
+
+
+def _lattice(role: str, spec: Any, support: Support) -> Lattice:
+    options = dict(spec) if isinstance(spec, Mapping) else {}
+    known = ("axes", "bins")
+    for option in options.keys() - {"name", *known}:
+        raise InputError(f"The binned model has no option '{option}'. {suggestion(option, known)}")
+    axes, bins = options.get("axes", _DEFAULT_AXES[role]), options.get("bins", _DEFAULT_BINS)
+    axes = [axes] if isinstance(axes, str) else axes
+    _require_axes(role, axes)
+    counts = bins if isinstance(bins, list | tuple) else [bins] * len(axes)
+    if len(counts) != len(axes) or not all(isinstance(n, int) and n >= 2 for n in counts):
+        raise InputError(
+            f"bins must be a whole number, at least 2, or one for each axis, not {bins!r}."
+        )
+    along = dict(sorted(zip(axes, counts, strict=True), key=lambda pair: AXES.index(pair[0])))
+    if len({along[axis] for axis in MASSES[:2] if axis in along}) > 1:
+        raise InputError("mass_1_source and mass_2_source must have equally many bins.")
+    plane = math.prod(count for axis, count in along.items() if axis in MASSES)
+    if max(plane, *counts) > _MOST_IN_ONE_BLOCK or math.prod(counts) > MOST_ELEMENTS:
+        raise InputError(
+            f"{' × '.join(map(str, counts))} bins are too many. The most is {MOST_ELEMENTS:,} in "
+            f"all, and {_MOST_IN_ONE_BLOCK:,} in the masses or along one axis."
+        )
+    return Lattice(tuple(along), tuple(along.values()), support)
+
+
+def _require_axes(role: str, axes: Any) -> None:
+    if not isinstance(axes, Sequence) or not 1 <= len(axes) <= 3:
+        raise InputError(f"axes must be a list of one to three coordinates, not {axes!r}.")
+    for axis in axes:
+        if axis not in AXES:
+            raise InputError(f"There is no coordinate '{axis}'. {suggestion(str(axis), AXES)}")
+        if axes.count(axis) > 1:
+            raise InputError(f"axes names {axis} twice.")
+    chosen, masses = set(axes), set(axes) & set(MASSES)
+    if role == "redshift" and chosen != {"redshift"}:
+        raise InputError("Bins under redshift have that one axis. Put others under mass or spin.")
+    if not chosen & set(OWN_AXES[role]):
+        raise InputError(f"Bins under {role} need one of the axes {', '.join(OWN_AXES[role])}.")
+    if len(masses) > 2:
+        raise InputError("Two of mass_1_source, mass_2_source and mass_ratio fix the third.")
+    if "mass_1_source" not in masses and (role == "mass" or len(masses) == 2):
+        raise InputError(
+            "These axes need mass_1_source among them. To bin a spin against mass_ratio or "
+            "mass_2_source alone, put the bins under spin."
+        )
+    if chosen & set(SPINS) and chosen & set(EFFECTIVE_SPINS):
+        raise InputError("Bin magnitudes and tilts, or chi_eff and chi_p, not both.")

@@ -1,0 +1,82 @@
+"""The bins of a binned model: where they lie, how large they are, and which holds a source."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowpop.cosmology import Array
+from flowpop.population.coordinates import Support
+
+LOGARITHMIC = ("mass_1_source", "mass_2_source")
+"""The coordinates whose bins are even, and whose densities are given, in the logarithm."""
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Even bins across the support, along each of `axes`. Cells are numbered in row-major order.
+
+    Attributes:
+        axes: The coordinates, in the order redshift, masses, spins.
+        shape: The number of bins along each.
+        support: The masses and redshifts that the population may occupy.
+    """
+
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    support: Support
+
+    def only(self, axes: Sequence[str]) -> "Lattice":
+        """The same bins, along those of its axes that are among `axes`."""
+        kept = {a: count for a, count in zip(self.axes, self.shape, strict=True) if a in axes}
+        return Lattice(tuple(kept), tuple(kept.values()), self.support)
+
+    def count(self, axis: str) -> int:
+        """The number of bins along `axis`."""
+        return self.shape[self.axes.index(axis)]
+
+    def edges(self, axis: str) -> Array:
+        """The bins' edges along `axis`, in the coordinate's own unit."""
+        spaced = np.geomspace if axis in LOGARITHMIC else np.linspace
+        return spaced(*self.support.ends(axis), self.count(axis) + 1)
+
+    def width(self, axis: str) -> float:
+        """The width of a bin along `axis`; for a mass, in its logarithm."""
+        low, high = self.support.ends(axis)
+        return (math.log(high / low) if axis in LOGARITHMIC else high - low) / self.count(axis)
+
+    def volumes(self) -> Array:
+        """The part of each cell that lies in the support, in the units of `width`, as `shape`."""
+        volumes = np.full(self.shape, math.prod(map(self.width, self.axes)))
+        if (inside := self.mass_plane()) is None:
+            return volumes
+        later = len(self.axes) - self.axes.index("mass_1_source") - 2
+        return volumes * inside.reshape(inside.shape + (1,) * later)
+
+    def mass_plane(self) -> Array | None:
+        """Where two axes are masses, the share of each of their cells with m_min ≤ m2 ≤ m1."""
+        if {"mass_1_source", "mass_2_source"} <= set(self.axes):
+            count = self.count("mass_1_source")
+            return np.tri(count) - np.eye(count) / 2
+        if not {"mass_1_source", "mass_ratio"} <= set(self.axes):
+            return None
+        height = np.log(self.edges("mass_1_source") / self.support.mass_min)[:, None]
+        ratio = self.edges("mass_ratio")
+        # The area, in ln m1 and q, of the allowed region below each corner.
+        reach = (height + np.log(ratio)).clip(min=0)
+        below = ratio * (reach + np.expm1(-reach))
+        shares = np.diff(np.diff(below), axis=0)
+        shares /= self.width("mass_1_source") * self.width("mass_ratio")
+        return np.where(shares > 1e-9, shares, 0)
+
+    def locate(self, columns: Mapping[str, Tensor]) -> Tensor:
+        """The cell of each source. One beyond the support gets the nearest cell."""
+        cell = torch.zeros((), dtype=torch.long)
+        for axis, count in zip(self.axes, self.shape, strict=True):
+            low, values = self.support.ends(axis)[0], columns[axis]
+            offset = (values / low).log() if axis in LOGARITHMIC else values - low
+            cell = cell * count + (offset / self.width(axis)).floor().clamp(0, count - 1).long()
+        return cell
