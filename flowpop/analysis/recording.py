@@ -19,6 +19,7 @@ from flowpop.integrals.integrator import Batch
 from flowpop.population.priors import Hyper, as_hyper, select
 from flowpop.population.rates import reference_rates
 from flowpop.population.registry import is_built_in
+from flowpop.results.binned import binned_summaries
 from flowpop.results.curves import rate_curves, signature
 from flowpop.results.marginals import marginals, trend_bands
 from flowpop.results.predictive import compare_with_population
@@ -99,6 +100,8 @@ def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Re
         provenance=provenance,
         reweighted_samples=samples,
         maps=maps,
+        arrays={name: hyper[name].astype(np.float32) for name in inputs.prior.arrays},
+        binned=binned_summaries(model, hyper, weights, drawn, as_sum(inputs.exact.selection)),
         trends=trend_bands(model, drawn),
         signature=signature(model, as_hyper(hyper)),
         given_model=None if all(is_built_in(part.component) for part in model.parts) else model,
@@ -150,7 +153,7 @@ def require_own_result(inputs: Inputs, result: Result) -> None:
     same &= provenance["priors"] == inputs.prior.to_spec()
     same &= provenance["inference"]["max_variance"] == inputs.settings.max_variance
     if same:
-        terms = inputs.exact.terms({name: result.draws[name][rows] for name in result.sampled})
+        terms = inputs.exact.terms(result.hyper(rows))
         stored = result.diagnostics["log_likelihood"][rows]
         same = np.allclose(_array(terms.log_likelihood), stored, rtol=0, atol=0.1)
     if not same:

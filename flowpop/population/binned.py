@@ -1,6 +1,7 @@
 """Populations with a free log rate in each bin, tied to its neighbours. See arXiv:2406.16813."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,12 @@ from flowpop.population.domain import Domain
 from flowpop.population.lattice import Lattice
 from flowpop.population.pairing import pairing_priors
 from flowpop.population.priors import Hyper, LogUniform, Prior
+
+NAME = "binned"
+"""What a configuration calls the model."""
+
+SHARED_NAME = "binned with the masses"
+"""What a result calls a redshift or spin model whose place the mass model's bins have taken."""
 
 _DEFAULT_AXES = {"mass": MASSES[:2], "spin": ("chi_eff",), "redshift": ("redshift",)}
 _DEFAULT_BINS = 20
@@ -66,7 +73,6 @@ class Binned(Component):
         array: The name of the log rates. It has an element for each cell inside the support.
     """
 
-    name = "binned"
     broadcasts = True
     rate_prior = _RATE
 
@@ -80,6 +86,11 @@ class Binned(Component):
         self._elements = torch.from_numpy(((volumes > 0).cumsum() - 1).clip(min=0))
         self._own_volumes = torch.from_numpy(lattice.only(OWN_AXES[role]).volumes().ravel())
         self._pairs_by_power_law = role == "mass" and len(lattice.only(MASSES).axes) == 1
+
+    @property
+    def name(self) -> str:
+        bins = (f"{axis}: {self.lattice.count(axis)}" for axis in self.lattice.axes)
+        return SHARED_NAME if self.borrowed else f"{NAME}({', '.join(bins)})"
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         if self.borrowed:
@@ -99,20 +110,21 @@ class Binned(Component):
         return spread * self._volumes.to(log_rates)
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        rates = self.cell_rates(hyper[self.array])
+        # The rates may span more than single precision holds.
+        rates = self.cell_rates(hyper[self.array].double())
         # As (batch, cells of the earlier roles, cells of this role), with later roles summed over.
         rates = rates.unflatten(1, (math.prod(self._read.shape), -1)).sum(2)
         rates = rates.unflatten(1, (-1, len(self._own_volumes)))
         if self.role == "redshift":
-            return [self._factor(rates / rates[..., :1])]
+            return [self._factor(rates / rates[..., :1], domain)]
         volumes = self._own_volumes.to(rates)
         # A cell outside the support has no rate, so its table stays zero.
         table = rates / rates.sum(2, keepdim=True).clamp(min=1e-150) / volumes.clamp(min=1e-30)
         if not self._pairs_by_power_law:
-            return [self._factor(table)]
+            return [self._factor(table, domain)]
         beta = hyper["beta"]
         pairing = Factor(("mass_ratio",), lambda ratio: torch.exp(beta * ratio.log()))
-        return [self._factor(table / self._pairing_areas(beta, domain)[:, None]), pairing]
+        return [self._factor(table / self._pairing_areas(beta, domain)[:, None], domain), pairing]
 
     def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
         """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
@@ -122,8 +134,8 @@ class Binned(Component):
         power = torch.where(power.abs() < 1e-9, 1e-9, power)
         return (-torch.expm1(-power * heights) / power * domain.unit_weights).sum(1)
 
-    def _factor(self, table: Tensor) -> BinnedFactor:
-        table, lattice = table.flatten(1).T, self._read
+    def _factor(self, table: Tensor, domain: Domain) -> BinnedFactor:
+        table, lattice = table.flatten(1).T.to(domain.dtype), self._read
 
         def density(*coordinates: Tensor) -> Tensor:
             columns = dict(zip(lattice.axes, coordinates, strict=True))
@@ -153,7 +165,15 @@ class Binned(Component):
 def is_binned(spec: Any) -> bool:
     """Whether `spec`, as given for a role, names the binned model."""
     name = spec.get("name") if isinstance(spec, Mapping) else spec
-    return isinstance(name, str) and name.lower() == Binned.name
+    return isinstance(name, str) and name.lower() == NAME
+
+
+def spec_of_name(name: str) -> dict[str, Any] | None:
+    """The table that gives the `Binned` with this `name`; None if it is not the name of one."""
+    if not name.startswith(f"{NAME}("):
+        return None
+    pairs = re.findall(r"(\w+): (\d+)", name)
+    return {"name": NAME, "axes": [axis for axis, _ in pairs], "bins": [int(n) for _, n in pairs]}
 
 
 def with_binned_components(

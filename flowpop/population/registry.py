@@ -10,7 +10,7 @@ from typing import Any
 
 from flowpop.errors import InputError, suggestion
 from flowpop.population import effective_spins, masses, redshifts, spins
-from flowpop.population.binned import Binned
+from flowpop.population.binned import NAME, Binned
 from flowpop.population.component import Component
 from flowpop.population.functions import WithPairing, from_function
 from flowpop.population.pairing import PairedMass
@@ -92,7 +92,7 @@ def _paired(model: Component, pairing: Any, folder: Path) -> Component:
 
 def _built_in(role: str, name: str) -> Any:
     if name.lower() not in BUILT_IN[role]:
-        hint = suggestion(name, [*BUILT_IN[role], Binned.name])
+        hint = suggestion(name, [*BUILT_IN[role], NAME])
         raise InputError(f"There is no {role} model '{name}'. {hint}")
     return BUILT_IN[role][name.lower()]
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,9 +15,8 @@ from flowpop.population.coordinates import EARLIER_AXES, as_columns
 from flowpop.population.model import PopulationModel
 from flowpop.population.part import Part
 from flowpop.population.priors import Hyper, as_hyper
-from flowpop.population.rates import subpopulation_evolution
-from flowpop.results.curves import REFERENCE_REDSHIFT
-from flowpop.results.statistics import LEVELS
+from flowpop.population.rates import REFERENCE_REDSHIFT, subpopulation_evolution
+from flowpop.results.statistics import LEVELS, equally_weighted
 
 # A bin's neighbourhood reaches this share of each axis to either side.
 _REACH = 0.05
@@ -98,19 +97,25 @@ def _summed(cells: Array, axes: Sequence[str], kept: Sequence[str]) -> Array:
 
 @torch.no_grad()
 def binned_summaries(
-    model: PopulationModel, hyper: Hyper, some: Hyper, detected: SampleSum
+    model: PopulationModel,
+    draws: Mapping[str, Array],
+    weights: Array,
+    some: Hyper,
+    detected: SampleSum,
 ) -> dict[str, Array]:
     """What `ResultContents.binned` holds.
 
     Args:
         model: The population.
-        hyper: Equally weighted posterior draws.
-        some: A few hundred of them, which show where the data say nothing.
+        draws: Posterior draws.
+        weights: Their weights.
+        some: A few hundred equally weighted draws, which show where the data say nothing.
         detected: The sum over the found injections.
     """
     maps: dict[str, Array] = {}
     for name, part in binned_parts(model).items():
-        rates = BinnedRates(model, part, as_hyper(hyper))
+        rows = equally_weighted(weights)
+        rates = BinnedRates(model, part, as_hyper({n: x[rows] for n, x in draws.items()}))
         lattice, counts = rates.lattice, _detections(rates, some, detected)
         maps |= {f"{name}:{axis}:edges": lattice.edges(axis) for axis in lattice.axes}
         for axes in rates.views():

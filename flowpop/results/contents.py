@@ -53,6 +53,7 @@ class ModelPosterior(Posterior):
         provenance: The model, priors, settings, hashes of the inputs and versions.
         signature: The model's density at fixed places, by which it is recognised later.
         given_model: The model itself, where it holds users' code. It is never saved.
+        arrays: The draws of each parameter that is an array, (N, size).
     """
 
     effective_size: float
@@ -60,6 +61,7 @@ class ModelPosterior(Posterior):
     provenance: dict[str, Any]
     signature: Array = field(default_factory=lambda: np.empty(0), kw_only=True)
     given_model: PopulationModel | None = field(default=None, kw_only=True)
+    arrays: dict[str, Array] = field(default_factory=dict, kw_only=True)
 
     @property
     def model_description(self) -> dict[str, Any]:
@@ -96,6 +98,7 @@ class ResultContents(ModelPosterior):
         maps: Under "x,y", the posterior mean of the rate in each cell of two coordinates,
             (cells in x, cells in y). Under "x", the edges of its cells.
         trends: Under "x,parameter", (4, G): a grid in x, and the parameter's 5, 50 and 95% levels.
+        binned: For a binned model, its rates along each axis and in each plane. See docs/binned.md.
     """
 
     log_evidence: float
@@ -108,6 +111,7 @@ class ResultContents(ModelPosterior):
     reweighted_samples: dict[str, Array] = field(default_factory=dict, kw_only=True)
     maps: dict[str, Array] = field(default_factory=dict, kw_only=True)
     trends: dict[str, Array] = field(default_factory=dict, kw_only=True)
+    binned: dict[str, Array] = field(default_factory=dict, kw_only=True)
 
     def __repr__(self) -> str:
         status, count = self.certificate.status, len(self.events)

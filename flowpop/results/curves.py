@@ -16,6 +16,7 @@ AXES = ("mass_1", "mass_2", "mass_ratio", "redshift")
 
 _MASSES = 160
 _RATIOS = 50
+_STEPS_WITH_ARRAYS = 400
 _DRAWS_AT_ONCE = 32
 
 
@@ -40,12 +41,15 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
         np.log(masses / support.mass_min)[:, None],
         np.log(support.mass_max / masses)[:, None],
     )
-    below, above = np.exp(-height * ratios), np.exp(-room * ratios)
+    # A density with the steps of a binned model needs finer sums.
+    steps = _STEPS_WITH_ARRAYS if model.has_arrays else _RATIOS
+    shares = (np.arange(steps) + 0.5) / steps
+    below, above = np.exp(-height * shares), np.exp(-room * shares)
     column, domain = masses[:, None], Domain(support, torch.float32)
     # For each curve: the primaries, the secondaries and the weights of a sum along the last axis.
     rules = {
-        "mass_1": (column, column * below, below * height / _RATIOS),
-        "mass_2": (column / above, column, room / _RATIOS),
+        "mass_1": (column, column * below, below * height / steps),
+        "mass_2": (column / above, column, room / steps),
         "mass_ratio": (
             masses[None],
             masses * ratios[:, None],

@@ -62,7 +62,7 @@ def spread_draws(hyper: Hyper, count: int) -> Hyper:
 def _pilot(hyper: Hyper) -> Hyper:
     """A few points of `hyper`, and those where a parameter is lowest or highest."""
     spread = torch.linspace(0, batch_size(hyper) - 1, _PILOT_DRAWS).long()
-    values = torch.stack(list(hyper.values()))
+    values = torch.stack([own for own in hyper.values() if own.ndim == 1])
     return select(hyper, torch.cat([spread, values.argmin(1), values.argmax(1)]).unique())
 
 

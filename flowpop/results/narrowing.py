@@ -27,7 +27,10 @@ def log_prior_ratio(
         hyper: The posterior draws.
         model: It knows the constraints. Without it, the ratio is right only up to a constant.
     """
-    old = {name: parse_prior(name, spec) for name, spec in specs.items()}
+    arrays = {name: spec for name, spec in specs.items() if hyper[name].ndim > 1}
+    for name in changes.keys() & arrays.keys():
+        raise InputError(f"Reweighting cannot change the prior of the array {name}.")
+    old = {name: parse_prior(name, spec) for name, spec in specs.items() if name not in arrays}
     for name in changes.keys() - old.keys():
         raise InputError(f"The model has no parameter '{name}'. {suggestion(name, old)}")
     new = old | {name: parse_prior(name, spec) for name, spec in changes.items()}
@@ -45,4 +48,4 @@ def log_prior_ratio(
             )
     before, after = (model.prior(one) if model else JointPrior(one) for one in (old, new))
     ratio = after.log_density(hyper) - before.log_density(hyper)
-    return ratio.nan_to_num(-1e300, posinf=-1e300).numpy(), after.to_spec()
+    return ratio.nan_to_num(-1e300, posinf=-1e300).numpy(), after.to_spec() | arrays

@@ -145,6 +145,7 @@ class Questions(ModelPosterior):
             provenance=self.provenance | {"priors": specs},
             signature=self.signature,
             given_model=self.given_model,
+            arrays=self.arrays,
             log_bayes_factor=change if model else None,
         )
 
@@ -178,8 +179,8 @@ class Questions(ModelPosterior):
 
     def hyper(self, rows: np.ndarray | slice) -> Hyper:
         """Every parameter, fixed ones too, at these `rows` of the draws."""
-        priors = self.provenance["priors"]
-        return as_hyper({n: self.draws[n][rows] if n in self.draws else priors[n] for n in priors})
+        priors, draws = self.provenance["priors"], self.draws | self.arrays
+        return as_hyper({n: draws[n][rows] if n in draws else priors[n] for n in priors})
 
     def _is_own(self, model: PopulationModel) -> bool:
         """Whether `model` has the stored density. A name is no proof: anybody's may be the same."""

@@ -50,7 +50,13 @@ def _population(result: ResultContents) -> Iterator[Part]:
     if result.trends:
         text = "Medians and 90% bands. Where there are no events, the trend is an extrapolation."
         yield Part("Trends", text, plots.trends(result))
-    if result.maps:
+    if result.binned:
+        text = (
+            "Medians and 90% bands; rates are at z = 0.2 unless z is an axis. In hatched bins the "
+            "data say nothing, and the prior fills in the rate from their neighbours."
+        )
+        yield Part("Binned rates", text, plots.binned_rates(result))
+    elif result.maps:
         text = (
             "The posterior mean of the rate, per unit of each coordinate or of ln mass, at z = 0.2 "
             "unless z is shown. The lines are the median and the 90% range of the upright "

@@ -24,7 +24,7 @@ FILES = ("result.h5", "summary.json", "report.html")
 
 _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
 # Format 1 lacks these.
-_LATER_GROUPS = ("reweighted_samples", "maps", "trends")
+_LATER_GROUPS = ("reweighted_samples", "maps", "trends", "arrays", "binned")
 _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowpop.cosmology import Cosmology
+from flowpop.population.binned import SHARED_NAME, spec_of_name
 from flowpop.population.coordinates import Support
 from flowpop.population.frame import Frame
 from flowpop.population.model import PopulationModel
@@ -40,4 +41,6 @@ def rebuilt(description: Mapping[str, Any]) -> PopulationModel | None:
 def _built_in(role: str, name: str) -> Any:
     if role == "mass" and (match := _SPLINE.fullmatch(name)):
         return {"name": "spline", "coefficients": int(match[1]), "start": float(match[2])}
-    return name if name in BUILT_IN[role] else None
+    if name == SHARED_NAME:
+        return DEFAULTS[role]
+    return name if name in BUILT_IN[role] else spec_of_name(name)

@@ -224,6 +224,11 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     known = np.quantile(heavy, [0.05, 0.5, 0.95], weights=weights, method="inverted_cdf")
     found = result.binned[f"mass_bins:{M1}:rate"][:, 1]
     assert found == pytest.approx(known, abs=0.12 * (known[2] - known[0]))
+    asked = result.rate(mass_1_source=(200**0.5, None)).quantiles
+    assert asked == pytest.approx(found * np.log(50) / 2, rel=0.02)
+    assert result.with_priors(
+        {"rate": {"log_uniform": [1, 1e4]}}
+    ).log_bayes_factor == pytest.approx(np.log(10 / 4), abs=1e-6)
     expected = result.binned[f"mass_bins:{M1}:detections"].sum()
     assert expected == pytest.approx(result.events["p_astro"].sum(), rel=0.05)
     assert result.arrays["mass_bins"].shape == (len(result.weights), 2)

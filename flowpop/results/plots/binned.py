@@ -6,20 +6,12 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from flowpop.cosmology import Array
-from flowpop.errors import InputError
 from flowpop.population.coordinates import OWN_AXES
 from flowpop.population.lattice import LOGARITHMIC
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, panels, plain_log_ticks
+from flowpop.results.plots.style import COLOURS, GREY, lacking, mass_ticks, panels, plain_log_ticks
+from flowpop.results.symbols import COORDINATES, RATE_UNIT
 
-_SYMBOLS = {
-    "mass_1_source": "m₁",
-    "mass_2_source": "m₂",
-    "mass_ratio": "q",
-    "redshift": "z",
-    "chi_eff": "χ_eff",
-    "chi_p": "χ_p",
-}
 _HATCH = "////"
 
 
@@ -31,10 +23,10 @@ def binned_rates(result: ResultContents) -> Figure:
     """
     views = [key.split(":") for key in result.binned if key.endswith((":rate", ":density"))]
     if not views:
-        raise InputError("This result has no maps, since its model is not binned.")
+        raise lacking("binned rates")
     lines, planes = ([view for view in views if view[1].count(",") == n] for n in (0, 1))
     first_map = len(lines) + len(lines) % 2
-    figure, axes = panels(first_map // 2 + len(planes), 2, 3.6, above=0.35, between=1.1)
+    figure, axes = panels(first_map // 2 + len(planes), 2, 3.6, above=0.35, between=1.1, right=0.5)
     for panel, view in zip(axes, lines, strict=False):
         _band(panel, result.binned, *view)
     for panel in axes[len(lines) : first_map]:
@@ -45,16 +37,15 @@ def binned_rates(result: ResultContents) -> Figure:
 
 
 def _axis_style(direction: str, axis: str) -> dict[str, str]:
-    label = _SYMBOLS.get(axis, axis) + " [M☉]" * (axis in LOGARITHMIC)
     scale = "log" if axis in LOGARITHMIC else "linear"
-    return {f"{direction}label": label, f"{direction}scale": scale}
+    return {f"{direction}label": COORDINATES[axis].label, f"{direction}scale": scale}
 
 
 def _quantity(axes: list[str], kind: str) -> str:
     if kind == "density":
-        return f"p({', '.join(_SYMBOLS.get(a, a) for a in axes if a in OWN_AXES['spin'])})"
-    names = ["ln " * (a in LOGARITHMIC) + _SYMBOLS.get(a, a) for a in axes if a != "redshift"]
-    return (f"dR/d{' d'.join(names)}" if names else "R(z)") + " [Gpc⁻³ yr⁻¹]"
+        return f"p({', '.join(COORDINATES[a].text for a in axes if a in OWN_AXES['spin'])})"
+    names = ["ln " * (a in LOGARITHMIC) + COORDINATES[a].text for a in axes if a != "redshift"]
+    return (f"dR/d{' d'.join(names)}" if names else "R(z)") + f" [{RATE_UNIT}]"
 
 
 def _band(panel: Axes, maps: dict[str, Array], name: str, axis: str, kind: str) -> None:
@@ -65,8 +56,9 @@ def _band(panel: Axes, maps: dict[str, Array], name: str, axis: str, kind: str) 
     panel.stairs(silent, edges, baseline=low, hatch=_HATCH, edgecolor=GREY, linewidth=0)
     panel.set(yscale="log", ylabel=_quantity([axis], kind), **_axis_style("x", axis))
     panel.set(xlim=edges[[0, -1]], ylim=(max(low.min() / 1.5, high.max() / 1e7), 1.5 * high.max()))
-    for own in (panel.yaxis, panel.xaxis)[: 1 + (axis in LOGARITHMIC)]:
-        plain_log_ticks(own)
+    plain_log_ticks(panel.yaxis)
+    if axis in LOGARITHMIC:
+        mass_ticks(panel.xaxis)
 
 
 def _maps(
@@ -87,4 +79,4 @@ def _maps(
         plain_log_ticks(figure.colorbar(mesh, ax=panel, pad=0.02).ax.yaxis)
         for own, axis in zip((panel.xaxis, panel.yaxis), axes, strict=True):
             if axis in LOGARITHMIC:
-                plain_log_ticks(own)
+                mass_ticks(own)
