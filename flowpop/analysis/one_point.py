@@ -77,7 +77,7 @@ class AtOnePoint:
             with recorder:
                 outputs = [x[0] for x in self._function(likelihood, first)]
         except NotRecordable:
-            logger.info("Single points are slower, since this model's steps depend on its values.")
+            logger.info("Single points are slower, since this model cannot be recorded.")
             return None
         program = recorder.program(outputs)
         for point, values in zip(points, expected, strict=True):

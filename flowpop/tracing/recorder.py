@@ -21,10 +21,12 @@ from flowpop.tracing import operations
 
 # Constants are called c0, c1, ... and variables v0, v1, ...
 _NAME = re.compile(r"\b[cv]\d+\b")
+# Recording keeps every intermediate value, and on tensors larger than this torch is as quick.
+_MOST_ELEMENTS = 2**19
 
 
 class NotRecordable(Exception):
-    """The function's steps depend on its values, as those of an adaptive quadrature do."""
+    """The function's steps depend on its values, as in adaptive quadrature, or are too large."""
 
 
 class Program:
@@ -115,6 +117,8 @@ class Recorder(TorchDispatchMode):
         tensors = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, Tensor)]
         if name in operations.OF_SHAPE_ALONE or all(_key(x) not in self._known for x in tensors):
             return operation(*arguments, **keywords)
+        if max(x.numel() for x in tensors) > _MOST_ELEMENTS:
+            raise NotRecordable(name)
         if name == "_local_scalar_dense":
             value = operation(*arguments)
             self._lines.append(f"if {self._known[_key(tensors[0])][0]} != {value!r}: return None")

@@ -23,7 +23,7 @@ _FACTORS = [round(step * 10**power, 1) for power in range(6) for step in (1, 1.5
     1:
 ]
 # The share of the injection sum's variance that a p_det emulator leaves, where magnitudes and tilts
-# are modelled. It is a little above the measured one.
+# are modelled. benchmarks/ holds the emulator to 0.65.
 _PDET_SHARE = 0.7
 # Below this many standard deviations, a shift of a median is within the noise of the draws.
 _NOTABLE_SHIFT = 0.25

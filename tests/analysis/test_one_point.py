@@ -76,7 +76,7 @@ def test_built_in_models_are_recorded(catalog, search, model):
     analysis = flowpop.Analysis(
         events, search.injections, **model, all_candidates_real=True, device="cpu"
     )
-    rough = _thinned_posterior(analysis, analysis.exact.selection.integrand, lambda sums: sums)[1]
+    rough = _thinned_posterior(analysis, analysis.exact.selection.integrand)[1]
 
     def function(likelihood, cube):
         terms = likelihood.terms(likelihood.prior.transform(cube))
