@@ -86,9 +86,10 @@ def test_a_plot_is_a_figure_of_the_result(result):
     )
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(plots.__all__) - {"statistic_densities", "spins", "trends"})
-)
+NEED_A_RICHER_RESULT = {"statistic_densities", "spins", "trends", "cosmology", "binned_rates"}
+
+
+@pytest.mark.parametrize("name", sorted(set(plots.__all__) - NEED_A_RICHER_RESULT))
 def test_no_label_falls_off_its_figure(oddly_named, name):
     shown = [oddly_named] if name.startswith("threshold") else oddly_named
     figure = getattr(plots, name)(shown)
