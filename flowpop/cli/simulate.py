@@ -10,7 +10,7 @@ from flowpop.cli.infer import exit_unless_certified, run_and_show
 
 # Every step at a small size, with the mass model's edges fixed at their true values.
 _QUICK: dict[str, dict[str, Any]] = {
-    "triggers": {"flow": {"members": 4, "steps": 200, "batch": 256, "width": 16}},
+    "triggers": {"flow": {"members": 4, "steps": 300, "batch": 384, "width": 16}},
     "priors": {"mmin": 5.0, "delta_m": 4.5, "mmax": 87.0, "mpp": 34.0, "sigpp": 4.0},
     "inference": {
         "selection": "neural_vt",

@@ -65,7 +65,7 @@ def _popsummary(result: ResultContents, path: Path) -> None:
     file.set_hyperparameter_samples(draws.to_numpy())
     for name, value in _facts(result).items():
         file.set_metadata(name, value)
-    # Only some draws have rate curves. The rest are kept beside them, in the same columns.
+    # Without its model, a stored result has curves for only some draws. All are kept beside them.
     with h5py.File(path, "a") as raw:
         raw["posterior/all_hyperparameter_samples"] = result.posterior.assign(**fixed).to_numpy()
     to_local = (draws["rate"] / draws["rate_z0p2"]).to_numpy()[:, None]

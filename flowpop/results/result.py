@@ -1,7 +1,7 @@
 """A finished analysis, and the files that it is saved in."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import h5py
 import numpy as np
 import pandas as pd
 
+from flowpop.data.hdf5 import open_hdf5
 from flowpop.errors import InputError, suggestion
 from flowpop.files import fingerprint
 from flowpop.outputs import claim
 from flowpop.results.contents import ResultContents
+from flowpop.results.curves import rate_curves
 from flowpop.results.questions import Questions
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
@@ -82,7 +84,17 @@ class Result(ResultContents, Questions):
         """Write 'csv', 'events' (a CSV of the events), 'popsummary', 'bilby' or 'arviz'."""
         from flowpop.results.exports import export
 
-        export(self, path, kind, overwrite=overwrite)
+        whole = self._with_every_curve() if kind.lower() == "popsummary" else self
+        export(whole, path, kind, overwrite=overwrite)
+
+    def _with_every_curve(self) -> "Result":
+        """With rate curves for the whole posterior, if the model is at hand to give them."""
+        try:
+            model = self.model
+        except InputError:
+            return self
+        rows = self.posterior.index.to_numpy()
+        return replace(self, curves={"draw": rows, **rate_curves(model, self.hyper(rows))})
 
     def _write(self, path: Path) -> None:
         with h5py.File(path, "w") as file:
@@ -106,7 +118,7 @@ class Result(ResultContents, Questions):
         """Read a result from `result.h5`, or from the folder that holds it."""
         path = Path(path) / FILES[0] if Path(path).is_dir() else Path(path)
         try:
-            with h5py.File(path) as file:
+            with open_hdf5(path) as file:
                 if file.attrs.get("format") != "flowpop result":
                     raise InputError(f"{path} is not a flowpop result.")
                 if file.attrs["format_version"] > FORMAT_VERSION:
@@ -132,6 +144,7 @@ class Result(ResultContents, Questions):
                 )
         except InputError:
             raise
-        except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-            reason = "there is no such file" if not path.exists() else f"it is damaged ({error})"
-            raise InputError(f"{path} cannot be read as a result: {reason}.") from None
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{path} cannot be read as a result: it is damaged ({error})."
+            ) from None

@@ -86,6 +86,7 @@ def event_table(result: ResultContents) -> pd.DataFrame:
         "ifar_yr": ("IFAR [yr]", "{:.3g}"),
         "p_astro_pipeline": ("Pipeline p_astro", "{:.3f}"),
         "p_astro_reference": ("Reference p_astro", "{:.3f}"),
+        "past_background": ("Past the background", "{}"),
         "p_astro": ("Inferred p_astro", "{:.3f}"),
         **{f"{name}_probability": (f"P({name})", "{:.3f}") for name in result.subpopulations},
         "effective_samples": ("Effective samples", "{:.0f}"),

@@ -58,12 +58,18 @@ def test_lvks_plotting_convention_recovers_the_curves(result, tmp_path):
     result.export(tmp_path / "population.h5", "popsummary")
     file = popresult.PopulationResult(fname=str(tmp_path / "population.h5"))
     lamb = np.reshape(file.get_hyperparameter_samples(hyperparameters=["lamb"]), (-1, 1))
+    assert len(lamb) == len(result.posterior)
+    _, rows, shown = np.intersect1d(
+        result.posterior.index, result.curves["draw"], return_indices=True
+    )
+    assert len(rows) > 100
     for axis in ("mass_1", "mass_ratio"):
         positions, rates = file.get_rates_on_grids(axis)
         np.testing.assert_allclose(positions[0], result.curves[axis])
-        np.testing.assert_allclose(rates * 1.2**lamb, result.curves[f"{axis}_rate"], rtol=1e-6)
+        own = result.curves[f"{axis}_rate"][shown]
+        np.testing.assert_allclose((rates * 1.2**lamb)[rows], own, rtol=1e-4, atol=1e-12)
         at_reference = file.get_rates_on_grids(f"rate_vs_{axis}_at_z0-2")[1]
-        np.testing.assert_allclose(at_reference, result.curves[f"{axis}_rate"])
+        np.testing.assert_allclose(at_reference[rows], own, rtol=1e-4, atol=1e-12)
     with h5py.File(tmp_path / "population.h5") as raw:
         whole = raw["posterior/all_hyperparameter_samples"][:, : result.posterior.shape[1]]
     np.testing.assert_array_equal(whole, result.posterior)

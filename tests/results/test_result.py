@@ -163,7 +163,7 @@ def test_popsummary_reads_its_export(result, tmp_path):
     result.export(tmp_path / "result.h5", "popsummary")
     file = popresult.PopulationResult(fname=str(tmp_path / "result.h5"))
     names, draws = list(file.get_metadata("hyperparameters")), file.get_hyperparameter_samples()
-    np.testing.assert_allclose(draws[:, 0], result.draws[names[0]][result.curves["draw"]])
+    np.testing.assert_allclose(draws[:, 0], result.posterior[names[0]])
     positions, rates = file.get_rates_on_grids("redshift")
     with h5py.File(tmp_path / "result.h5") as raw:
         rows = raw["posterior/rates_on_grids/redshift"].attrs["hyperparameter_sample_idx_map"]
