@@ -26,7 +26,8 @@ _CHUNK = 2**12
 _MATRIX_POINTS = 2**16
 # Before the injections are seen, the standard deviation of the logit's correction from all hidden
 # units together, and from each other term. It is the error that remains where none was found.
-_PRIOR_HIDDEN, _PRIOR_OTHER = 0.5, 0.5
+# The first is wide, since a tighter one understates the error for narrow populations.
+_PRIOR_HIDDEN, _PRIOR_OTHER = 3.0, 0.5
 # A richer dependence on χ_p must predict held-out injections better by this many nats. For a single
 # term, that asks for a coefficient two standard deviations from zero.
 _LEAST_GAIN = 1.0
