@@ -96,7 +96,7 @@ def stated_over_scatter(first, second, copies, draws):
     return ratios | {"ln Bayes factor": first.error.of_bayes_factor(second.error) / scatter}
 
 
-def _figures(label, first, second, copies, draws=1536):
+def _figures(label, first, second, copies, draws=3000):
     for name, ratio in stated_over_scatter(first, second, copies, draws).items():
         yield Figure(f"{label}: error over scatter, {name}", ratio, 0.7, 1.3)
     yield Figure(f"{label}: error of ln Z", first.error.log_evidence)

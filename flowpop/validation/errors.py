@@ -10,7 +10,7 @@ import numpy as np
 from flowpop.cosmology import Array
 
 # Noise can make a product of two halves negative. No variance goes below this share of the square.
-_FLOOR = 0.1
+_FLOOR = 0.5
 
 
 @dataclass(frozen=True, eq=False)
