@@ -125,7 +125,8 @@ class Tables:
             counts = self.counts[group]
             table = log_product(groups[group], nodes).to(self.domain.device).expand(*counts, batch)
             for axis, count in enumerate(counts):
-                table = with_fair_steps(table, axis) if count >= _FINE else table
+                if count >= _FINE and not group.smooth:
+                    table = with_fair_steps(table, axis)
             logs.append(table.flatten(0, -2))
         rest: list[list[Factor]] = [[] for _ in range(subpopulations)]
         for group, factors in groups.items():

@@ -22,7 +22,7 @@ from flowpop.population.coordinates import (
     Support,
 )
 from flowpop.population.domain import Domain
-from flowpop.population.pairing import PairedMass, pairing_priors
+from flowpop.population.pairing import PairedMass, pairing_priors, reciprocal
 from flowpop.population.priors import ArrayPrior, Hyper, Prior, parse_prior
 from flowpop.population.quadrature import Edges, Integrand, Quadrature, TooRough
 from flowpop.population.shapes import Density, taper
@@ -255,9 +255,8 @@ class WithPairing(_OfBothMasses):
             def tapered(problems: Tensor, log_second: Tensor) -> Tensor:
                 own, second = given[problems], log_second.exp()
                 density = self.pair_density(own, own["mass_1_source"], second)
-                return (
-                    density * taper(own[foot], own[width])(second) * second / own["mass_1_source"]
-                )
+                rise, first = taper(own[foot], own[width]), own["mass_1_source"]
+                return density * rise(second) * reciprocal(rise(first)) * second / first
 
             def edges(problems: Tensor) -> Tensor:
                 own = given[problems]
@@ -269,15 +268,14 @@ class WithPairing(_OfBothMasses):
                 return given.edges(own[foot].log().minimum(log_first), log_first, breaks, 2)
 
             total = given.integrate(tapered, lambda quadrature: quadrature.nested([edges]))
-            return _inverse(total.masked_fill(total <= 1e-200, 1))
+            return _inverse(total.masked_fill(total <= 1e-200, 1)) * (total > 1e-200)
 
         def density(first: Tensor, ratio: Tensor) -> Tensor:
             return self.pair_density(hyper, first, first * ratio)
 
         return [
             *model.primary_factors(hyper, domain),
-            Factor(("mass_1_source",), model.rise(hyper, model.primary_taper)),
-            Factor(("mass_2_source",), model.rise(hyper, model.secondary_taper)),
+            *model.taper_factors(hyper),
             Factor(("mass_1_source", "mass_ratio"), density),
             Factor((), normaliser),
         ]

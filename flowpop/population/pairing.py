@@ -63,6 +63,18 @@ class PairedMass(Component):
         """The taper whose foot and width have these `names`."""
         return lambda mass: taper(*(hyper[name] for name in names))(mass)
 
+    def taper_factors(self, hyper: Hyper) -> list[Factor]:
+        """The secondary's taper at m2, and the primary's taper over the secondary's at m1.
+
+        The integral over partners is taken relative to the secondary's taper at m1, which leaves it
+        smooth. Where both bodies have one taper, the ratio of the two is 1.
+        """
+        first, second = (self.rise(hyper, x) for x in (self.primary_taper, self.secondary_taper))
+        factors = [Factor(("mass_2_source",), second)]
+        if self.primary_taper != self.secondary_taper:
+            factors.append(Factor(("mass_1_source",), lambda m: first(m) * reciprocal(second(m))))
+        return factors
+
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         def per_partner(mass: Tensor) -> Tensor:
             low, width = (hyper[name] for name in self.secondary_taper)
@@ -72,22 +84,11 @@ class PairedMass(Component):
         def secondary(mass: Tensor) -> Tensor:
             return torch.exp2(hyper["beta"] * torch.log2(mass / PIVOT))
 
-        def own_taper(mass: Tensor) -> Tensor:
-            first, second = (
-                self.rise(hyper, self.primary_taper),
-                self.rise(hyper, self.secondary_taper),
-            )
-            return first(mass) * reciprocal(second(mass))
-
-        # The integral over partners is taken relative to the secondary's taper at m1, which leaves
-        # a smooth factor. Where both bodies have one taper, it then cancels from the primary.
-        is_shared = self.primary_taper == self.secondary_taper
         return [
             *self.primary_factors(hyper, domain),
-            *([] if is_shared else [Factor(("mass_1_source",), own_taper)]),
+            *self.taper_factors(hyper),
             Factor(("mass_1_source",), per_partner, smooth=True),
             Factor(("mass_2_source",), secondary),
-            Factor(("mass_2_source",), self.rise(hyper, self.secondary_taper)),
         ]
 
 

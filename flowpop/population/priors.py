@@ -273,7 +273,8 @@ class JointPrior:
             left = blank + 1
             for index, name in enumerate(names):
                 # Each share takes a Beta-distributed part of what the earlier ones left.
-                columns[name] = left * (1 - (1 - columns[name]) ** (1 / (len(names) - index)))
+                rest = (1 - columns[name]).clamp(min=1e-100)
+                columns[name] = left * (1 - rest ** (1 / (len(names) - index)))
                 left = left - columns[name]
         hyper: dict[str, Tensor] = {}
         for name in self._order:
