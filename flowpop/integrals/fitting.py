@@ -183,7 +183,8 @@ def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
     """Enough nodes that the tables are fair also away from where their error is measured."""
     is_mass = [axis.endswith("_source") for axis in group.axes]
     if not any(is_mass):
-        return (33,) if len(group.axes) == 1 else (17, 17)
+        others = max((mass_nodes - 1) // 32, 32)
+        return (others + 1,) if len(group.axes) == 1 else (max(others // 4, 16) + 1,) * 2
     masses = (mass_nodes - 1) // (4 if group.smooth else 1) // len(group.axes) + 1
     return tuple(masses if along_mass else 5 for along_mass in is_mass)
 

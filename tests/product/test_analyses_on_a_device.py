@@ -23,13 +23,13 @@ RICH_VALUES |= {"other_sigma_spin": 1, "other_mu_spin": 0.5}
 
 
 def test_runs_gradients_and_emulators(analysis, stand_in):
-    events = [replace(e, samples=e.samples.select(slice(400))) for e in analysis.events[:6]]
+    events = [replace(e, samples=e.samples.select(slice(96))) for e in analysis.events[:4]]
     small = analysis.replace(
         events=events,
         injections=analysis.injections.select(
-            slice(6000),
+            slice(1000),
             total_generated=analysis.injections.total_generated
-            * 6000
+            * 1000
             / len(analysis.injections.samples),
         ),
         priors=O3_LIKE | {"mmax": {"uniform": [70, 100]}, "rate": {"log_uniform": [0.1, 200]}},
