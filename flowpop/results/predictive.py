@@ -52,7 +52,7 @@ def compare_with_population(
     random, batch = np.random.default_rng(0), Batch(hyper)
     sums = sums.on(thinned(sums.integrand, _EVENT_SAMPLES))
     detected = detected.on(thinned(detected.integrand, _DETECTED_SAMPLES))
-    found_rows = slice(int(detected.integrand.starts[1]))
+    found_rows = slice(0, int(detected.integrand.starts[1]))
     found = {name: values[found_rows] for name, values in detected.integrand.sources.items()}
     checked = _checked_axes(found)
     count = int(np.clip(_ALL_KEPT // len(events), _FEWEST_KEPT, _MOST_KEPT))
