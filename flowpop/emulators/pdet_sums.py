@@ -70,8 +70,8 @@ class PDetSums:
     """The selection's integrator for a p_det emulator.
 
     VT is the mean over the quadrature's sets. Its variance has two parts: the emulator's own error,
-    and the error of that mean, which the scatter between the sets shows. Reduced sums leave the
-    second out: their scatter is mostly the reduction's error, which the certificate removes.
+    and the error of that mean, which the scatter between the sets shows. For reduced sums that
+    scatter also holds the reduction's error, so it marks the places where they do not hold.
 
     Args:
         sums: The sums over `quadrature.integrand`, or reduced sums that stand for them.
@@ -97,9 +97,8 @@ class PDetSums:
     def __call__(self, batch: Batch) -> Integrals:
         each = self._integrator(batch).log_value.clamp(min=-1e4)
         mean = each.logsumexp(1, keepdim=True) - math.log(each.shape[1])
-        variance = self.errors(batch).square().sum(1)
-        if self.sums.integrand is self.quadrature.integrand:
-            variance = variance + (each - mean).exp().var(1) / each.shape[1]
+        scatter = (each - mean).exp().var(1) / each.shape[1]
+        variance = scatter + self.errors(batch).square().sum(1)
         return Integrals(torch.where(mean > -9e3, mean, -torch.inf), variance[:, None])
 
     def errors(self, batch: Batch) -> Tensor:
