@@ -14,6 +14,7 @@ from flowpop.data.repeats import merge_rows
 from flowpop.data.times import Spans, clip_to_runs, duration_yr, gps_of_name, in_runs, runs_of_spans
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
+from flowpop.weights import kish_size
 
 MASS_REDSHIFT = ("mass_1_source", "mass_ratio", "redshift")
 SPINS = ("a_1", "a_2", "cos_tilt_1", "cos_tilt_2")
@@ -115,8 +116,7 @@ class Samples:
         """
         if np.count_nonzero(self.weight) == 1:
             return np.inf
-        scaled = self.weight / self.weight.max()
-        return float(scaled.sum() ** 2 / (scaled @ scaled))
+        return kish_size(self.weight / self.weight.max())
 
     def select(self, rows: NDArray | slice) -> "Samples":
         """The samples at these indices, or where this mask is true."""

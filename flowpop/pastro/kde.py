@@ -13,6 +13,7 @@ from flowpop.pastro.estimator import Estimator
 from flowpop.pastro.match import Waveforms
 from flowpop.pastro.reach import BackgroundReach
 from flowpop.progress import Progress, silent
+from flowpop.weights import kish_size
 
 # An outlier lies this many interquartile ranges above the upper quartile.
 _FAR = 8
@@ -101,7 +102,7 @@ def _bandwidth(points: Array, weight: Array) -> float:
     low, high = np.quantile(points, [0.25, 0.75])
     points = points.clip(max=high + _FAR * (high - low)) if high > low else points
     spread = np.sqrt(np.cov(points, aweights=weight, ddof=0))
-    return max(float(spread), 1e-6) * (weight.sum() ** 2 / (weight**2).sum()) ** -0.2
+    return max(float(spread), 1e-6) * kish_size(weight) ** -0.2
 
 
 def _kernels(points: Array, weight: Array, at: float) -> tuple[float, float]:

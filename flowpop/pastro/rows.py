@@ -8,6 +8,7 @@ import numpy as np
 from flowpop.cosmology import Array
 from flowpop.data.tables import numeric_column
 from flowpop.data.triggers import Triggers
+from flowpop.weights import kish_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Rows:
     @property
     def effective_size(self) -> float:
         """The number of equally weighted rows that would be as informative (Kish's formula)."""
-        return float(self.weight.sum() ** 2 / (self.weight**2).sum())
+        return kish_size(self.weight)
 
     def starting_at(self, statistic: float) -> "Rows":
         """The rows that are at least this loud."""
