@@ -41,6 +41,8 @@ _GUIDE_POINTS = 1024
 _PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96
 # Small catalogues are treated as if they had this many events.
 _LEAST_EVENTS = 40
+# The reduced injections have a band of mass for every two events, and at least this many.
+_LEAST_BANDS = 36
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +160,7 @@ def choose_integrators(
         if selection != "neural_vt":
             whole = pdet_sums.sums if pdet_sums else as_sum(full.selection)
             sets = whole.integrand.set_count
-            bands = max(events.set_count, _LEAST_EVENTS) // 2 // sets
+            bands = max(events.set_count // 2, _LEAST_BANDS) // sets
             sums = reduced(whole, np.full(sets, probes[1][1][0] / sets), bands)
             fast = replace(fast, selection=pdet_sums.on(sums) if pdet_sums else sums)
     inputs.progress("Fitting the fast sums", 1.0)
