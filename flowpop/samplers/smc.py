@@ -75,7 +75,7 @@ class SMC(Section):
             small part of the posterior, and nothing is checked, so it always has `trouble`.
     """
 
-    particles: int = Field(default=3000, ge=100, le=1_000_000)
+    particles: int = Field(default=3600, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
     max_steps: int = Field(default=600, ge=1)
     pilot: bool = False
