@@ -80,7 +80,7 @@ class Choice:
     @cached_property
     def posterior(self) -> Posterior:
         """`fast` on the unit cube. Its variance limit is looser by about its variance's error."""
-        return Posterior(self.fast, 1.15 if self.selection == "neural_vt" else 1.005, self.smooth)
+        return Posterior(self.fast, 1.03 if self.selection == "neural_vt" else 1.005, self.smooth)
 
     @cached_property
     def everywhere(self) -> Likelihood:

@@ -27,6 +27,8 @@ _SMOOTH_SHARE = 0.1
 _EVEN_SHARE = 0.15
 # How strongly the weights are held to those of plain thinning, relative to a row's own pull.
 _RIDGE = 1e-3
+# No point of the guide may pull on the fit more than this many times as hard as the upper quartile.
+_MOST_PULL = 3
 _LEAST_MULTIPLE = 0.02
 _BANDS_AT_ONCE = 24
 _HELD_OUT = 128
@@ -158,7 +160,11 @@ def _pick(
 
 def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
     """Positive multiples, near 1, that make `shares` (..., rows, points) add up to `truth`."""
-    shares = shares.clamp(max=1e3)
+    # At a few points one sample may make up most of a sum. They must not take over the fit.
+    sizes = shares.clamp(max=1e6).norm(dim=-2) + (truth - shares.sum(-2)).abs()
+    usual = _MOST_PULL * sizes.sort(-1).values[..., [sizes.shape[-1] * 3 // 4]]
+    damping = torch.where(sizes > usual, usual / sizes, 1.0)
+    shares, truth = shares.clamp(max=1e6) * damping[..., None, :], truth * damping
     gram = shares @ shares.mT
     pull = shares @ (truth - shares.sum(-2))[..., None]
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
@@ -171,7 +177,10 @@ def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
         change = torch.cholesky_solve(pull + (held * (_LEAST_MULTIPLE - 1))[..., None], root)
         multiples = 1 + change[..., 0].nan_to_num(0, 0, 0)
         held = torch.where(multiples < _LEAST_MULTIPLE, 1e4 * ridge, held)
-    return multiples.clamp(min=_LEAST_MULTIPLE)
+    # Raising the last few to their floor would leave every sum too high.
+    multiples = multiples.clamp(min=_LEAST_MULTIPLE)
+    fitted = (multiples * shares.sum(-1)).sum(-1, keepdim=True)
+    return multiples * (truth.sum(-1, keepdim=True) / fitted).nan_to_num(1, 1, 1).clamp(0.5, 2)
 
 
 @torch.no_grad()

@@ -66,14 +66,17 @@ def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Ten
 
 
 def with_fair_steps(table: Tensor, axis: int) -> Tensor:
-    """`table` with no node far below its neighbours.
+    """`table` with the node beyond each step raised to a fixed fall below the one before it.
 
     Interpolating a logarithm towards zero would lose the whole cell in which a density steps. With
-    this fall across it, the cell keeps half of its weight, which is right on average.
+    this fall across it, the cell keeps half of its weight, which is right on average. A fall that
+    follows a steep stretch is no step, but the flank of a peak, and is left alone.
     """
-    length, lowered = table.shape[axis] - 1, table - _FALL_AT_A_STEP
-    before = torch.cat([lowered.narrow(axis, 0, 1), lowered.narrow(axis, 0, length)], axis)
-    after = torch.cat([lowered.narrow(axis, 1, length), lowered.narrow(axis, length, 1)], axis)
+    count = table.shape[axis]
+    steep = (table.diff(dim=axis).detach().abs() - 1).clamp(min=0) * ZERO - _FALL_AT_A_STEP
+    inner, ends = table.narrow(axis, 1, count - 2), table.narrow(axis, 0, 2) * 0 + ZERO
+    before = torch.cat([ends, inner + steep.narrow(axis, 0, count - 2)], axis)
+    after = torch.cat([inner + steep.narrow(axis, 1, count - 2), ends], axis)
     return table.maximum(before).maximum(after)
 
 

@@ -72,8 +72,7 @@ class Certificate:
         status: "certified", or the first reason why not.
         error_nats: The standard deviation of the fast ln L's error over the draws that the exact
             variance limit keeps.
-        ess_fraction: The effective share of the draws after reweighting by that error, without the
-            variance limit.
+        ess_fraction: The effective share of those draws after reweighting by that error.
         emptied_fraction: The share of likely places that the fast likelihood wrongly ruled out.
         noisy_fraction: The share of the posterior whose variance is near the limit.
         sampler_converged: Whether the sampler's own checks passed.

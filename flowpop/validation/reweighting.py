@@ -114,7 +114,9 @@ def judge(
     exact_density = torch.where(kept, terms.log_likelihood + fast.log_prior, -torch.inf)
     log_evidence = draws.log_evidence + log_weights.logsumexp(0).item() - math.log(len(kept))
     emptied, probes = _emptied(posterior, draws, exact, exact_density, log_evidence, progress)
-    fraction = ess_fraction(error)
+    # A draw past the exact limit gets no weight, whatever its error.
+    counted = error[kept] if anything_kept else error
+    fraction = ess_fraction(counted)
     kept_fraction = ess_fraction(log_weights[kept]) if anything_kept else 1.0
     faults = _faults(fraction, kept_fraction, emptied, draws.trouble)
     found = examine(fast.hyper, terms, weights)
@@ -132,7 +134,7 @@ def judge(
     else:
         status = "certified"
         verdict = _EXACT_POSTERIOR if math.isnan(draws.log_evidence) else _EXACT_BOTH
-    finite = error[error.isfinite() & (kept | (not anything_kept))]
+    finite = counted[counted.isfinite()]
     certificate = Certificate(
         status=status,
         error_nats=finite.std().item() if len(finite) > 1 else math.inf,
