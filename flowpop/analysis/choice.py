@@ -34,8 +34,9 @@ from flowpop.posterior import Posterior
 # For the pilot run, the reduced sums and the sums over all samples: the error in ln L that each
 # table may make, in nats, and the least nodes along a mass.
 _PILOT_TABLES, _REDUCED_TABLES, _FULL_TABLES = (0.3, 257), (0.03, 1025), (0.004, 4097)
-# The error that the reduced sums aim for, in the events and again in the selection.
-_REDUCED_SUMS = 0.014
+# Reduced sums are doubled if their error passes this, in the events or in the selection. The
+# certificate corrects a smaller error for less than slower sums would cost.
+_REDUCED_SUMS = 0.14
 _GUIDE_POINTS = 1024
 # The rows that the pilot run keeps, for each event: of its samples, and of the injections.
 _PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96

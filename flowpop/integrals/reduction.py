@@ -32,9 +32,8 @@ _MOST_PULL = 3
 _LEAST_MULTIPLE = 0.02
 _BANDS_AT_ONCE = 24
 _HELD_OUT = 128
-# The rows of a band that are tried in turn, each with the multiple of the tolerance that it may
-# use: the certificate corrects a small error, so ever slower sums do not pay.
-_SIZES = ((128, 1), (256, 10), (512, 10))
+# The rows of a band that are tried in turn.
+_SIZES = (256, 512)
 
 
 def thinned(integrand: Integrand, count: int) -> Integrand:
@@ -211,11 +210,11 @@ def reduce_to_tolerance(
     held_out, fitted = select(guide, slice(_HELD_OUT)), select(guide, slice(_HELD_OUT, None))
     truth, weights = integrate(full, held_out).log_value, torch.tensor(pull, device=full.device)
     reduction = Reduction(full, fitted, bands)
-    for count, leniency in _SIZES:
+    for count in _SIZES:
         reduced = reduction.reduced(count * refinement, tables)
         errors = (integrate(reduced, held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
         # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.
         is_whole = len(reduced.integrand) >= len(full.integrand)
-        if is_whole or errors.abs().quantile(0.9) / 1.64 <= tolerance * leniency:
+        if is_whole or errors.abs().quantile(0.9) / 1.64 <= tolerance:
             break
     return reduced

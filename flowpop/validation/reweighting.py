@@ -31,7 +31,7 @@ _PROBES = 200
 # A place counts as wrongly ruled out where the fast density is this many nats too low.
 _EMPTIED_NATS = 2.0
 # The pairs of a sample and a draw that the check in double precision may take, and its least size.
-_DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 1e7, 32
+_DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 6e6, 32
 # An rms error of this many nats costs 1% of the effective samples.
 _MOST_SINGLE_PRECISION_ERROR = 0.1
 _EXACT_BOTH = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
