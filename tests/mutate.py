@@ -17,7 +17,13 @@ READERS = "data/test_data_releases.py -k layouts"
 
 # The fault, its file, the text replaced and its replacement, and the tests that should notice.
 FAULTS = [
-    ("The Jacobian from m2 to q", "population/pairing.py", "low)) * mass * ", "low)) * ", EQUATION),
+    (
+        "The Jacobian from m2 to q",
+        "population/pairing.py",
+        "return mass * (height",
+        "return (height",
+        EQUATION,
+    ),
     ("Time dilation", "population/model.py", "(redshift) / (1 + redshift)", "(redshift)", EQUATION),
     (
         "The 1 − p_astro term",

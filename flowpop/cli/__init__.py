@@ -37,8 +37,6 @@ app.add_typer(train.app, name="train")
 
 def main() -> None:
     """Run the command on the command line, and end the process."""
-    # Importing torch makes millions of objects, which the default setting would scan many times.
-    gc.set_threshold(100_000, 50)
     # Python's default would sweep torch's and matplotlib's objects many times as they are imported.
     gc.set_threshold(50_000)
     statuses: list[int] = []

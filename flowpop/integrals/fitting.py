@@ -23,7 +23,7 @@ _POINTS = 128
 # Even tables are judged at fewer points, since many sizes are tried.
 _POINTS_FOR_EVEN = 32
 # Fitted weights take up most of a smooth table's error, but none of an edge's.
-_SHARE_FOR_EDGES = 0.5
+_SHARE_FOR_EDGES = 0.4
 # An error that the events and VT share cancels near the posterior, but not in VT itself or at
 # another rate. So an error in ln VT also counts on its own, at this many nats for each unit.
 _NATS_FOR_LOG_VT = 10
@@ -185,7 +185,8 @@ def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
     if not any(is_mass):
         others = max((mass_nodes - 1) // 32, 32)
         return (others + 1,) if len(group.axes) == 1 else (max(others // 4, 16) + 1,) * 2
-    masses = (mass_nodes - 1) // (4 if group.smooth else 1) // len(group.axes) + 1
+    masses = (mass_nodes - 1) // (8 if group.smooth else 1) // len(group.axes) + 1
+    masses = max(masses, 33)
     return tuple(masses if along_mass else 5 for along_mass in is_mass)
 
 

@@ -76,10 +76,18 @@ class PairedMass(Component):
         return factors
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        # Just above the taper's foot a primary has almost no partners, and 1/∫ diverges. That part
+        # is a simple factor of its own, which leaves the costly one smooth.
+        def divergence(mass: Tensor) -> Tensor:
+            low, width = (hyper[name] for name in self.secondary_taper)
+            height, width = _past_foot(mass - low, low), _past_foot(width, low)
+            return (1 - at_most(mass, low)) * (height + width) / height.square()
+
         def per_partner(mass: Tensor) -> Tensor:
             low, width = (hyper[name] for name in self.secondary_taper)
+            height, width = _past_foot(mass - low, low), _past_foot(width, low)
             partners = partner_integral(mass, hyper["beta"], low, width, domain)
-            return (1 - at_most(mass, low)) * mass * reciprocal(partners)
+            return mass * (height / (height + width)) * (height / partners)
 
         def secondary(mass: Tensor) -> Tensor:
             return torch.exp2(hyper["beta"] * torch.log2(mass / PIVOT))
@@ -87,6 +95,7 @@ class PairedMass(Component):
         return [
             *self.primary_factors(hyper, domain),
             *self.taper_factors(hyper),
+            Factor(("mass_1_source",), divergence),
             Factor(("mass_1_source",), per_partner, smooth=True),
             Factor(("mass_2_source",), secondary),
         ]
@@ -97,6 +106,11 @@ def reciprocal(integral: Tensor) -> Tensor:
     return integral.clamp(min=1e-150 if integral.dtype == torch.float64 else 1e-18).reciprocal()
 
 
+def _past_foot(distance: Tensor, low: Tensor) -> Tensor:
+    """A `distance` above the mass `low`, held at the least that the precision can resolve."""
+    return distance.maximum(low * (1e-10 if low.dtype == torch.float64 else 1e-5))
+
+
 def partner_integral(
     mass: Tensor, beta: Tensor, low: Tensor, width: Tensor, domain: Domain
 ) -> Tensor:
@@ -104,11 +118,10 @@ def partner_integral(
 
     It is a Gauss rule on the taper, and a formula above it.
     """
-    width = width.clamp(min=1e-9)
     order, last = len(domain.taper_rule) // 2, domain.taper_rule.shape[1] - 1
 
     def within_taper(mass: Tensor) -> Tensor:
-        end = ((mass - low) / width).clamp(0, 1)
+        end = (_past_foot(mass - low, low) / width).clamp(max=1)
         position = end * last
         start = position.detach().nan_to_num().floor().clamp(max=last - 1)
         index, offset = start.int(), position - start
