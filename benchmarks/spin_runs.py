@@ -87,7 +87,9 @@ def other_examples(bench):
 
 def effective_spins(bench):
     model = {"spin": "gaussian_chi_eff_chi_p"}
-    result = yield from _run(bench, "χ_eff and χ_p", -np.inf, model=model, **_large_posteriors())
+    # At a limit of 1 these injections cannot follow a narrow χ_p, and mu_chi_p comes out at 0.30.
+    tables = {"model": model, "inference": {"max_variance": 4.0}} | _large_posteriors()
+    result = yield from _run(bench, "χ_eff and χ_p", -np.inf, **tables)
     for name, interval in _PUBLISHED.items():
         yield Figure(f"Median of {name}", result.quantiles[name][1], *interval)
 

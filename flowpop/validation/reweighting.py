@@ -191,8 +191,11 @@ def _exact_terms(
     if share < count and full is not exact:
         terms = _terms(full, hyper, stage, progress)
         # The draws are in random order, so the first ones are a random share.
-        double = exact.terms(select(hyper, slice(share))).log_likelihood
-        differences = (terms.log_likelihood[:share] - double).nan_to_num(0)
+        double = exact.terms(select(hyper, slice(share)))
+        differences = (terms.log_likelihood[:share] - double.log_likelihood).nan_to_num(0)
+        # A draw that both put past the variance limit gets no weight from either.
+        is_past = double.variance.minimum(terms.variance[:share]) > exact.max_variance
+        differences = differences.masked_fill(is_past, 0)
         error = differences.square().mean().sqrt().item()
         if error <= _MOST_SINGLE_PRECISION_ERROR:
             return full, terms, share, error
