@@ -32,7 +32,8 @@ _PROBES = 200
 _EMPTIED_NATS = 2.0
 # The pairs of a sample and a draw that the check in double precision may take, and its least size.
 _DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 6e6, 32
-# An rms error of this many nats costs 1% of the effective samples.
+# An rms error of this many nats costs 1% of the effective samples. So does losing one draw in a
+# hundred, which is why no draw counts for more than 1 nat.
 _MOST_SINGLE_PRECISION_ERROR = 0.1
 _EXACT_BOTH = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
 _EXACT_POSTERIOR = "The posterior is that of the exact Monte Carlo likelihood."
@@ -187,18 +188,18 @@ def _exact_terms(
     selection = exact.selection.sums if isinstance(exact.selection, PDetSums) else exact.selection
     rows = sum(len(s.integrand) for s in (exact.events, selection) if isinstance(s, SampleSum))
     share = max(int(_DOUBLE_PRECISION_PAIRS / rows), _LEAST_IN_DOUBLE_PRECISION)
-    error = 0.0
-    if share < count and full is not exact:
-        terms = _terms(full, hyper, stage, progress)
+    terms = None
+    # If the first share disagrees, it may hold one rare spike, so a larger one is tried.
+    for size in (size for size in (share, 8 * share) if size < count and full is not exact):
+        terms = terms or _terms(full, hyper, stage, progress)
         # The draws are in random order, so the first ones are a random share.
-        double = exact.terms(select(hyper, slice(share)))
-        differences = (terms.log_likelihood[:share] - double.log_likelihood).nan_to_num(0)
+        double = exact.terms(select(hyper, slice(size)))
+        differences = (terms.log_likelihood[:size] - double.log_likelihood).nan_to_num(0)
         # A draw that both put past the variance limit gets no weight from either.
-        is_past = double.variance.minimum(terms.variance[:share]) > exact.max_variance
-        differences = differences.masked_fill(is_past, 0)
-        error = differences.square().mean().sqrt().item()
-        if error <= _MOST_SINGLE_PRECISION_ERROR:
-            return full, terms, share, error
+        is_past = double.variance.minimum(terms.variance[:size]) > exact.max_variance
+        squares = differences.masked_fill(is_past, 0).square()
+        if squares.clamp(max=1).mean().sqrt() <= _MOST_SINGLE_PRECISION_ERROR:
+            return full, terms, size, squares.mean().sqrt().item()
     return exact, _terms(exact, hyper, stage, progress), count, 0.0
 
 
