@@ -177,6 +177,7 @@ def _sums(
 ) -> Tensor:
     """ln VT and its variance, (points, 2). A killed job continues from `state_file`."""
     count, device = batch_size(hyper), hyper["rate"].device
+    progress(stage, 0.0)
     state, _ = load_state(state_file, _LABELS_KIND, key)
     parts = [state["sums"].to(device)] if state else []
     done, saved = sum(map(len, parts)), time.monotonic()
