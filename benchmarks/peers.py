@@ -52,7 +52,9 @@ def gwpopulation_likelihood(analysis, backend="jax"):
         if effective := tuple(name for name in EFFECTIVE_SPINS if name in described["spin"]):
             # gwpopulation leaves it to its user to state the prior in these coordinates.
             table |= {name: coordinate(samples.coordinates, name) for name in effective}
-            isotropic = isotropic_density(samples.coordinates, effective) + 1e-300
+            density = isotropic_density(samples.coordinates, effective)
+            inside = (np.maximum(samples["a_1"], samples["a_2"]) <= 0.998) & (density > 0)
+            isotropic = np.where(inside, density, np.inf)
         return table | {"prior": samples.prior / samples.weight * isotropic}
 
     selection = gwpopulation.vt.ResamplingVT(

@@ -177,10 +177,11 @@ def _sums(
 ) -> Tensor:
     """ln VT and its variance, (points, 2). A killed job continues from `state_file`."""
     count, device = batch_size(hyper), hyper["rate"].device
-    progress(stage, 0.0)
     state, _ = load_state(state_file, _LABELS_KIND, key)
     parts = [state["sums"].to(device)] if state else []
     done, saved = sum(map(len, parts)), time.monotonic()
+    if done == count:
+        progress(stage, 1.0)
     while done < count:
         rows = slice(done, done + labeller.most_points)
         parts.append(torch.cat(integrate(labeller, select(hyper, rows)), dim=1))

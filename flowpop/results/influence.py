@@ -41,7 +41,9 @@ def leave_one_out(
             other = rerun(name)
             method = "rerun" if other.certificate.passed else f"rerun, {other.certificate.status}"
             without = _moments(other, other.weights)[0]
-        shifts = pd.Series((mean - without) / spread, index=list(result.draws))
+        # A derived column may be constant, and its spread then only rounding.
+        moved = np.where(spread > 1e-9 * np.abs(mean), (mean - without) / spread, 0)
+        shifts = pd.Series(moved, index=list(result.draws))
         most = shifts.abs().idxmax()
         head = {"name": name, "influence": abs(shifts[most]), "parameter": most, "method": method}
         rows.append(head | {"ess_fraction": fraction} | shifts.add_prefix("shift_").to_dict())

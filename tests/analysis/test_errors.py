@@ -21,7 +21,8 @@ def test_stated_errors_match_the_scatter_of_a_bootstrap(analysis):
     other = analysis.replace(events=analysis.events[::-1], priors={**mocks.PRIORS, "mpp": 30.0})
     first, second = Run(analysis), Run(other)
     copies = (bootstrap(analysis, seed) for seed in range(120))
-    ratios = stated_over_scatter(first, second, copies, 256)
+    # A median of few reweighted draws jumps from draw to draw, which would add to the scatter.
+    ratios = stated_over_scatter(first, second, copies, 600)
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1.0), abs=0.3)
     assert first.error.of_bayes_factor(second.error) < first.error.log_evidence / 2
 

@@ -136,7 +136,9 @@ def test_a_run_that_agrees_with_the_injections_is_certified(emulator, analysis, 
     assert neural.provenance["selection"] == "neural_pdet"
     assert neural.certificate.passed
     assert "differs from the injection sum by" in neural.certificate.verdict
-    assert neural.log_evidence == pytest.approx(result.log_evidence, abs=0.1)
+    # The emulator's VT is not the sum's, so the two differ by a part of the Monte Carlo error.
+    noise = result.monte_carlo_error.log_evidence
+    assert neural.log_evidence == pytest.approx(result.log_evidence, abs=noise)
     # With no spins to smooth over, the two selections have about the same noise.
     errors = [one.summary()["monte_carlo_error"]["log_evidence"] for one in (neural, result)]
     assert errors[0] == pytest.approx(errors[1], rel=0.3)

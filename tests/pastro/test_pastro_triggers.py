@@ -33,7 +33,7 @@ def test_damaged_hdf5_is_named(small_tables, tmp_path):
     with pytest.raises(InputError, match=r"f\.h5 needs .* short \(1,\)"):
         read_triggers(path)
     path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(InputError, match=r"f\.h5 cannot be read"):
+    with pytest.raises(InputError, match=r"f\.h5 is not HDF5, or is damaged"):
         read_triggers(path)
 
 
