@@ -13,7 +13,7 @@ from flowpop.results.integration import RegionRate
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
-_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**16, 2048
+_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 4096
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
 _EMPTY = "At some posterior draws the population has no mergers in this region."
