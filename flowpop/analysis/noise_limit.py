@@ -20,8 +20,8 @@ from flowpop.validation.reweighting import Judged, Weighted
 # runs away, to a peak that is nothing but noise.
 _LOOSER = (16.0, 4.0)
 _PARTICLES = 600
-# With more parameters than this, that run would be neither short nor converged.
-_MOST_PARAMETERS = 60
+# With more parameters than this, that run can take longer than the main one, and not converge.
+_MOST_PARAMETERS = 20
 _UNKNOWN = (
     "A short run could not show what lies past the limit. Run again with a higher max_variance, "
     "and compare the medians and their Monte Carlo errors."
