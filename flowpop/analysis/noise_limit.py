@@ -23,7 +23,7 @@ _PARTICLES = 600
 # With more parameters than this, that run can take longer than the main one, and not converge.
 _MOST_PARAMETERS = 20
 _UNKNOWN = (
-    "A short run could not show what lies past the limit. Run again with a higher max_variance, "
+    "What lies past the limit is not known. Run again with a higher max_variance, "
     "and compare the medians and their Monte Carlo errors."
 )
 
