@@ -15,6 +15,7 @@ from pathlib import Path
 import binned
 import emulators
 import errors
+import pdet
 import reading
 import recovery
 import reports
@@ -44,7 +45,8 @@ PARTS = {
         sirens.sirens,
         *(reports.reports, reports.questions),
         *(recovery.spins, recovery.spline),
-        *(emulators.neural_vt, emulators.vt_cost, emulators.pdet, emulators.pdet_variance),
+        *(emulators.neural_vt, emulators.vt_cost),
+        *(pdet.pdet, pdet.pdet_variance),
     )
 }
 
