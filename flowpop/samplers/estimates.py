@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from flowpop.samplers.moves import Particles
@@ -21,7 +22,7 @@ def next_beta(log_likelihood: Tensor, beta: float, kept: float) -> float:
 
     if surplus(math.log(1 - beta)) >= 0:
         return 1.0
-    return beta + math.exp(_root(surplus, -700.0, math.log(1 - beta), 20))
+    return beta + math.exp(_root(surplus, -700.0, math.log(1 - beta)))
 
 
 def normal_scores(particles: Particles) -> Tensor:
@@ -63,14 +64,15 @@ def bridge(current: Tensor, proposed: Tensor) -> tuple[float, float]:
         return ((proposed - log_evidence).sigmoid() - (log_evidence - current).sigmoid()).sum(0)
 
     low, high = float(current.min()) - 50, float(current.max()) + 50
-    root = _root(lambda value: float(imbalance(value).sum()), low, high, 30)
+    root = _root(lambda value: float(imbalance(value).sum()), low, high)
     slope = (imbalance(root - 0.01) - imbalance(root + 0.01)).sum() / 0.02
     return root, float(imbalance(root).norm() / slope)
 
 
-def _root(decreasing: Callable[[float], float], low: float, high: float, halvings: int) -> float:
-    # Bisection by hand: importing scipy.optimize takes longer than all these calls together.
-    for _ in range(halvings):
-        middle = (low + high) / 2
-        low, high = (middle, high) if decreasing(middle) > 0 else (low, middle)
-    return low
+def _root(decreasing: Callable[[float], float], low: float, high: float) -> float:
+    """Where a decreasing function crosses zero, or the end of the range that is nearest to that."""
+    if not decreasing(low) > 0:
+        return low
+    if decreasing(high) >= 0:
+        return high
+    return brentq(decreasing, low, high, xtol=1e-6)
