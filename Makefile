@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test check wheel-check benchmarks gpu
+.PHONY: demo test check docs wheel-check benchmarks gpu
 
 demo: .venv/.package
 	$(BIN)/flowpop demo --out demo --overwrite
@@ -15,6 +15,9 @@ check: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/.development
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 wheel-check: .venv/.development
 	$(BIN)/python .ci/check_wheel.py

@@ -1,0 +1,82 @@
+# `make docs` builds the manual into site/. Paths below start at the repository's root: see the hooks.
+site_name: flowpop
+strict: true
+use_directory_urls: false
+hooks: [docs/tools/hooks.py]
+watch: [README.md, flowpop]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+not_in_nav: /flowpop/checkpoints/
+
+nav:
+  - Start:
+      - Overview: README.md
+      - Tutorial: docs/tutorial.md
+  - Guides:
+      - The Hubble constant: docs/cosmology.md
+      - A binned model: docs/binned.md
+      - Moving from gwpopulation: docs/migrating.md
+      - Example analyses: examples/README.md
+  - Reference:
+      - Configuration: docs/configuration.md
+      - Data: docs/data.md
+      - Models: docs/models.md
+      - p_astro: docs/pastro.md
+      - Results: docs/results.md
+      - Simulation: docs/simulation.md
+      - Likelihood: docs/method.md
+      - Samplers: docs/samplers.md
+      - Emulators: docs/emulators.md
+      - Validation: docs/validation.md
+      - Performance: docs/performance.md
+  - API:
+      - Commands: docs/reference/commands.md
+      - Analyses: docs/reference/analysis.md
+      - Settings: docs/reference/settings.md
+      - Data and readers: docs/reference/data.md
+      - Models and priors: docs/reference/models.md
+      - p_astro and emulators: docs/reference/networks.md
+      - Results: docs/reference/results.md
+      - Plots: docs/reference/plots.md
+  - Maintainers:
+      - Architecture: docs/architecture.md
+      - Changelog: CHANGELOG.md
+
+theme:
+  name: material
+  font: false
+  features: [navigation.tabs, navigation.footer, content.code.copy, search.highlight]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 4 }
+
+plugins:
+  - search
+  - offline  # Search works when the pages are opened as files.
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false }
+            filters: ["!^_", "!^model_config$"]
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            show_symbol_type_heading: true
