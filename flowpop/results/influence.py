@@ -58,6 +58,12 @@ def _moments(result: Result, weights: Array) -> tuple[Array, Array]:
 
 
 def _tail_shape(log_weights: Array) -> float:
-    """Hill's estimate of the Pareto shape of the largest weights."""
-    tail = np.sort(log_weights)[-int(np.sqrt(len(log_weights))) - 1 :]
-    return float(np.mean(tail[1:] - tail[0]))
+    """Pareto k: the shape of a generalised Pareto distribution fitted to the largest weights."""
+    from arviz_stats.base import array_stats
+
+    one_chain = np.exp(log_weights - log_weights.max())[None]
+    try:
+        with np.errstate(all="ignore"):
+            return float(array_stats.pareto_khat(one_chain, r_eff=1, tail="right"))
+    except ValueError:  # The largest weights are all equal, so there is no tail to fit.
+        return 0.0
