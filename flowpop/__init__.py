@@ -1,6 +1,9 @@
-"""Fast, certified population inference for merging black holes.
+"""Population inference for merging black holes, from catalogues of gravitational-wave events.
 
-Names load on first use, so that the command line starts without importing torch.
+Start with `Analysis`, which holds the data and the model. Its `run` method returns a `Result`.
+
+Each name below is imported when it is first used, so that the command line can start without
+waiting for torch.
 """
 
 from importlib import import_module
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_HOMES = {
+_MODULE_OF = {
     "Analysis": "analysis.analysis",
     "Autoregressive": "population.array_priors",
     "Component": "population.component",
@@ -40,13 +43,13 @@ _HOMES = {
     "Samples": "data.samples",
     "VTEmulator": "emulators.vt",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'flowpop' has no attribute {name!r}")
-    return getattr(import_module(f"flowpop.{_HOMES[name]}"), name)
+    return getattr(import_module(f"flowpop.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from flowpop.errors import InputError
 
 Device = str | torch.device | None
+"""A torch device or its name, such as "cuda:1". None means CUDA if present, or else the CPU."""
+
 
 # From version 2.9 on, torch has a setting for each backend beside the one for all of them.
 _MATMUL_BACKENDS = [
@@ -21,10 +23,13 @@ _MATMUL_BACKENDS = [
 
 
 def resolve_device(device: Device = None) -> torch.device:
-    """The named device; by default CUDA when present, else the CPU.
+    """Turn `device` into a `torch.device` that is known to exist.
 
-    Any backend that is registered with torch will do. Each process of a `torchrun` launch gets
-    its own card.
+    None means CUDA if present, or else the CPU. Any backend that is registered with torch is
+    accepted. If no index is given, each process of a `torchrun` launch gets its own GPU.
+
+    Raises:
+        InputError: If the device is unknown, is absent, or has no double precision.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,10 +50,11 @@ def resolve_device(device: Device = None) -> torch.device:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Turn off TF32 and bfloat16 in float32 matrix products, and restore the caller's choice after.
+    """Make float32 matrix products use their full precision, and restore the settings afterwards.
 
-    TF32 keeps three digits, and ln L multiplies the error of ln VT by the number of events. Use it
-    in a `with` statement, or as the decorator `@full_precision()`. It costs a few microseconds.
+    torch can be told to use the faster TF32 or bfloat16 formats, which keep about three digits.
+    That is too few here, because the error of ln L is that of ln VT times the number of events. Use
+    this in a `with` statement, or as the decorator `@full_precision()`.
     """
     if torch.compiler.is_compiling():
         yield
@@ -67,15 +73,18 @@ def full_precision() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(overall)
         for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = "none"  # It inherits again, in case that is what it did.
+            # "none" makes a backend follow the overall setting. Try that first, since reading
+            # the setting does not tell whether it was the backend's own or inherited.
+            backend.fp32_precision = "none"
             if backend.fp32_precision != precision:
                 backend.fp32_precision = precision
 
 
 def free_memory(device: torch.device) -> int:
-    """How many bytes new tensors can take on `device` now.
+    """The number of bytes that are free for new tensors on `device`.
 
-    For the CPU, and for a backend that cannot say, it is the machine's available memory.
+    For the CPU, and for a backend that does not report its memory, it is the available system
+    memory.
     """
     backend = torch.get_device_module(device)
     if not hasattr(backend, "mem_get_info"):
@@ -88,7 +97,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def join_ranks(device: torch.device) -> tuple[int, int]:
-    """This process's rank and the number of ranks: (0, 1) unless `torchrun` started several."""
+    """Connect to the other processes of a `torchrun` launch, with the backend that suits `device`.
+
+    Returns:
+        This process's rank (its number, from 0) and the number of processes. Without such a launch,
+        they are 0 and 1.
+    """
     if not dist.is_initialized():
         if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return 0, 1
@@ -97,6 +111,6 @@ def join_ranks(device: torch.device) -> tuple[int, int]:
 
 
 def is_first_rank() -> bool:
-    """Whether this is the process that writes files, under `torchrun`, `mpiexec` or neither."""
+    """Whether this process should write files: it is alone, or rank 0 of `torchrun` or MPI."""
     launchers = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
     return all(os.environ.get(name, "0") == "0" for name in launchers)

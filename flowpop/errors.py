@@ -1,30 +1,38 @@
-"""The one way to tell users that their input is at fault."""
+"""The error that flowpop raises for bad input, and suggestions for misspelt names."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Bad input. The message names the file and the cause; commands print it and exit with 2."""
+    """A file, setting or argument that the user gave cannot be used.
+
+    The message names the input and the cause. Commands print it and exit with status 2.
+    """
 
 
 class DamagedFile(InputError):
-    """A file that is cut short or corrupt. If flowpop made it for itself, it can make it again."""
+    """A file is truncated or corrupt. If it is one of flowpop's caches, it can be rebuilt."""
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:
-    """The known name of which `name` may be a misspelling, whatever its case, or None."""
+    """The one of `known` that `name` most resembles, ignoring case, or None if none is close."""
     choices = {choice.lower(): choice for choice in known}
     close = get_close_matches(name.lower(), choices, n=1)
     return choices[close[0]] if close else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to the right one; empty if none is close."""
+    """A sentence that suggests the one of `known` closest to `name`, or "" if none is close."""
     return f"Did you mean '{match}'?" if (match := closest(name, known)) else ""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to the right one, or else lists the choices."""
+    """A sentence that suggests the one of `known` closest to `name`, or else lists them all.
+
+    Examples:
+        >>> suggestion("alhpa", ["alpha", "beta"])
+        "Did you mean 'alpha'?"
+    """
     choices = sorted(set(known))
     return did_you_mean(name, choices) or f"Choose from: {', '.join(choices)}."

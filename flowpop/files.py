@@ -1,4 +1,4 @@
-"""Writing files so that nothing is lost, and fingerprinting what was read."""
+"""Writing files safely, locking them, and hashing data."""
 
 import hashlib
 import json
@@ -17,10 +17,15 @@ from flowpop.errors import InputError
 
 @contextmanager
 def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold the lock file `path`, and remove it afterwards. A killed process loses its lock.
+    """Hold a lock against other processes for the length of a `with` block.
 
-    If another process holds it, raise an `InputError` that says `refusal`, or else wait.
-    Nothing is locked on Windows, or on a file system that has no locks.
+    The lock is released if the process is killed. Nothing is locked on Windows, or on a file system
+    that has no locks.
+
+    Args:
+        path: The lock file, which is created and afterwards removed.
+        refusal: The message of the `InputError` to raise if another process holds the lock. With
+            None, wait for the lock instead.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
@@ -36,8 +41,8 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
                 raise InputError(refusal) from None
             except OSError:
                 pass
-            if not _still_names(path, file.fileno()):
-                continue  # The last holder removed the file; a lock on that one excludes nobody.
+            if not _is_same_file(path, file.fileno()):
+                continue  # The previous holder deleted the file that was opened, so open a new one.
             try:
                 yield
                 return
@@ -45,7 +50,7 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
                 path.unlink(missing_ok=True)
 
 
-def _still_names(path: Path, descriptor: int) -> bool:
+def _is_same_file(path: Path, descriptor: int) -> bool:
     with suppress(FileNotFoundError):
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     return False
@@ -53,9 +58,11 @@ def _still_names(path: Path, descriptor: int) -> bool:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block succeeds.
+    """Write a file completely or not at all.
 
-    Writers of one path take turns at one scratch file, so each clears what a killed one left.
+    It yields a temporary path to write to, which replaces `path` only if the `with` block succeeds.
+    Writers of the same path wait for each other and use the same temporary file, so one left by a
+    killed process is cleared by the next.
     """
     scratch = path.with_name(f".{path.stem}.writing{path.suffix}")
     with locked(path.with_name(f".{path.name}.lock")):
@@ -68,13 +75,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write `text` in UTF-8, atomically."""
+    """Write `text` to `path` in UTF-8, completely or not at all."""
     with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:
-    """Delete one of flowpop's own files or folders, if it is there."""
+    """Delete the file or folder `path`, if it exists. Use it only on what flowpop made."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -82,7 +89,11 @@ def remove(path: Path) -> None:
 
 
 def require_writable(*paths: Path, overwrite: bool) -> None:
-    """Refuse, before long work starts, outputs that exist already or could not be written."""
+    """Check that files can be written at `paths`, before long work starts.
+
+    Raises:
+        InputError: If one cannot be written, or exists and `overwrite` is false.
+    """
     for path in paths:
         if path.is_dir():
             raise InputError(f"{path} is a folder, so a file cannot be written there.")
@@ -94,7 +105,7 @@ def require_writable(*paths: Path, overwrite: bool) -> None:
 
 
 def fingerprint(*parts: object) -> str:
-    """SHA-256 of arrays and JSON values."""
+    """The SHA-256 hash, in hexadecimal, of `parts`: NumPy arrays or values that JSON can hold."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -106,5 +117,5 @@ def fingerprint(*parts: object) -> str:
 
 
 def cache_folder() -> Path:
-    """Where downloads and emulators trained on the spot are kept: `FLOWPOP_CACHE`, if set."""
+    """The folder for downloads and trained emulators: `FLOWPOP_CACHE`, or the user's cache."""
     return Path(os.environ.get("FLOWPOP_CACHE") or user_cache_dir("flowpop"))

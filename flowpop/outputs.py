@@ -1,9 +1,10 @@
-"""The files that one job writes: they change together, and a killed job can be repeated.
+"""Writing the output files of a job together, so that a killed job can safely be run again.
 
 A job first claims its outputs, which locks them against other jobs. It writes the new files into a
-hidden work folder, and then commits them: a receipt is written there, the old files are removed and
-the new ones are moved in. So old and new files are never seen side by side. If the job is killed,
-the receipt lets the next claim finish the moves, and tells it which files the killed job wrote.
+hidden work folder, and then commits them. Committing writes a list of the files (the receipt),
+removes the old files and moves the new ones in, so old and new are never seen side by side. If the
+job is killed, the next claim reads the receipt, finishes the moves, and knows which files that job
+wrote.
 """
 
 import glob
@@ -25,10 +26,10 @@ def _stamp(path: Path) -> Stamp:
 
 
 class Outputs:
-    """Files that `claim` has reserved for one job.
+    """The files that `claim` has reserved for one job. Write each to `staged`, and then `commit`.
 
     Attributes:
-        folder: Where they belong. Their names are relative to it.
+        folder: The folder that they end up in. Their names are relative to it.
     """
 
     def __init__(self, folder: Path, work: Path, job: str, overwrite: bool) -> None:
@@ -37,17 +38,20 @@ class Outputs:
         self._written: dict[str, Stamp] = {}
 
     def staged(self, name: str = "") -> Path:
-        """Where to write the file called `name` before `commit`; with no name, their folder."""
+        """The temporary path at which to write the file `name`.
+
+        With no name, the folder of those.
+        """
         path = self._staging / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def has_written(self, name: str) -> bool:
-        """Whether this job committed the file, perhaps before a kill, and it is unchanged since."""
+        """Whether this job, or a killed run of it, committed the file `name` as it is now."""
         return name in self._written and self._written[name] == _stamp(self.folder / name)
 
     def commit(self) -> None:
-        """Put every staged file in its place."""
+        """Move every staged file into `folder`, replacing the old ones."""
         staged = sorted(path for path in self._staging.rglob("*") if path.is_file())
         names = [path.relative_to(self._staging).as_posix() for path in staged]
         # Files may have appeared while the job worked.
@@ -98,16 +102,19 @@ def claim(
     work_name: str = "",
     wait: bool = False,
 ) -> Iterator[Outputs]:
-    """Reserve files for a job, or refuse them before any long work is done.
+    """Reserve a job's output files, and yield them as `Outputs`.
 
     Args:
-        folder: Where the files belong. It is not left behind empty.
+        folder: Where the files belong. If it is created and stays empty, it is removed again.
         names: Their paths, relative to `folder`.
-        job: What is being done, such as a command with its arguments. Until the block has
-            succeeded, the same job may replace its own files without `overwrite`.
-        overwrite: Whether other files may be replaced.
-        work_name: Names the hidden work folder. Jobs that share one cannot run at the same time.
-        wait: Whether to wait for another such job, rather than refuse.
+        job: Text that identifies the job, such as a command with its arguments. If the job fails or
+            is killed, running it again may replace its own files without `overwrite`.
+        overwrite: Whether other existing files may be replaced.
+        work_name: The name of the hidden work folder. Jobs that share one cannot run together.
+        wait: Whether to wait for another such job to finish, rather than raise an error.
+
+    Raises:
+        InputError: If a file exists or cannot be written, or another job has claimed it.
     """
     names, work = list(names), folder / f".{work_name or 'flowpop'}.partial"
     outputs = Outputs(folder, work, job, overwrite)
@@ -132,7 +139,7 @@ def claim(
 
 
 def state_beside(path: Path) -> Path:
-    """Where a job that makes the single file `path` keeps its resumable state."""
+    """The hidden path at which a job that writes the file `path` saves its state, to resume."""
     return path.with_name(f".{path.name}.state")
 
 

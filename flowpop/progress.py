@@ -1,10 +1,10 @@
-"""How long jobs say where they are, without knowing who listens."""
+"""Progress reports from long jobs, to a progress bar or any other function."""
 
 from collections.abc import Callable
 from typing import Self
 
 Progress = Callable[[str, float], None]
-"""Called with the name of a stage and the fraction of it that is done."""
+"""A function that a job calls with the name of its current stage and the fraction done, 0 to 1."""
 
 
 class Stage(str):
@@ -26,4 +26,4 @@ class Stage(str):
 
 
 def silent(stage: str, fraction: float) -> None:
-    """Report to nobody."""
+    """A `Progress` function that ignores the `stage` and the `fraction`."""

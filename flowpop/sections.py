@@ -1,4 +1,4 @@
-"""The base of every table in a configuration file."""
+"""Reading TOML files, and the base class that validates each of their tables."""
 
 import re
 import tomllib
@@ -17,6 +17,7 @@ from pydantic import (
 
 from flowpop.errors import InputError, suggestion
 
+# Limits far above any real configuration, so that a wrong file is refused quickly.
 _MAX_BYTES = 10_000_000
 _MAX_DEPTH = 50
 # The parser's time and memory grow as the square of the number of parts in a key like a.b.c.
@@ -33,7 +34,10 @@ RelativePath = Annotated[Path, AfterValidator(_from_folder)]
 
 
 class Section(BaseModel):
-    """Immutable settings that refuse unknown keys and suggest the right one."""
+    """The base class for one table of a configuration. Its fields are the table's keys.
+
+    It is immutable. An unknown key is an error, whose message suggests the closest known one.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -47,7 +51,16 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, values: Any, source: str, folder: Path | None = None) -> Self:
-        """Validate `values`, reporting the first fault as an `InputError` about `source`."""
+        """Validate a table and build the section.
+
+        Args:
+            values: The table.
+            source: The name of its file, for error messages.
+            folder: The folder to which its paths are relative. By default, the working directory.
+
+        Raises:
+            InputError: For the first key or value that is wrong.
+        """
         try:
             return cls.model_validate(values, context=folder)
         except ValidationError as error:
@@ -55,7 +68,11 @@ class Section(BaseModel):
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The tables of a TOML file. Any fault in it is an `InputError` that names the file."""
+    """Read the TOML file at `path` as a dictionary.
+
+    Raises:
+        InputError: If it is unreadable, is not valid TOML, or is too large or deeply nested.
+    """
     too_deep = InputError(f"{path} nests its tables or lists more than {_MAX_DEPTH} deep.")
     try:
         if path.stat().st_size > _MAX_BYTES:

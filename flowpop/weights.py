@@ -1,4 +1,4 @@
-"""What a set of weighted samples is worth."""
+"""The effective size of a set of weighted samples."""
 
 from typing import TYPE_CHECKING
 

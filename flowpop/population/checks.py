@@ -1,7 +1,8 @@
-"""Checks of a model that the certificate cannot make, since the exact likelihood shares the model.
+"""Checks that a population model is a valid, normalised density.
 
-Normalisation is checked by importance sampling, which has nothing in common with the quadrature
-and the formulas that normalise the models.
+The certificate compares the fast likelihood with the exact one. Both use the same model, so it
+cannot see a mistake in the model itself. Here the model is integrated by importance sampling, which
+shares no code with the quadrature and the formulas that normalise it.
 """
 
 import math
@@ -26,15 +27,23 @@ from flowpop.population.registry import describe_error, is_built_in
 TOLERANCE = 0.005
 """How far from 1 a density's integral may be."""
 
+# The points in each round of importance sampling.
 _POINTS = 2**13
+# The last round is split into this many parts, whose scatter gives the standard error.
 _REPEATS = 4
+# How many draws of the hyper-parameters are checked before a run.
 _PRIOR_DRAWS = 24
-# A draw or two may have a spike that importance sampling misses.
+# The fraction of draws that may fail, since one may have a spike that importance sampling misses.
 _SHARE_OF_DRAWS = 0.1
 
 
 def require_valid(model: PopulationModel, hyper: Hyper) -> None:
-    """Refuse a model that fails, is negative or NaN, or is not normalised, at the draws `hyper`."""
+    """Check `model` at the batch of hyper-parameters `hyper`.
+
+    Raises:
+        InputError: If the model raises an error, is negative, infinite or NaN, or is a user's model
+            and not normalised.
+    """
     for part in model.parts:
         _require_defined(model, part, hyper)
         if not is_built_in(part.component):
@@ -50,7 +59,7 @@ def normalisation_faults(model: PopulationModel, hyper: Hyper) -> list[str]:
 
 
 def _require_defined(model: PopulationModel, part: Part, hyper: Hyper) -> None:
-    # With a trend or a condition, each place costs a normalisation of its own.
+    # With a trend or a condition, each test source needs its own normalisation, so use fewer.
     count = 16 if part.trends or part.component.conditions else 128
     try:
         factors = part.factors(hyper, Domain(model.support, fineness=1))
@@ -64,33 +73,36 @@ def _require_defined(model: PopulationModel, part: Part, hyper: Hyper) -> None:
     if axes & set(SPINS) and axes & set(EFFECTIVE_SPINS):
         raise InputError(f"{part} must use magnitudes and tilts, or chi_eff and chi_p, not both.")
     if len(bad := (~(density.isfinite() & (density >= 0))).any(0).nonzero()):
-        place = _place(part, hyper, int(bad[0]))
+        place = _at_values(part, hyper, int(bad[0]))
         raise InputError(f"{part} is negative, infinite or NaN{place}.")
 
 
-def _place(part: Part, hyper: Hyper, index: int) -> str:
+def _at_values(part: Part, hyper: Hyper, index: int) -> str:
+    """A phrase such as " at alpha = 2.5" for the point `index` of `hyper`."""
     numbers = (name for name in part.priors if hyper[name].ndim == 1)
     values = ", ".join(f"{name} = {hyper[name][index].item():.4g}" for name in numbers)
     return f" at {values}" if values else ""
 
 
 def _misnormalised(model: PopulationModel, part: Part, hyper: Hyper) -> str | None:
+    """A message if `part` fails to integrate to 1 at too many points of `hyper`, or else None."""
     count, domain = batch_size(hyper), Domain(model.support)
     if part.role == "spin" and is_built_in(part.component) and not part.names:
         return None
-    # Each draw is tried under conditions of its own, such as a redshift.
+    # A density may depend on the redshift or the masses, so each draw gets different ones.
     conditions = model.places(count)
     integrals, errors = np.ones(count), np.zeros(count)
     for index in range(count):
         factors = part.factors(select(hyper, slice(index, index + 1)), domain)
         given = {name: conditions[name][index : index + 1] for name in MASS_REDSHIFT}
         integrals[index], errors[index] = _integral(model, part.role, factors, given, index)
+    # Allow four standard errors, so that Monte Carlo noise does not fail a correct model.
     excess = np.nan_to_num(np.abs(integrals - 1) - 4 * errors, nan=np.inf)
     wrong = np.flatnonzero(excess > TOLERANCE)
     if len(wrong) <= _SHARE_OF_DRAWS * count:
         return None
     typical = wrong[np.argsort(excess[wrong])[len(wrong) // 2]]
-    place, value = _place(part, hyper, typical), integrals[typical]
+    place, value = _at_values(part, hyper, typical), integrals[typical]
     if part.role == "redshift":
         return f"{part} must give R(z)/R(0), but is {value:.3g} at z = 0{place}."
     return (
@@ -115,7 +127,7 @@ def _integral(
     def masses(unit: Array) -> tuple[dict[str, Array], Array | float]:
         extent = math.log(support.mass_max / support.mass_min)
         first = support.mass_min * np.exp(extent * unit[0])
-        # The cube crowds points near q = 1, where a narrow ridge can form.
+        # The third power puts more points near q = 1, where the density can have a narrow ridge.
         ratio = np.exp(-extent * unit[0] * unit[1] ** 3)
         volume = first * extent * ratio * extent * unit[0] * 3 * unit[1] ** 2
         return {"mass_1_source": first, "mass_ratio": ratio}, volume
@@ -146,7 +158,8 @@ def _importance_sample(
         weights = function(points) * volume
         if weights.sum() > 0:
             proposal = proposal.adapted(points, weights)
-    # A bin that reaches far past a step would hide a rare, large weight, so some stay even.
+    # A wide bin that straddles a step in the density would give rare, large weights. Spreading 30%
+    # of the points uniformly limits the bins' widths.
     even = np.linspace(0, 1, proposal.edges.shape[1])
     proposal = AdaptiveBins(
         np.array([np.interp(even, 0.7 * even + 0.3 * e, e) for e in proposal.edges])

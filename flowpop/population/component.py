@@ -1,4 +1,4 @@
-"""What a mass, spin or redshift model is."""
+"""The base class of mass, spin and redshift models, and the factors that they are made of."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -17,15 +17,17 @@ from flowpop.population.trends import Trend
 
 @dataclass(frozen=True)
 class Factor:
-    """One factor of a density, for a batch of hyper-parameters.
+    """One factor of a population's density, for a batch of hyper-parameters.
 
-    The fast evaluators tabulate factors of one or two coordinates, so a density is quickest when
-    it is split into as many factors as it has.
+    flowpop speeds up its sums by tabulating factors of one or two coordinates. A model is therefore
+    fastest when its density is split into as many factors as possible.
 
     Attributes:
-        axes: The names of the coordinates that it depends on. A normalising constant has none.
-        density: Takes a (points, 1) tensor for each of `axes`, and returns (points, batch).
-        smooth: Whether it has no step or narrow peak, so that a coarse table may be tried first.
+        axes: The names of the source coordinates that the factor depends on, such as
+            `("mass_1_source",)`. A normalising constant has none.
+        density: A function that takes a (points, 1) tensor for each of `axes`, and returns the
+            factor's values as (points, batch).
+        smooth: True if the factor has no step or narrow peak, so that a coarser table may do.
     """
 
     axes: tuple[str, ...]
@@ -34,9 +36,17 @@ class Factor:
 
 
 def product(factors: Iterable[Factor], columns: Mapping[str, Tensor]) -> Tensor:
-    """The product of `factors` at the coordinates `columns`."""
+    """Multiply `factors` together at some points.
+
+    Args:
+        factors: The factors.
+        columns: A (points, 1) tensor for each coordinate that they depend on.
+
+    Returns:
+        A tensor that broadcasts to (points, batch).
+    """
     values = [factor.density(*(columns[axis] for axis in factor.axes)) for factor in factors]
-    # The smallest go first, so that constants are multiplied together before they are spread.
+    # Multiplying the smallest tensors first saves work on the large ones.
     ordered = sorted(values, key=lambda value: value.numel())
     return reduce(mul, ordered) if values else torch.ones(())
 
@@ -47,25 +57,50 @@ def axes_of(factors: Iterable[Factor]) -> set[str]:
 
 
 class Component(ABC):
-    """A mass, spin or redshift model. Subclass it for a model that one function cannot express.
+    r"""The base class of mass, spin and redshift models.
 
-    The factors of a mass model multiply to p(m1, q), and those of a spin model to
-    p(a1, a2, cos t1, cos t2), or to a density in `chi_eff`, `chi_p` or both. Each must be
-    normalised, given the coordinates of earlier roles, and flowpop checks that it is. The factors
-    of a redshift model multiply to R(z)/R(0).
+    Most models can be written as a plain function. Subclass this for one that cannot, or for speed.
+    A subclass defines `priors` and `factors`. What the factors must multiply to depends on its
+    role:
+
+    - A redshift model gives $R(z) / R(0)$, the merger rate relative to its value today.
+    - A mass model gives $p(m_1, q)$, which may depend on the redshift.
+    - A spin model gives $p(a_1, a_2, \cos t_1, \cos t_2)$, or a density in `chi_eff`, `chi_p` or
+      both. It may depend on the redshift and the masses.
+
+    Mass and spin densities must integrate to 1 over their own coordinates, and flowpop checks that
+    they do.
 
     Attributes:
-        mass_edges: Parameters that are ends of the mass range, and so must stay in the support.
-        limits: The range in which a parameter has a meaning, where that is not every number.
-        shares: Parameters that are shares of one whole, so that their sum is at most 1.
-        pairing_parameters: Parameters of a mass model that describe only the secondary, and so may
-            change with the primary's mass.
-        conditions: Coordinates that `factors` reads from `hyper`, as if they were parameters.
-        trends: Trends that are part of the model.
-        broadcasts: Whether the factors accept coordinates and parameters of any shapes that
-            broadcast, and read `hyper` only when they are called. Trends are then quicker.
-        borrowed: Array parameters of another role's model that this one also reads.
-        rate_prior: The default prior of `rate`, if the model needs another than the usual one.
+        mass_edges: The parameters that set the ends of the mass range. Their priors must stay
+            within the masses that the injections cover.
+        limits: For a parameter that is not meaningful at every value, such as a width, the lowest
+            and the highest value that it may take.
+        shares: Parameters that are fractions of one whole, so that their sum is at most 1.
+        pairing_parameters: Parameters of a mass model that describe only the lighter black hole.
+            They may be given a trend with the heavier one's mass.
+        conditions: Source coordinates, such as "redshift", that `factors` reads from `hyper` as if
+            they were parameters.
+        trends: Trends that are built into the model, by the name of the parameter that changes.
+        broadcasts: True if the factors accept coordinates and parameters of any shapes that
+            broadcast, and read `hyper` only when they are called. Trends are then faster.
+        borrowed: The names of array parameters that belong to a model in another role, and that
+            this one also reads.
+        rate_prior: The default prior of `rate`, if the usual one does not suit this model.
+
+    Examples:
+        A merger rate that grows exponentially with redshift:
+
+        >>> import flowpop
+        >>> from flowpop.population.priors import Uniform
+        >>> class Exponential(flowpop.Component):
+        ...     def priors(self, support):
+        ...         return {"growth": Uniform(0, 3)}
+        ...
+        ...     def factors(self, hyper, domain):
+        ...         return [flowpop.Factor(("redshift",), lambda z: (hyper["growth"] * z).exp())]
+        >>> flowpop.PopulationModel(redshift=Exponential).prior().box["growth"]
+        (0, 3)
     """
 
     mass_edges: tuple[str, ...] = ()
@@ -80,17 +115,35 @@ class Component(ABC):
 
     @property
     def name(self) -> str:
-        """What results and messages call the model."""
+        """The model's name in results and messages."""
         return type(self).__name__
 
     @abstractmethod
     def priors(self, support: Support) -> Mapping[str, Prior | None]:
-        """Every parameter and its default prior; None where the user must give one."""
+        """The model's parameters and their default priors.
+
+        Args:
+            support: The masses and redshifts that the population may occupy.
+
+        Returns:
+            A prior for each parameter's name, or None where the user must give one.
+        """
 
     @abstractmethod
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        """The density for `hyper`, whose numbers are (batch,) and whose arrays (batch, size)."""
+        """The model's density for a batch of hyper-parameters.
+
+        Args:
+            hyper: A tensor of shape (batch,) for each parameter, or (batch, size) for an array.
+            domain: Holds the support, and quadrature rules with which to normalise over it.
+
+        Returns:
+            Factors whose product is the density.
+        """
 
     def allowed(self, hyper: Hyper) -> Tensor | bool:
-        """Which points of `hyper` meet the model's constraints. The prior is cut to those."""
+        """Which points of `hyper` meet the model's constraints, as (batch,) or one boolean.
+
+        The prior is restricted to those points. By default there are no constraints.
+        """
         return True

@@ -1,4 +1,4 @@
-"""The coordinates of a source: their order, their ranges, and those derived from others."""
+"""The coordinates that describe a source: their names, their ranges, and how they are related."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,24 +13,37 @@ from flowpop.cosmology import Array
 from flowpop.data.samples import SPINS
 
 MASSES = ("mass_1_source", "mass_2_source", "mass_ratio")
+"""The heavier and the lighter source-frame mass, in M☉, and the lighter over the heavier."""
+
 EFFECTIVE_SPINS = ("chi_eff", "chi_p")
+"""The effective spin along the orbit's axis, and the effective precessing spin."""
+
 AXES = ("redshift", *MASSES, *SPINS, *EFFECTIVE_SPINS)
+"""Every coordinate that a model may depend on."""
+
 
 OWN_AXES = {"redshift": ("redshift",), "mass": MASSES, "spin": (*SPINS, *EFFECTIVE_SPINS)}
-"""The coordinates that a model in each role describes."""
+"""For each role of a model, the coordinates whose distribution it describes."""
 
 EARLIER_AXES = {"redshift": (), "mass": ("redshift",), "spin": ("redshift", *MASSES)}
-"""The coordinates that a model in each role may be conditional on."""
+"""For each role of a model, the coordinates on which its distribution may depend."""
 
 MAX_SPIN = 0.998
 """The largest magnitude of isotropic spins, as in LVK's injections."""
 
 Numbers = TypeVar("Numbers", Array, Tensor)
+"""A NumPy array or a tensor. A function returns the same kind as it was given."""
 
 
 @dataclass(frozen=True)
 class Support:
-    """The source-frame masses, in M☉, and the redshifts that a population may occupy."""
+    """The range of masses and redshifts that a population may occupy.
+
+    Attributes:
+        mass_min: The lowest source-frame mass of either black hole, in M☉.
+        mass_max: The highest, in M☉.
+        redshift_max: The highest redshift.
+    """
 
     mass_min: float = 2.0
     mass_max: float = 100.0
@@ -47,27 +60,28 @@ class Support:
         return (-1.0, 1.0) if axis in ("cos_tilt_1", "cos_tilt_2", "chi_eff") else (0.0, 1.0)
 
     def holds(self, sources: Mapping[str, Array]) -> NDArray[np.bool_]:
-        """Which of `sources` lie inside."""
+        """Which `sources` lie inside the support. Their columns and the result are (points,)."""
         first, ratio = sources["mass_1_source"], sources["mass_ratio"]
         masses = (first <= self.mass_max) & (first * ratio >= self.mass_min)
         return masses & (sources["redshift"] <= self.redshift_max)
 
     def to_unit(self, axis: str, values: Tensor) -> Tensor:
-        """Where `values` lie between the ends, from 0 to 1, on a scale that suits the axis.
+        """Map `values` of the coordinate `axis` onto [0, 1], on the scale that tables use.
 
-        Masses and 1 + z are on a logarithmic scale, on which power laws are straight. Spin
-        magnitudes are stretched near 0 and 1, where Beta distributions are steep.
+        Masses and 1 + z are on a logarithmic scale, which suits power laws, and the mass ratio is
+        on a square-root scale. Spin magnitudes are stretched near 0 and 1, where Beta distributions
+        are steep. Values outside the support map to the nearer end.
         """
         low, high = _stretch(axis, torch.tensor(self.ends(axis), dtype=torch.float64)).tolist()
         return ((_stretch(axis, values) - low) / (high - low)).clamp(0, 1)
 
     def from_unit(self, axis: str, unit: Tensor) -> Tensor:
-        """The inverse of `to_unit`."""
+        """The values of the coordinate `axis` at `unit`: the inverse of `to_unit`."""
         low, high = _stretch(axis, torch.tensor(self.ends(axis), dtype=torch.float64)).tolist()
         return _unstretch(axis, low + (high - low) * unit)
 
     def nodes(self, axis: str, unit: Tensor) -> Tensor:
-        """As `from_unit`, but a hair inside the ends, where a density may have a step."""
+        """Like `from_unit`, but 0 and 1 map to just inside the ends, where a density may jump."""
         return self.from_unit(axis, unit.clamp(1e-6, 1 - 1e-6))
 
 
@@ -92,24 +106,39 @@ def _unstretch(axis: str, values: Tensor) -> Tensor:
 
 
 def effective_spin(sources: Mapping[str, Numbers]) -> Numbers:
-    """χ_eff: the mass-weighted mean of the spins along the orbit's axis."""
+    r"""The effective spin: the mass-weighted mean of the spins along the orbit's axis.
+
+    $$
+    \chi_\mathrm{eff} = \frac{a_1 \cos t_1 + q \, a_2 \cos t_2}{1 + q}
+    $$
+
+    `sources` holds `mass_ratio`, `a_1`, `a_2`, `cos_tilt_1` and `cos_tilt_2`, all of one shape.
+    """
     ratio = sources["mass_ratio"]
     first, second = (sources[f"a_{n}"] * sources[f"cos_tilt_{n}"] for n in (1, 2))
     return (first + ratio * second) / (1 + ratio)
 
 
 def precession_weight(ratio: Numbers) -> Numbers:
-    """How much the lighter body's spin in the orbit's plane counts towards χ_p."""
+    """The weight of the lighter black hole's in-plane spin in χ_p, at the mass `ratio`."""
     return ratio * (4 * ratio + 3) / (4 + 3 * ratio)
 
 
 def precessing_spin(sources: Mapping[str, Numbers]) -> Numbers:
-    """χ_p: the larger of the two weighted spins in the orbit's plane (arXiv:1408.1810)."""
+    r"""The effective precessing spin: the larger of the two weighted spins in the orbit's plane.
+
+    $$
+    \chi_p = \max\left( a_1 \sin t_1, \; q \, \frac{4 q + 3}{4 + 3 q} \, a_2 \sin t_2 \right)
+    $$
+
+    `sources` is as for `effective_spin`. Source: Schmidt, Ohme and Hannam, arXiv:1408.1810.
+    """
     # The 1e-12 keeps the gradient finite for an aligned spin.
     first, second = (
         sources[f"a_{n}"] * ((1 - sources[f"cos_tilt_{n}"] ** 2) + 1e-12) ** 0.5 for n in (1, 2)
     )
     second = second * precession_weight(sources["mass_ratio"])
+    # This is the maximum, written so that it works for both arrays and tensors.
     return (first + second + abs(first - second)) / 2
 
 

@@ -1,4 +1,4 @@
-"""Drawing sources from any population, using nothing but its density."""
+"""Drawing random sources from a population model, by rejection sampling from its density."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,48 +13,64 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, Values, as_hyper
 
 Coordinates = dict[str, Array]
+"""Sources, as an array of shape (count,) for each coordinate's name."""
 
+
+# The number of bins along each axis of a proposal.
 _BINS = 128
+# The number of trial points from which a proposal is adapted, or the largest weight estimated.
 _PILOT = 40_000
+# The most points that are proposed at once, which bounds the memory.
 _BLOCK = 200_000
 
 
 @dataclass(frozen=True, eq=False)
 class AdaptiveBins:
-    """A proposal on the unit cube, as in the VEGAS algorithm.
+    """A proposal distribution on the unit cube that can adapt to a density, as in VEGAS.
 
-    Along each axis it has bins of equal probability, whose `edges` (axes, bins + 1) move until
-    they crowd where a density is high.
+    Each axis is divided into bins of equal probability. Adapting moves their edges, so that the
+    bins become narrow where the density is high.
+
+    Attributes:
+        edges: The edges of the bins, of shape (axes, bins + 1).
     """
 
     edges: Array
 
     @classmethod
     def even(cls, dimensions: int) -> "AdaptiveBins":
-        """The uniform proposal."""
+        """The uniform proposal in this many `dimensions`."""
         return cls(np.tile(np.linspace(0, 1, _BINS + 1), (dimensions, 1)))
 
     @classmethod
     def following(cls, densities: Array) -> "AdaptiveBins":
-        """The proposal with these positive `densities` (axes, cells), on even cells."""
+        """The proposal whose density along each axis is a histogram with cells of equal width.
+
+        `densities` holds the histograms' positive heights, as (axes, cells).
+        """
         below = np.pad(densities.cumsum(1), ((0, 0), (1, 0))) / densities.sum(1, keepdims=True)
         shares, cells = (np.linspace(0, 1, n + 1) for n in (_BINS, densities.shape[1]))
         return cls(np.array([np.interp(shares, row, cells) for row in below]))
 
     def place(self, unit: Array) -> tuple[Array, Array]:
-        """Points (axes, count) of the proposal for uniform `unit`, and 1/density at each."""
+        """Map uniform points `unit`, of shape (axes, count), to points of the proposal.
+
+        Returns:
+            The points, (axes, count), and 1 over the proposal's density at each, (count,).
+        """
         bins = np.minimum((unit * _BINS).astype(int), _BINS - 1)
         widths = np.take_along_axis(np.diff(self.edges), bins, 1)
         points = np.take_along_axis(self.edges, bins, 1) + widths * (unit * _BINS - bins)
         return points, (widths * _BINS).prod(0)
 
     def adapted(self, points: Array, weights: Array) -> "AdaptiveBins":
-        """The bins moved towards equal shares of `weights`, leaving no region unvisited."""
+        """A better proposal, from `points` (axes, count) and importance `weights` (count,)."""
         moved = []
         for edges, places in zip(self.edges, points, strict=True):
             sums = np.bincount(np.searchsorted(edges[1:-1], places), weights, _BINS)
             shares = np.pad(sums / weights.sum(), 1, mode="edge")
             shares = np.convolve(shares, [0.25, 0.5, 0.25], mode="valid")
+            # The square root damps the step, and the 0.01 keeps some points in empty regions.
             cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * _BINS + 0.01))])
             moved.append(np.interp(np.linspace(0, cumulative[-1], _BINS + 1), cumulative, edges))
         return AdaptiveBins(np.array(moved))
@@ -62,10 +78,13 @@ class AdaptiveBins:
 
 @dataclass(frozen=True)
 class SpinMap:
-    """A map from the unit cube to both spins, with magnitudes up to `max_spin`.
+    """A map from the four-dimensional unit cube to the spins of both black holes.
 
-    It is isotropic, unless `by_effective_spin`. A model in χ_eff may favour values that isotropic
-    spins almost never have, so χ_eff is then placed first and the spins are fitted to it.
+    Attributes:
+        max_spin: The largest magnitude.
+        by_effective_spin: If false, uniform points map to isotropic spins. If true, χ_eff is chosen
+            first and then spins that give it. That suits a model of χ_eff, which may favour values
+            that isotropic spins almost never have.
     """
 
     max_spin: float
@@ -73,17 +92,22 @@ class SpinMap:
 
     @classmethod
     def of(cls, model: PopulationModel, hyper: Hyper) -> "SpinMap":
-        """The map that suits `model`. `hyper` is any valid batch."""
+        """The map that suits `model`, which is inspected at any valid batch `hyper`."""
         axes = set().union(*model.axes(hyper))
         return cls(1.0 if axes & set(SPINS) else MAX_SPIN, bool(axes & set(EFFECTIVE_SPINS)))
 
     def place(self, unit: Array, ratio: Array) -> tuple[Coordinates, Array]:
-        """The spins at these (4, count) points and mass ratios, and 1/density at each."""
+        """Map points `unit`, (4, count), to spins, for sources with the mass `ratio`, (count,).
+
+        Returns:
+            The magnitudes and the tilts' cosines, and 1 over their density, each (count,).
+        """
         if not self.by_effective_spin:
             spins = *(self.max_spin * unit[2:]), *(2 * unit[:2] - 1)
             volume = np.full(len(ratio), (2 * self.max_spin) ** 2)
             return dict(zip(SPINS, spins, strict=True)), volume
-        # In units of the largest spin. The cubic keeps more of the points near χ_eff = 0.
+        # Spins are in units of the largest. χ_eff = 0.4 x + 0.6 x³, for x uniform on [−1, 1], puts
+        # more points near 0. `slope` is its derivative with respect to unit[0].
         centred = 2 * unit[0] - 1
         total, slope = (1 + ratio) * (0.4 + 0.6 * centred**2) * centred, 0.8 + 3.6 * centred**2
         low, high = np.maximum((total - 1) / ratio, -1), np.minimum((total + 1) / ratio, 1)
@@ -105,9 +129,24 @@ def draw_sources(
     *,
     keep: Callable[[Mapping[str, Array]], Array] | None = None,
 ) -> Coordinates:
-    """Masses, redshifts and spins of `count` mergers, at one point `values`.
+    """Draw random mergers from a population.
 
-    `keep` gives each source's chance of being kept, such as its detection probability.
+    Args:
+        model: The population model.
+        values: One value for each of its hyper-parameters.
+        count: The number of mergers.
+        seed: A seed, or a NumPy generator.
+        keep: A function from sources to the probability of keeping each, such as its detection
+            probability. By default all are kept.
+
+    Returns:
+        The source-frame primary masses in M☉, mass ratios, redshifts and spins, each (count,).
+
+    Examples:
+        >>> model = PopulationModel()
+        >>> sources = draw_sources(model, model.prior().sample(1), count=100)
+        >>> sources["mass_1_source"].shape
+        (100,)
     """
     random = np.random.default_rng(seed)
     support = model.support
@@ -135,14 +174,21 @@ def draw_sources(
 def accept(
     propose: Callable[[int], tuple[Coordinates, Array]], count: int, random: np.random.Generator
 ) -> Coordinates:
-    """`count` independent draws, by rejection from proposals and their importance weights."""
+    """Draw `count` points by rejection sampling.
+
+    Args:
+        propose: A function from a number of points to that many proposals and their importance
+            weights.
+        count: The number of draws.
+        random: The generator of random numbers.
+    """
     sources, weights = propose(_PILOT)
     ceiling = np.quantile(weights, 1 - 2 / _PILOT) or weights.max()
     per_draw = ceiling / weights.mean()
     blocks, missing = [np.empty((len(sources), 0))], count
     while missing > 0:
         sources, weights = propose(min(_BLOCK, int(1.1 * per_draw * missing) + 100))
-        # The rare point above the ceiling repeats, so that there is no bias.
+        # The rare point whose weight exceeds the ceiling is repeated, so that there is no bias.
         copies = (weights / ceiling + random.random(len(weights))).astype(int)
         blocks.append(np.repeat(np.stack(list(sources.values())), copies, axis=1))
         missing -= copies.sum()

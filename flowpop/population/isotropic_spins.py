@@ -1,11 +1,12 @@
-"""The density of χ_eff and χ_p for isotropic spins with uniform magnitudes.
+"""The density p_iso of χ_eff and χ_p, for isotropic spins with uniform magnitudes.
 
-A model p(χ) in effective spins means the isotropic density times p(χ) / p_iso(χ | q): it changes
-how often each χ occurs, and leaves the spins at a given χ as they were. This file gives p_iso.
+It is needed because events and injections are described by the separate spins. A model p(χ) of an
+effective spin χ stands for the isotropic density of the separate spins times p(χ) / p_iso(χ | q).
 
-One isotropic spin, of magnitude up to A, has a part z along the orbit's axis and a part p in its
-plane with density p / (2 A (p² + z²)). χ_eff fixes one z given the other, which leaves an integral
-in one dimension. Its pieces are cut wherever the integrand has a kink or a logarithmic peak.
+Take one isotropic spin whose magnitude is uniform up to A. Its component z along the orbit's axis
+and its component p in the orbit's plane have the joint density p / (2 A (p² + z²)). Given χ_eff,
+one black hole's z fixes the other's, which leaves a one-dimensional integral. That is split
+wherever the integrand has a kink or a logarithmic peak.
 """
 
 from collections.abc import Mapping
@@ -17,12 +18,22 @@ from torch import Tensor
 from flowpop.cosmology import Array
 from flowpop.population.coordinates import MAX_SPIN, coordinate, precession_weight
 
+# Sources are processed in blocks of this size, which bounds the memory.
 _ROWS_AT_ONCE = 1024
+# The number of quadrature nodes in each piece of the integral.
 _NODES = 16
 
 
 def isotropic_density(sources: Mapping[str, Array], axes: tuple[str, ...]) -> Array:
-    """p_iso of `axes`, which are `chi_eff`, `chi_p` or both, given each source's mass ratio."""
+    """The density of effective spins at each source, if spins were isotropic.
+
+    Args:
+        sources: Columns of shape (points,): `mass_ratio`, and the spins or the effective spins.
+        axes: `("chi_eff",)`, `("chi_p",)` or `("chi_eff", "chi_p")`.
+
+    Returns:
+        p_iso of `axes` given the mass ratio, of shape (points,).
+    """
     columns = [torch.tensor(coordinate(sources, axis).copy()) for axis in ("mass_ratio", *axes)]
     if axes == ("chi_p",):
         return _precessing(*columns).numpy()
@@ -31,6 +42,7 @@ def isotropic_density(sources: Mapping[str, Array], axes: tuple[str, ...]) -> Ar
 
 
 def _precessing(ratio: Tensor, chi_p: Tensor) -> Tensor:
+    """p_iso(χ_p | q), in closed form. `below` is the cumulative distribution of one spin's p/A."""
     weight = precession_weight(ratio)
     first, second = ((in_plane / MAX_SPIN).clamp(max=1) for in_plane in (chi_p, chi_p / weight))
 
@@ -41,7 +53,7 @@ def _precessing(ratio: Tensor, chi_p: Tensor) -> Tensor:
 
 
 def _with_effective(ratio: Tensor, chi_eff: Tensor, chi_p: Tensor | None = None) -> Tensor:
-    """The integral over the lighter body's z, with all spins in units of the largest."""
+    """p_iso(χ_eff | q) or p_iso(χ_eff, χ_p | q), as an integral over the lighter body's z/A."""
     total = (1 + ratio) * chi_eff / MAX_SPIN
     low, high = ((total - 1) / ratio).clamp(min=-1), ((total + 1) / ratio).clamp(max=1)
     breaks = [low, high, torch.zeros_like(low), total / ratio]
@@ -52,14 +64,14 @@ def _with_effective(ratio: Tensor, chi_eff: Tensor, chi_p: Tensor | None = None)
         breaks += [side * second_reach for side in (-1, 1)]
         breaks += [(total + side * first_reach) / ratio for side in (-1, 1)]
     edges = torch.stack(breaks).minimum(high).maximum(low).sort(0).values[:, None]
-    nodes, weights = _crowded_rule()
+    nodes, weights = _end_weighted_rule()
     widths = edges[1:] - edges[:-1]
     second = edges[:-1] + widths * nodes
     first_2, second_2 = (z.square().clamp(1e-200, 1) for z in (total - ratio * second, second))
     if chi_p is None:
         values = first_2.log() * second_2.log() / 16
     else:
-        # Either body may set χ_p, with the other's weighted spin in the plane below it.
+        # χ_p is the larger of two weighted in-plane spins, so add a term for each being larger.
         first_r, second_r = first_2 + first_p**2, second_2 + second_p**2
         first_below = (first_r.clamp(max=1) / first_2).log()
         second_below = (second_r.clamp(max=1) / second_2).log()
@@ -69,7 +81,7 @@ def _with_effective(ratio: Tensor, chi_eff: Tensor, chi_p: Tensor | None = None)
     return (values * widths * weights).sum((0, 1)) * (1 + ratio) / MAX_SPIN
 
 
-def _crowded_rule() -> tuple[Tensor, Tensor]:
+def _end_weighted_rule() -> tuple[Tensor, Tensor]:
     """Gauss–Legendre on [0, 1], with the nodes pushed towards the ends, where the peaks are."""
     nodes, weights = np.polynomial.legendre.leggauss(_NODES)
     t = torch.tensor((nodes[:, None] + 1) / 2)

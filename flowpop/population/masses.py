@@ -1,4 +1,19 @@
-"""The built-in mass models."""
+r"""The built-in models of the two black holes' masses.
+
+Masses are in the source frame, in M☉. $m_1$ is the heavier mass (the primary), $m_2$ the lighter
+(the secondary), and $q = m_2 / m_1$. Every model ends at $M$, the largest mass of the support.
+
+All models but `LogUniformPair` share the mass-ratio distribution and the low-mass taper $S$:
+
+$$
+p(q \mid m_1) \propto q^\beta \, S(q m_1), \qquad
+S(m) = \left[ 1 + \exp\left( \frac{\delta_m}{m - m_\min} + \frac{\delta_m}{m - m_\min - \delta_m}
+\right) \right]^{-1}
+$$
+
+between $m_\min$ and $m_\min + \delta_m$. $S$ is 0 below that range and 1 above it. The parameters
+are `beta` ($\beta$), `mmin` ($m_\min$) and `delta_m` ($\delta_m$).
+"""
 
 import math
 from collections.abc import Mapping
@@ -27,15 +42,38 @@ _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
 
 
-def _flanks(mean: Tensor, width: Tensor) -> list[Tensor]:
+def _peak_breaks(mean: Tensor, width: Tensor) -> list[Tensor]:
+    """A normal peak's centre, and its edges five standard deviations away."""
     return [mean - 5 * width, mean, mean + 5 * width]
 
 
 class PowerLawPeak(PairedMass):
-    """p(m1) ∝ [(1 − lam) m1^−alpha on [mmin, mmax] + lam N(mpp, sigpp)] S(m1).
+    r"""Power Law + Peak: a power law in the primary mass, plus a normal peak.
 
-    Both parts are normalised before tapering, the peak up to the largest mass of the support.
-    From Talbot and Thrane, arXiv:1801.02699.
+    $$
+    p(m_1) \propto \left[ (1 - \lambda) \, P(m_1) + \lambda \, N(m_1; \mu, \sigma) \right] S(m_1)
+    $$
+
+    $P \propto m_1^{-\alpha}$ is normalised from $m_\min$ to $m_\max$ and is zero above that. The
+    normal density $N$ is normalised from $m_\min$ to the largest mass of the support. The taper $S$
+    and the mass ratio are described at the top of this module.
+
+    | Parameter | Symbol | Meaning |
+    |---|---|---|
+    | `alpha` | $\alpha$ | Minus the slope of the power law |
+    | `mmin`, `mmax` | $m_\min$, $m_\max$ | The ends of the power law, in M☉ |
+    | `lam` | $\lambda$ | The fraction of mergers in the peak, before the taper |
+    | `mpp`, `sigpp` | $\mu$, $\sigma$ | The peak's mean and standard deviation, in M☉ |
+    | `delta_m` | $\delta_m$ | The width of the taper, in M☉ |
+    | `beta` | $\beta$ | The slope of the mass-ratio distribution |
+
+    Source: Talbot and Thrane, arXiv:1801.02699.
+
+    Examples:
+        >>> import flowpop
+        >>> model = flowpop.PopulationModel(mass="power_law_peak")
+        >>> model.prior().box["mpp"]
+        (20, 50)
     """
 
     name = "power_law_peak"
@@ -43,7 +81,7 @@ class PowerLawPeak(PairedMass):
     limits = {**PairedMass.limits, "lam": _FRACTION, "sigpp": _POSITIVE}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
-        """Table 1 of arXiv:2508.15350."""
+        """The default priors, from Table 1 of arXiv:2508.15350."""
         return {
             "alpha": Uniform(-4, 12),
             **pairing_priors(),
@@ -54,25 +92,46 @@ class PowerLawPeak(PairedMass):
         }
 
     def allowed(self, hyper: Hyper) -> Tensor:
+        """Whether `mmin` is below `mmax`, as (batch,)."""
         return hyper["mmin"] < hyper["mmax"]
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
+        """The sum of the power law and the peak, before the taper."""
         law = power_law(-hyper["alpha"], hyper["mmin"], hyper["mmax"])
         peak = truncated_normal(hyper["mpp"], hyper["sigpp"], hyper["mmin"], support_max)
         return mixture([law, peak], [hyper["lam"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
-        return [hyper["mmax"], *_flanks(hyper["mpp"], hyper["sigpp"])]
+        """The end of the power law, and the centre and the edges of the peak."""
+        return [hyper["mmax"], *_peak_breaks(hyper["mpp"], hyper["sigpp"])]
 
 
 class PowerLawPeakIMBH(PowerLawPeak):
-    """Power Law + Peak, with a share lam_imbh in a log-normal of median m_imbh, width sig_imbh."""
+    r"""Power Law + Peak, plus a log-normal peak of intermediate-mass black holes (IMBHs).
+
+    $$
+    p(m_1) \propto \left[ (1 - \lambda_I) \, p_\mathrm{PP}(m_1)
+    + \frac{\lambda_I}{m_1} N(\ln m_1; \ln m_I, \sigma_I) \right] S(m_1)
+    $$
+
+    $p_\mathrm{PP}$ is `PowerLawPeak` before its taper. The normal density $N$ is normalised between
+    `mmin` and the largest mass of the support. The parameters are those of `PowerLawPeak`, and:
+
+    | Parameter | Symbol | Meaning |
+    |---|---|---|
+    | `lam_imbh` | $\lambda_I$ | The fraction of mergers in the IMBH peak, before the taper |
+    | `m_imbh` | $m_I$ | Its median mass, in M☉ |
+    | `sig_imbh` | $\sigma_I$ | Its standard deviation in $\ln m_1$ |
+
+    Source: arXiv:2508.15350 suggests adding an IMBH component. The log-normal is flowpop's choice.
+    """
 
     name = "power_law_peak_imbh"
     mass_edges = ("mmin", "mmax", "m_imbh")
     limits = {**PowerLawPeak.limits, "lam_imbh": _FRACTION, "sig_imbh": _POSITIVE}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors: those of `PowerLawPeak`, and three for the IMBH peak."""
         return {
             **super().priors(support),
             "lam_imbh": LogUniform(1e-5, 0.1),
@@ -81,31 +140,61 @@ class PowerLawPeakIMBH(PowerLawPeak):
         }
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
+        """The sum of Power Law + Peak and the IMBH peak, before the taper."""
         stellar = super().primary(hyper, support_max)
         ends = hyper["mmin"].log(), math.log(support_max)
         heavy = truncated_normal(hyper["m_imbh"].log(), hyper["sig_imbh"], *ends)
         return mixture([stellar, lambda mass: heavy(mass.log()) / mass], [hyper["lam_imbh"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
-        flanks = _flanks(hyper["m_imbh"].log(), hyper["sig_imbh"])
-        return [*super().breaks(hyper, support_max), *(flank.exp() for flank in flanks)]
+        """The breaks of `PowerLawPeak`, and the centre and the edges of the IMBH peak."""
+        log_masses = _peak_breaks(hyper["m_imbh"].log(), hyper["sig_imbh"])
+        return [*super().breaks(hyper, support_max), *(log.exp() for log in log_masses)]
 
 
 class EvolvingPairing(PowerLawPeak):
-    """Power Law + Peak, with a mass-ratio slope beta + beta_z · z."""
+    r"""Power Law + Peak, with a mass-ratio slope that changes linearly with redshift.
+
+    $$
+    p(q \mid m_1, z) \propto q^{\beta + \beta_z z} \, S(q m_1)
+    $$
+
+    The parameters are those of `PowerLawPeak`, whose source it shares, and `beta_z` ($\beta_z$).
+    """
 
     name = "power_law_peak_evolving_beta"
     trends = {"beta": Trend("redshift", slope="beta_z")}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors: those of `PowerLawPeak`, and one for `beta_z`."""
         return {**super().priors(support), "beta_z": Uniform(-4, 4)}
 
 
 class BrokenPowerLawTwoPeaks(PairedMass):
-    """GWTC-4.0's model: a broken power law and two peaks, with a taper for each component.
+    r"""Broken Power Law + 2 Peaks, the default mass model of GWTC-4.0.
 
-    The shares (lam_0, lam_1, 1 − lam_0 − lam_1) are Dirichlet(1, 1, 1), and mlow_2 ≤ mlow_1.
-    From arXiv:2508.18083.
+    $$
+    p(m_1) \propto \left[ \lambda_0 B(m_1) + \lambda_1 N(m_1; \mu_1, \sigma_1)
+    + (1 - \lambda_0 - \lambda_1) N(m_1; \mu_2, \sigma_2) \right] S_1(m_1),
+    \qquad p(q \mid m_1) \propto q^\beta S_2(q m_1)
+    $$
+
+    $B \propto (m_1 / m_b)^{-\alpha}$, with $\alpha = \alpha_1$ below the break $m_b$ and $\alpha_2$
+    above it, is normalised from `mlow_1` to `mmax`. The normal densities $N$ are normalised from
+    `mlow_1` to the largest mass of the support. Each black hole has its own taper.
+
+    | Parameter | Symbol | Meaning |
+    |---|---|---|
+    | `alpha_1`, `alpha_2` | $\alpha_1$, $\alpha_2$ | Minus the slopes below and above the break |
+    | `break_mass`, `mmax` | $m_b$, $m_\max$ | The power law's break and its end, in M☉ |
+    | `lam_0`, `lam_1` | $\lambda_0$, $\lambda_1$ | Fractions in the power law and the first peak |
+    | `mpp_1`, `mpp_2` | $\mu_1$, $\mu_2$ | The means of the peaks, in M☉ |
+    | `sigpp_1`, `sigpp_2` | $\sigma_1$, $\sigma_2$ | Their standard deviations, in M☉ |
+    | `mlow_1`, `delta_m_1` | | The start and the width of the primary's taper $S_1$, in M☉ |
+    | `mlow_2`, `delta_m_2` | | The same for the secondary's taper $S_2$ |
+    | `beta` | $\beta$ | The slope of the mass-ratio distribution |
+
+    Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083.
     """
 
     name = "broken_power_law_two_peaks"
@@ -120,6 +209,7 @@ class BrokenPowerLawTwoPeaks(PairedMass):
     }
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors. The three fractions are Dirichlet(1, 1, 1), and `mmax` is fixed."""
         return {
             "alpha_1": Uniform(-4, 12),
             "alpha_2": Uniform(-4, 12),
@@ -139,21 +229,25 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         }
 
     def allowed(self, hyper: Hyper) -> Tensor:
-        low, knee = hyper["mlow_1"], hyper["break_mass"]
-        return (hyper["mlow_2"] <= low) & (low < knee) & (knee < hyper["mmax"])
+        """Whether `mlow_2` ≤ `mlow_1` < `break_mass` < `mmax`, as (batch,)."""
+        low, break_mass = hyper["mlow_1"], hyper["break_mass"]
+        return (hyper["mlow_2"] <= low) & (low < break_mass) & (break_mass < hyper["mmax"])
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
-        low, high, knee = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
-        below, above, log_knee = -hyper["alpha_1"], -hyper["alpha_2"], knee.log()
-        area = power_integral(above, high.log() - log_knee) - power_integral(
-            below, low.log() - log_knee
+        """The sum of the broken power law and the two peaks, before the taper."""
+        low, high, break_mass = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
+        below, above, log_break = -hyper["alpha_1"], -hyper["alpha_2"], break_mass.log()
+        area = power_integral(above, high.log() - log_break) - power_integral(
+            below, low.log() - log_break
         )
-        offset, bend = -(area * knee).log2(), above - below
+        offset, slope_change = -(area * break_mass).log2(), above - below
 
         def law(mass: Tensor) -> Tensor:
-            log_mass = mass.log2() - log_knee * LOG2_E
+            log_mass = mass.log2() - log_break * LOG2_E
             straight = torch.addcmul(offset, below, log_mass)
-            return torch.addcmul(straight, bend, log_mass.clamp(min=0)).exp2() * at_most(mass, high)
+            return torch.addcmul(straight, slope_change, log_mass.clamp(min=0)).exp2() * at_most(
+                mass, high
+            )
 
         first, second = (
             truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
@@ -162,18 +256,34 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         return mixture([second, law, first], [hyper["lam_0"], hyper["lam_1"]])
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        """The break and the end of the power law, and the centres and the edges of the peaks."""
         low, mean, width = hyper["mlow_1"], hyper["mpp_1"], hyper["sigpp_1"]
-        # A peak centred below the lowest mass leaves only its tail, which falls from there.
+        # If the peak is centred below the lowest mass, only its upper tail is left. The last break
+        # is where the density has fallen by as much as it does at 5σ, wherever it starts from.
         tail_end = mean + torch.hypot((low - mean).clamp(min=0), 5 * width + 1e-6)
         first = [mean - 5 * width, mean, tail_end]
-        second = _flanks(hyper["mpp_2"], hyper["sigpp_2"])
+        second = _peak_breaks(hyper["mpp_2"], hyper["sigpp_2"])
         return [hyper["break_mass"], hyper["mmax"], *first, *second]
 
 
 class SplineMass(PairedMass):
-    """p(m1) ∝ m1^−alpha exp(f(ln m1)) S(m1), with f a cubic B-spline from `start` upwards.
+    r"""A power law in the primary mass, multiplied by a flexible spline.
 
-    Its coefficients f_0, f_1, ... have standard normal priors, and its knots are even in ln m1.
+    $$
+    p(m_1) \propto m_1^{-\alpha} \exp\left[ \sum_k f_k B_k(\ln m_1) \right] S(m_1)
+    $$
+
+    The $B_k$ are cubic B-splines, whose knots are evenly spaced in $\ln m_1$ from `start` to the
+    largest mass of the support. Below `start` the sum is constant. The parameters are `alpha`
+    ($\alpha$), the coefficients `f_0`, `f_1`, ... ($f_k$), and `beta`, `mmin` and `delta_m` as at
+    the top of this module.
+
+    Source: it follows Power Law + Spline of Edelman et al., arXiv:2109.06137, with B-splines in
+    place of an interpolating spline.
+
+    Args:
+        coefficients: The number of coefficients, from 4 to 200.
+        start: The mass of the first knot, in M☉.
     """
 
     def __init__(self, coefficients: int = 26, start: float = 4.0) -> None:
@@ -183,9 +293,11 @@ class SplineMass(PairedMass):
 
     @property
     def name(self) -> str:
+        """The model's name with its two options, such as "spline(26, 4)"."""
         return f"spline({len(self.names)}, {self.start:g})"
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors. Each coefficient is standard normal."""
         coefficients = dict.fromkeys(self.names, Normal(0, 1))
         return {"alpha": Uniform(-4, 12), **pairing_priors(), **coefficients}
 
@@ -193,6 +305,7 @@ class SplineMass(PairedMass):
         return math.log(support_max / self.start) / (len(self.names) - 3)
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
+        """The power law times the exponential of the spline, before the taper."""
         intervals, spacing = len(self.names) - 3, self._spacing(support_max)
         coefficients = torch.stack(torch.broadcast_tensors(*(hyper[n] for n in self.names)))
 
@@ -200,6 +313,7 @@ class SplineMass(PairedMass):
             position = (torch.log(mass / self.start) / spacing).clamp(0, intervals)
             start = position.detach().nan_to_num().clamp(max=intervals - 1).floor()
             index, t = start.long(), position - start
+            # Six times the four cubic B-splines that are not zero in this interval.
             bases = ((1 - t) ** 3, (3 * t - 6) * t * t + 4, ((3 - 3 * t) * t + 3) * t + 1, t**3)
             exponent = -hyper["alpha"] * torch.log(mass / PIVOT)
             for shift, basis in enumerate(bases):
@@ -209,6 +323,7 @@ class SplineMass(PairedMass):
         return density
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        """Every second knot, which is enough for quadrature because the spline is smooth."""
         steps = range(0, len(self.names) - 3, 2)
         knots = (self.start * math.exp(step * self._spacing(support_max)) for step in steps)
         return [torch.full_like(hyper["alpha"], knot) for knot in knots]
@@ -225,19 +340,33 @@ def _pick(table: Tensor, index: Tensor) -> Tensor:
 
 
 class LogUniformPair(Component):
-    """p(m1, m2) ∝ 1/(m1 m2) for m1 in [m1_min, mmax] and m2 in [mmin, m1]: LVK's IMBH draw."""
+    r"""Both masses are uniform in their logarithms, as in LVK's O3 IMBH injections.
+
+    $$
+    p(m_1, m_2) \propto \frac{1}{m_1 m_2},
+    \qquad m_{1,\min} \le m_1 \le m_\max, \quad m_\min \le m_2 \le m_1
+    $$
+
+    The parameters are `m1_min` ($m_{1,\min}$), `mmax` ($m_\max$) and `mmin` ($m_\min$), all in M☉.
+
+    Source: the note that describes those injections, LIGO-T2100113.
+    """
 
     name = "log_uniform_pair"
     mass_edges = ("mmin", "m1_min", "mmax")
     broadcasts = True
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors, which are uniform."""
         return {"mmin": Uniform(2, 10), "m1_min": Uniform(10, 40), "mmax": Uniform(50, 100)}
 
     def allowed(self, hyper: Hyper) -> Tensor:
+        """Whether `mmin` ≤ `m1_min` < `mmax`, as (batch,)."""
         return (hyper["mmin"] <= hyper["m1_min"]) & (hyper["m1_min"] < hyper["mmax"])
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        r"""The density in $m_1$ and $q$, which is $m_1 \, p(m_1, m_2)$, as two factors."""
+
         def primary(mass: Tensor) -> Tensor:
             floor, low, high = hyper["mmin"], hyper["m1_min"], hyper["mmax"]
             area = ((high / floor).log().square() - (low / floor).log().square()) / 2

@@ -1,4 +1,8 @@
-"""Priors on hyper-parameters, as maps from the unit cube."""
+"""Priors on hyper-parameters, which are the parameters of a population model.
+
+Samplers work in the unit cube, where every coordinate is uniform from 0 to 1. Each prior therefore
+has a quantile function, which turns such a coordinate into a value of the hyper-parameter.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,16 +20,34 @@ from torch import Tensor
 from flowpop.errors import InputError, suggestion
 
 Hyper = Mapping[str, Tensor]
-"""A batch of hyper-parameters: a tensor (batch,) each, or (batch, size) for an array."""
+"""A batch of hyper-parameters, by name.
+
+Each is a tensor of shape (batch,), or (batch, size) if the hyper-parameter is an array.
+"""
 
 Box = Mapping[str, tuple[float, float]]
+"""The lowest and the highest value of each hyper-parameter, by name."""
+
 
 Values = Mapping[str, Any]
-"""Hyper-parameters as users hold them: numbers, arrays or tensors."""
+"""Hyper-parameters by name, in any form that a user may give: numbers, arrays or tensors."""
+
+
+# A normal prior is truncated this many standard deviations from its mean, which drops 6e-7 of it.
+_NORMAL_CUT = 5
 
 
 def as_hyper(values: Values, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """Float64 tensors, (batch,) or for an array (batch, size), which keep their gradients."""
+    """Convert hyper-parameters to a batch of float64 tensors on `device`, keeping gradients.
+
+    Args:
+        values: For each name, a number or an array of shape (batch,) or (batch, size). Numbers are
+            repeated to fill the batch.
+        device: Where the tensors should be.
+
+    Returns:
+        A tensor of shape (batch,) or (batch, size) for each name.
+    """
     tensors = [
         torch.atleast_1d(v if isinstance(v, Tensor) else torch.tensor(np.array(v, dtype=float)))
         for v in values.values()
@@ -45,46 +67,71 @@ def batch_size(hyper: Hyper) -> int:
 
 
 def select(hyper: Hyper, rows: Tensor | slice) -> dict[str, Tensor]:
-    """The points of `hyper` at `rows`."""
+    """The part of the batch `hyper` that `rows` picks, by a slice, indices or a mask."""
     return {name: values[rows] for name, values in hyper.items()}
 
 
 class Prior(ABC):
-    """The prior of one parameter, which lies between `low` and `high`."""
+    """The prior of one hyper-parameter.
+
+    Attributes:
+        low: The lowest value, or the name of another hyper-parameter that sets it.
+        high: The same for the highest value.
+    """
 
     low: float | str
     high: float | str
 
     @abstractmethod
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
-        """The values below which these shares of the prior lie, given `earlier` parameters."""
+        """The inverse of the cumulative distribution function.
+
+        Args:
+            unit: Probabilities from 0 to 1, of shape (batch,).
+            earlier: The values of the hyper-parameters in `needs`.
+
+        Returns:
+            Values of this hyper-parameter, of shape (batch,).
+        """
 
     @abstractmethod
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
-        """The logarithm of the density at `values`, which is −inf outside the bounds."""
+        """The natural logarithm of the density, which is −inf outside the bounds.
+
+        Args:
+            values: Values of this hyper-parameter, of shape (batch,).
+            others: The values of the hyper-parameters in `needs`.
+
+        Returns:
+            A tensor of shape (batch,).
+        """
 
     @abstractmethod
     def to_spec(self) -> Any:
-        """The prior as a configuration writes it."""
+        """The prior as an entry of [priors]: the inverse of `parse_prior`."""
 
     def renamed(self, prefix: str, names: Collection[str]) -> "Prior":
-        """The same prior, for a model whose parameters `names` have gained a `prefix`."""
+        """The same prior, after the hyper-parameters in `names` have been given a `prefix`.
+
+        A sub-population needs this when a bound of the prior names another of its hyper-parameters.
+        """
         return self
 
     @property
     def needs(self) -> list[str]:
-        """The parameters that this prior depends on."""
+        """The names of the hyper-parameters that this prior depends on."""
         return [end for end in (self.low, self.high) if isinstance(end, str)]
 
 
 class ArrayPrior(Prior):
-    """The prior of a parameter that is an array, which models receive as (batch, size).
+    """The prior of a hyper-parameter that is an array, such as the heights of a model's bins.
 
-    `quantile` takes (batch, dimension), and `log_density` gives (batch,).
+    `quantile` takes (batch, dimension) and returns (batch, size). `log_density` takes (batch, size)
+    and returns (batch,).
 
     Attributes:
-        size: The number of elements.
-        dimension: The number of the cube's coordinates that they are made from.
+        size: The number of elements in the array.
+        dimension: The number of unit-cube coordinates from which they are computed.
     """
 
     low, high = -math.inf, math.inf
@@ -98,7 +145,7 @@ def _between(values: Tensor, low: Tensor | float, high: Tensor | float, log: Ten
 
 @dataclass(frozen=True)
 class Fixed(Prior):
-    """A parameter that is held at `value`."""
+    """The prior of a hyper-parameter that is not sampled, but held at `value`."""
 
     value: float
 
@@ -107,42 +154,53 @@ class Fixed(Prior):
         object.__setattr__(self, "high", self.value)
 
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        """`value`, repeated to the shape of `unit`."""
         return torch.full_like(unit, self.value)
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        """Zeros, since a fixed hyper-parameter adds nothing to the log prior."""
         return torch.zeros_like(values)
 
     def to_spec(self) -> float:
+        """`value`: a plain number fixes a hyper-parameter in [priors]."""
         return self.value
 
 
 @dataclass(frozen=True)
 class Uniform(Prior):
-    """Uniform from `low` to `high`. A bound may be the name of another parameter."""
+    """A uniform prior from `low` to `high`. Either may be the name of another hyper-parameter."""
 
     low: float | str
     high: float | str
 
+    def bounds(self, others: Hyper) -> list[Tensor | float]:
+        """`low` and `high`, with a name replaced by its values in `others`, of shape (batch,)."""
+        return [others[end] if isinstance(end, str) else end for end in (self.low, self.high)]
+
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
-        low, high = (earlier[end] if isinstance(end, str) else end for end in (self.low, self.high))
+        """The values that lie a fraction `unit` of the way from `low` to `high`, as (batch,)."""
+        low, high = self.bounds(earlier)
         return low + (high - low) * unit
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
-        low, high = (others[end] if isinstance(end, str) else end for end in (self.low, self.high))
+        """−ln(high − low) for `values` between the bounds, and otherwise −inf, as (batch,)."""
+        low, high = self.bounds(others)
         return _between(values, low, high, -(torch.zeros_like(values) + (high - low)).log())
 
     def renamed(self, prefix: str, names: Collection[str]) -> Prior:
+        """The same prior, with `prefix` added to any bound that is one of `names`."""
         return Uniform(
             *(f"{prefix}{end}" if end in names else end for end in (self.low, self.high))
         )
 
     def to_spec(self) -> dict[str, list[float | str]]:
+        """The entry `{"uniform": [low, high]}`."""
         return {"uniform": [self.low, self.high]}
 
 
 @dataclass(frozen=True)
 class LogUniform(Prior):
-    """Uniform in the logarithm, from `low` to `high`."""
+    """A prior that is uniform in the logarithm, from `low` to `high`, which must be positive."""
 
     low: float
     high: float
@@ -152,37 +210,46 @@ class LogUniform(Prior):
             raise InputError(f"A log-uniform prior needs positive bounds, not {self.low:g}.")
 
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
+        """The values a fraction `unit` of the way from `low` to `high` in log, as (batch,)."""
         return self.low * torch.exp(unit * math.log(self.high / self.low))
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        """The log of a density ∝ 1/`values` between the bounds, and otherwise −inf, as (batch,)."""
         log = -(values * math.log(self.high / self.low)).log()
         return _between(values, self.low, self.high, log)
 
     def to_spec(self) -> dict[str, list[float]]:
+        """The entry `{"log_uniform": [low, high]}`."""
         return {"log_uniform": [self.low, self.high]}
 
 
 @dataclass(frozen=True)
 class Normal(Prior):
-    """A normal prior, cut at five standard deviations, so that every prior has a box."""
+    """A normal prior with this `mean` and standard `deviation`.
+
+    It is truncated at five standard deviations, because tables and emulators need finite bounds.
+    """
 
     mean: float
     deviation: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "low", self.mean - 5 * self.deviation)
-        object.__setattr__(self, "high", self.mean + 5 * self.deviation)
+        object.__setattr__(self, "low", self.mean - _NORMAL_CUT * self.deviation)
+        object.__setattr__(self, "high", self.mean + _NORMAL_CUT * self.deviation)
 
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
-        tail = NormalDist().cdf(-5)
+        """The values below which a fraction `unit` of the prior lies, as (batch,)."""
+        tail = NormalDist().cdf(-_NORMAL_CUT)
         return self.mean + self.deviation * torch.special.ndtri(tail + (1 - 2 * tail) * unit)
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        """The log of the truncated normal density at `values`, as (batch,)."""
         score = (values - self.mean) / self.deviation
-        area = self.deviation * math.sqrt(2 * math.pi) * (1 - 2 * NormalDist().cdf(-5))
-        return _between(score, -5, 5, -0.5 * score.square() - math.log(area))
+        area = self.deviation * math.sqrt(2 * math.pi) * (1 - 2 * NormalDist().cdf(-_NORMAL_CUT))
+        return _between(score, -_NORMAL_CUT, _NORMAL_CUT, -0.5 * score.square() - math.log(area))
 
     def to_spec(self) -> dict[str, list[float]]:
+        """The entry `{"normal": [mean, deviation]}`."""
         return {"normal": [self.mean, self.deviation]}
 
 
@@ -194,12 +261,22 @@ _KINDS: dict[str, Callable[..., Prior]] = {
 
 
 def is_number(value: object) -> bool:
-    """Whether `value` is a finite number, and not true or false."""
+    """Whether `value` is a finite int or float. True and False do not count."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def parse_prior(name: str, spec: Any) -> Prior:
-    """A `Prior` from a number, from `{kind: [a, b]}`, or from itself."""
+    """Read one entry of [priors].
+
+    Args:
+        name: The hyper-parameter's name, for error messages.
+        spec: A number, which fixes it; `{kind: [a, b]}`, where the kind is "uniform", "log_uniform"
+            or "normal"; or a `Prior`, which is returned as it is.
+
+    Examples:
+        >>> parse_prior("beta", {"uniform": [-2, 7]})
+        Uniform(low=-2.0, high=7.0)
+    """
     if isinstance(spec, Prior):
         return spec
     if is_number(spec):
@@ -220,21 +297,32 @@ def parse_prior(name: str, spec: Any) -> Prior:
 
 
 class JointPrior:
-    """The product of `priors`, renormalised to the region where `allowed` holds.
+    """The prior of all of a model's hyper-parameters.
+
+    It is the product of the separate priors, restricted to the points that meet the model's
+    constraints and normalised again. `PopulationModel.prior` builds one.
 
     Args:
-        priors: The prior of each parameter.
-        allowed: Says which points meet the model's constraints.
-        shares: Groups of parameters whose sum `allowed` keeps at or below 1. Where all of a group
-            are uniform from 0 to 1, the cube is mapped straight onto that simplex, so that a
-            sampler meets no wall.
+        priors: The prior of each hyper-parameter.
+        allowed: A function that says which points of a batch meet the constraints.
+        shares: Groups of fractions whose sum `allowed` keeps at or below 1. If all of a group are
+            uniform from 0 to 1, `transform` produces only such sums, so that no proposal of a
+            sampler is wasted.
 
     Attributes:
-        sampled: The names of the numbers that are not fixed. They come first in the cube.
-        fixed: The values of the others.
-        arrays: The priors of the parameters that are arrays.
-        dimension: That of the cube.
-        box: The lowest and the highest value of each parameter.
+        priors: The prior of each hyper-parameter, with the arrays last.
+        sampled: The names of the scalar hyper-parameters that are not fixed, in the order of the
+            unit cube's first coordinates.
+        fixed: The values of the fixed hyper-parameters.
+        arrays: The priors of the hyper-parameters that are arrays.
+        dimension: The number of coordinates of the unit cube.
+        box: The lowest and the highest value of each hyper-parameter.
+
+    Examples:
+        >>> prior = JointPrior({"high": Uniform(1, 2), "low": Uniform(0, "high")})
+        >>> draws = prior.sample(100)
+        >>> bool((draws["low"] <= draws["high"]).all())
+        True
     """
 
     def __init__(
@@ -251,6 +339,7 @@ class JointPrior:
         self.dimension = sum(self._widths)
         self.fixed = {name: p.value for name, p in priors.items() if isinstance(p, Fixed)}
         self._allowed = allowed
+        self._bounded_by_others = [p for p in priors.values() if isinstance(p, Uniform) and p.needs]
         self._order = _dependency_order(priors)
         self.box: dict[str, tuple[float, float]] = {}
         for name in self._order:
@@ -263,7 +352,11 @@ class JointPrior:
                 raise InputError(f"The prior of {name} is empty: it runs from {low} to {high}.")
 
     def transform(self, unit: Tensor) -> dict[str, Tensor]:
-        """Points (batch, dimension) in the unit cube, to every parameter."""
+        """Map points of the unit cube, (batch, dimension), to values of every hyper-parameter.
+
+        Fixed hyper-parameters are included. The points need not meet the constraints: see
+        `allowed`.
+        """
         numbers, *blocks = unit.split(self._widths, dim=1) if self.arrays else [unit]
         columns = dict(
             zip([*self.sampled, *self.arrays], [*numbers.unbind(1), *blocks], strict=True)
@@ -282,7 +375,7 @@ class JointPrior:
         return {name: hyper[name] for name in self.priors}
 
     def shaped(self, values: Values) -> Values:
-        """`values` with each array as (batch, size), where it is given for one point as (size,)."""
+        """Check the shapes of `values`, and turn an array of shape (size,) into (1, size)."""
         shaped = dict(values)
         for name in shaped.keys() & self.priors.keys():
             shape, array = tuple(np.shape(shaped[name])), self.arrays.get(name)
@@ -294,23 +387,31 @@ class JointPrior:
         return shaped
 
     def log_density(self, hyper: Hyper) -> Tensor:
-        """The logarithm of the normalised density of the sampled parameters, (batch,)."""
+        """The natural log of the normalised prior density at `hyper`, as (batch,)."""
         logs = [
             self.priors[name].log_density(hyper[name], hyper)
             for name in (*self.sampled, *self.arrays)
         ]
+        # n fractions with a sum of at most 1 fill 1/n! of their cube.
         simplexes = sum(math.lgamma(len(names) + 1) for names in self._simplexes)
         total = torch.stack(logs).sum(0) + simplexes - math.log(self.allowed_fraction)
         return torch.where(self.allowed(hyper), total, -torch.inf)
 
     def allowed(self, hyper: Hyper) -> Tensor:
-        """Which points meet the model's constraints."""
+        """Which points of `hyper` meet the model's constraints, as (batch,) booleans.
+
+        A point is also ruled out if it leaves a prior with its lower bound above its upper one,
+        which can happen where a bound is another hyper-parameter.
+        """
         allowed = next(iter(hyper.values())).new_ones(batch_size(hyper), dtype=torch.bool)
+        for prior in self._bounded_by_others:
+            low, high = prior.bounds(hyper)
+            allowed = allowed & (low <= high)
         return allowed & self._allowed(hyper) if self._allowed else allowed
 
     @cached_property
     def allowed_fraction(self) -> float:
-        """The share of the cube that the constraints leave."""
+        """The fraction of the unit cube that meets the constraints, from quasi-random points."""
         points = self._sobol(2**15 if self.dimension < 200 else 2**10, 0)
         fraction = self.allowed(self.transform(points)).double().mean().item()
         if fraction < 1e-3:
@@ -318,24 +419,27 @@ class JointPrior:
         return fraction
 
     def sample_cube(self, count: int, seed: int = 0) -> Tensor:
-        """Quasi-random allowed points of the cube."""
+        """Quasi-random points of the unit cube that meet the constraints, as (count, dimension)."""
+        # Draw more than are needed on average, so that enough are left after the constraints.
         unit = self._sobol(int(1.2 * (count + 64) / self.allowed_fraction), seed)
         return unit[self.allowed(self.transform(unit))][:count]
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
-        """`count` quasi-random draws of every parameter."""
+        """`count` quasi-random draws from the prior, as a batch. `seed` makes them repeatable."""
         return self.transform(self.sample_cube(count, seed))
 
     def to_spec(self) -> dict[str, Any]:
-        """The priors as a configuration writes them."""
+        """The priors as a [priors] table."""
         return {name: prior.to_spec() for name, prior in self.priors.items()}
 
     def _sobol(self, count: int, seed: int) -> Tensor:
+        # The spare coordinate lets this work when every hyper-parameter is fixed.
         engine = torch.quasirandom.SobolEngine(self.dimension + 1, scramble=True, seed=seed)
         return engine.draw(count, dtype=torch.float64)[:, :-1]
 
 
 def _dependency_order(priors: Mapping[str, Prior]) -> list[str]:
+    """The names of `priors`, ordered so that each comes after those that it depends on."""
     needs = {name: prior.needs for name, prior in priors.items()}
     for name, ends in needs.items():
         for end in set(ends) - set(priors):

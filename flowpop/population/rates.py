@@ -14,13 +14,24 @@ from flowpop.population.priors import Values, as_hyper, batch_size, select
 REFERENCE_REDSHIFT = 0.2
 """The redshift at which rates are quoted, near which the data measure them best."""
 
+# The grid of primary masses and mass ratios over which mass-dependent fractions are averaged.
 _MASS_NODES = 256
 _RATIO_NODES = 24
+# How many points of a batch are put on that grid together, which bounds the memory.
 _POINTS_AT_ONCE = 64
 
 
 def subpopulation_evolution(model: PopulationModel, redshift: Array, values: Values) -> Tensor:
-    """Each sub-population's R(z) over `rate`, as (sub-populations, redshifts, batch)."""
+    """Each sub-population's merger rate R(z), divided by the hyper-parameter `rate`.
+
+    Args:
+        model: The population model.
+        redshift: The redshifts, of shape (redshifts,).
+        values: A batch of hyper-parameters.
+
+    Returns:
+        A tensor of shape (sub-populations, redshifts, batch).
+    """
     hyper = as_hyper(values)
     count = batch_size(hyper)
     if set(model.shares.axes) <= {"redshift"}:
@@ -34,7 +45,7 @@ def subpopulation_evolution(model: PopulationModel, redshift: Array, values: Val
 
 
 def _over_masses(model: PopulationModel, redshift: Array, hyper: dict[str, Tensor]) -> Tensor:
-    """The same where the shares change with mass, and so must be averaged over it."""
+    """`subpopulation_evolution` for fractions that depend on mass, averaged over the masses."""
     domain, support = Domain(model.support), model.support
     first = support.from_unit("mass_1_source", _midpoints(_MASS_NODES))[:, None, None]
     height = (first / support.mass_min).log()
@@ -57,14 +68,20 @@ def _midpoints(count: int) -> Tensor:
 
 
 def evolution(model: PopulationModel, redshift: Array, values: Values) -> Tensor:
-    """R(z)/R(0) of the whole population, as (redshifts, batch)."""
+    """R(z)/R(0) of the whole of `model` at each `redshift` and point of `values`.
+
+    Returns:
+        A tensor of shape (redshifts, batch).
+    """
     return subpopulation_evolution(model, redshift, values).sum(0)
 
 
 def reference_rates(model: PopulationModel, values: Values) -> dict[str, Array]:
-    """`rate_z0p2` at each point and, if there are several sub-populations, each one's rates.
+    """The merger rates that results quote, for `model` at the batch `values`.
 
-    Those are `NAME_rate` at z = 0 and `NAME_rate_z0p2`. All are (batch,), in Gpc⁻³ yr⁻¹.
+    Returns:
+        Arrays of shape (batch,), in Gpc⁻³ yr⁻¹. `rate_z0p2` is the total at z = 0.2. If there are
+        several sub-populations, each also has `NAME_rate` at z = 0 and `NAME_rate_z0p2`.
     """
     rates = subpopulation_evolution(model, np.array([0, REFERENCE_REDSHIFT]), values).numpy()
     rates = rates * np.asarray(values["rate"])
@@ -75,7 +92,15 @@ def reference_rates(model: PopulationModel, values: Values) -> dict[str, Array]:
 
 
 def volume(model: PopulationModel, values: Values) -> Tensor:
-    """∫ R(z)/R(0) dVc/(1 + z) in Gpc³: mergers per year at unit rate, (batch,)."""
+    r"""The number of mergers per year of observation, per unit `rate`, in Gpc³.
+
+    $$
+    V = \int_0^{z_\max} \frac{R(z)}{R(0)} \, \frac{dV_c}{dz} \, \frac{dz}{1 + z}
+    $$
+
+    Returns:
+        $V$ for `model` at each point of `values`, as (batch,).
+    """
     nodes, weights = np.polynomial.legendre.leggauss(128)
     half = model.support.redshift_max / 2
     redshift = half * (nodes + 1)

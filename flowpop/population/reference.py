@@ -1,4 +1,9 @@
-"""The population λ0 under which p_astro was computed: one component, or a sum (Eq. 15)."""
+"""The reference population: the one that was assumed when p_astro was computed.
+
+A candidate's p_astro, its probability of being astrophysical, depends on an assumed population and
+merger rate. The likelihood must know that population, λ0, to convert p_astro to any other. It may
+be a sum of components, as in Eq. 15 of arXiv:2508.15350.
+"""
 
 import json
 import math
@@ -17,31 +22,41 @@ from flowpop.population.priors import as_hyper, is_number
 from flowpop.population.registry import DEFAULTS
 
 MODEL_KEYS = (*DEFAULTS, "trends", "subpopulations")
-"""The keys that say what a model is."""
+"""The keys of a component that choose its model. The others give numbers."""
 
 _SUPPORT_KEYS = ("mass_min", "mass_max", "redshift_max")
 
 
 def drawn_population(draw: Draw) -> dict[str, Any]:
-    """One of LVK's injection draws as a component of a reference, with everything but its rate."""
+    """The population of LVK's injection set `draw`, as a reference component without a `rate`."""
     support = dict(
         zip(_SUPPORT_KEYS, (draw.secondary_min, draw.mass_max, draw.redshift_max), strict=True)
     )
+    # A draw without the time dilation 1/(1 + z) is the same as a rate that grows as 1 + z.
     shared = {**DEFAULTS, **support, "lamb": 0.0 if draw.time_dilation else 1.0}
     shared |= {"mmin": draw.secondary_min, "mmax": draw.mass_max}
     if draw.flat_in_log_masses:
         return shared | {"mass": "log_uniform_pair", "m1_min": draw.primary_min}
-    # The peak has no share, so its place and width do not matter.
+    # With lam = 0 there is no peak, so its mean and width can be anything.
     no_peak = {"delta_m": 0.0, "lam": 0.0, "mpp": 35.0, "sigpp": 5.0}
     return shared | {"alpha": PRIMARY_SLOPE, "beta": 1.0} | no_peak
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Each component names its three models and gives a value to `rate` and all their parameters.
+    """A reference population, which is a sum of components. Add two with `+`.
 
-    It may give `mass_min`, `mass_max` and `redshift_max`, which are otherwise the injections',
-    and `trends` and `subpopulations`.
+    Attributes:
+        components: For each component, a table with the names of its `mass`, `spin` and `redshift`
+            models, its `rate` in Gpc⁻³ yr⁻¹, and a value for each of their parameters. It may also
+            have `trends`, `subpopulations`, and `mass_min`, `mass_max` and `redshift_max`, which
+            default to the range of the injections.
+        source: Where it was read from, for error messages.
+
+    Examples:
+        >>> reference = Reference.from_spec({"draw": "o3_bbh", "rate": 200.0})
+        >>> reference.components[0]["alpha"]
+        2.35
     """
 
     components: tuple[Mapping[str, Any], ...]
@@ -54,7 +69,14 @@ class Reference:
         source: str = "reference",
         models: Mapping[str, Any] = DEFAULTS,
     ) -> "Reference":
-        """From a [reference] table. A component that names no models has `models`."""
+        """Read a [reference] table.
+
+        Args:
+            spec: One component, or a list of them under "components". A component may name one of
+                LVK's injection sets as `draw`, in place of models and parameters.
+            source: Where the table is, for error messages.
+            models: The [model] table, whose models are used by a component that names none.
+        """
         parts = spec.get("components", [spec])
         if "components" in spec and (len(spec) > 1 or not isinstance(parts, list) or not parts):
             raise InputError(f"{source}: give either a list of components or one population.")
@@ -62,6 +84,7 @@ class Reference:
 
     @classmethod
     def from_json(cls, text: str, source: str = "reference") -> "Reference":
+        """Read the `text` that `to_json` wrote. `source` names its file in error messages."""
         try:
             spec = json.loads(text)
         except ValueError:
@@ -71,9 +94,11 @@ class Reference:
         return cls.from_spec(spec, source)
 
     def to_spec(self) -> dict[str, Any]:
+        """The reference as a [reference] table."""
         return json.loads(self.to_json())
 
     def to_json(self) -> str:
+        """The reference as JSON text, for storing with p_astro values."""
         # A model given as a Python object can only be named.
         return json.dumps({"components": self.components}, sort_keys=True, default=_name_of)
 
@@ -81,7 +106,7 @@ class Reference:
         return replace(self, components=self.components + other.components)
 
     def matches(self, other: "Reference") -> bool:
-        """Whether both have the same components, in any order."""
+        """Whether `other` has the same components, in any order."""
         remaining = list(other.components)
         for part in self.components:
             twin = next((candidate for candidate in remaining if _same(part, candidate)), None)
@@ -92,13 +117,19 @@ class Reference:
 
     @property
     def loads_code(self) -> bool:
-        """Whether a component names a Python file."""
+        """Whether a component's model is in a Python file, which building it would run."""
         return any(".py:" in str(part.get(key)) for part in self.components for key in MODEL_KEYS)
 
     def populations(
         self, support: Support, cosmology: Cosmology, folder: Path = Path()
     ) -> list[tuple[PopulationModel, dict[str, float]]]:
-        """Each component's model and parameter values."""
+        """Build each component's model, and return it with its parameter values.
+
+        Args:
+            support: The masses and redshifts of a component that does not state its own.
+            cosmology: The cosmology of the source frame.
+            folder: The folder to which the path of a model's `file.py` is relative.
+        """
         try:
             return [_build(part, support, cosmology, folder) for part in self.components]
         except InputError as error:

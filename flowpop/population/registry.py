@@ -37,11 +37,24 @@ BUILT_IN: Mapping[str, Mapping[str, Callable[..., Component]]] = {
         "madau_dickinson": redshifts.MadauDickinson,
     },
 }
+"""The built-in models of each role ("mass", "spin" or "redshift"), by name."""
+
 DEFAULTS = {"mass": "power_law_peak", "spin": "isotropic", "redshift": "power_law"}
+"""The name of the model that each role has unless another is chosen."""
 
 
 def find_component(role: str, spec: Any, folder: Path = Path()) -> Component:
-    """`spec` is a name, `{name = ..., option = ...}`, a component, its class, or a function."""
+    """Build the model that `spec` describes.
+
+    Args:
+        role: "mass", "spin" or "redshift".
+        spec: A built-in model's name, `"file.py:name"`, a function, a `Component` or a subclass of
+            it. To pass options, use a table that has one of those under "name".
+        folder: The folder to which the path of a `file.py` is relative.
+
+    Raises:
+        InputError: If there is no such model, or it does not take the options.
+    """
     options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     found = options.pop("name", None)
     if role == "mass" and "pairing" in options:
@@ -70,7 +83,7 @@ def is_built_in(component: Component) -> bool:
 
 
 def describe_error(error: Exception) -> str:
-    """An error in a user's model, with the file and the line that it came from."""
+    """Describe an `error` raised by a user's model, with the file and the line of their code."""
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     paths = sysconfig.get_paths()

@@ -1,6 +1,8 @@
-"""Densities that models are built from. All broadcast, and have finite gradients everywhere.
+"""Simple densities from which models are built.
 
-Each takes its parameters first and returns a function, so that it is normalised once per batch.
+A density's function takes its parameters, as tensors of shape (batch,), and returns a function of
+the coordinate. The normalisation is thus computed once per batch. Coordinates of shape (points, 1)
+give values of shape (points, batch). All gradients are finite.
 """
 
 import math
@@ -10,32 +12,39 @@ import torch
 from torch import Tensor
 
 Density = Callable[[Tensor], Tensor]
+"""A function from the values of one coordinate to a density there."""
 
 
 LOG2_E = 1 / math.log(2)
-"""Inner loops raise 2 to a power, which torch does up to three times as fast as e."""
+r"""$\log_2 e$. Inner loops compute $e^x$ as $2^{x \log_2 e}$, which is faster in torch."""
 
 
 def bounded_exp2(exponent: Tensor) -> Tensor:
-    """2^exponent, held above underflow, where vector libraries leave their fast path.
+    """2 to the power `exponent`, with the exponent clamped at both ends.
 
-    It is also capped, far above any true density. One that is normalised far out in its tail
-    would overflow beyond its edge, and a cut would turn that into NaN.
+    The lower limit, about 1e-26 in float32 and 1e-259 in float64, keeps products clear of subnormal
+    numbers, which processors handle slowly. The upper limit, about 1e12, is far above any true
+    density. Without it, a truncated density could overflow outside its range, and multiplying that
+    by zero would give NaN.
     """
     return exponent.clamp(-860 if exponent.dtype == torch.float64 else -86, 40).exp2()
 
 
 def power_integral(slope: Tensor, log_range: Tensor, height: Tensor | float = 1.0) -> Tensor:
-    """∫ height · x^slope dx from 1 to exp(`log_range`), at slope = −1 too."""
+    """The integral of `height` · x^`slope` from x = 1 to exp(`log_range`), for any slope."""
     exponent = slope + 1
-    # A nudge, unlike a branch, keeps the gradient of the limit.
+    # At slope −1 the formula is 0/0. Moving the slope slightly gives the limit, and unlike a
+    # separate branch it gives the right gradient too.
     nudge = 1e-8 if slope.dtype == torch.float64 else 1e-4
     exponent = torch.where(exponent.abs() < nudge, exponent + 2 * nudge, exponent)
     return torch.expm1(exponent * log_range) * (height / exponent)
 
 
 def power_law(slope: Tensor, low: Tensor, high: Tensor) -> Density:
-    """x^slope, normalised on [low, high] and zero above it. Callers cut or taper it below."""
+    """The density ∝ x^`slope`, normalised from `low` to `high`.
+
+    It is zero above `high`, but not below `low`: the caller must cut or taper it there.
+    """
     log_low = low.log()
     offset = -(slope + 1) * log_low - power_integral(slope, high.log() - log_low).log()
     offset = offset * LOG2_E
@@ -49,7 +58,7 @@ def at_most(x: Tensor, edge: Tensor | float) -> Tensor:
 
 
 def normal_share(lower: Tensor, upper: Tensor) -> Tensor:
-    """The share of a standard normal between two scores, in double precision."""
+    """The probability that a standard normal lies between `lower` and `upper`, in float64."""
     lower, upper = lower.double(), upper.double()
     # Reflect into the left tail, where erfc keeps its precision.
     near, far = upper.minimum(-lower), lower.minimum(-upper)
@@ -59,8 +68,18 @@ def normal_share(lower: Tensor, upper: Tensor) -> Tensor:
 def truncated_normal(
     mean: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float
 ) -> Density:
-    """A normal density normalised on [low, high], however far out that is. Callers cut it."""
-    # From 100 widths outside, it is a spike at the edge either way; farther, the arithmetic fails.
+    """A normal density with this `mean` and standard deviation `width`, normalised on a range.
+
+    The range runs from `low` to `high`, and may lie far from the mean. The density is not set to
+    zero outside it: the caller must do that if such points can occur.
+
+    Examples:
+        >>> half_normal = truncated_normal(torch.zeros(1), torch.ones(1), 0.0, 50.0)
+        >>> round(half_normal(torch.zeros(1)).item(), 3)
+        0.798
+    """
+    # If the mean is over 100 widths outside the range, the density is just a spike at the nearer
+    # end. The width is then raised to keep that distance, past which rounding errors take over.
     precision = width.maximum(torch.maximum(low - mean, mean - high) / 100).clamp(min=1e-6) ** -1
     lower, upper = (low - mean) * precision, (high - mean) * precision
     # Reflect into the left tail, where ln Φ keeps its precision.
@@ -77,12 +96,15 @@ def truncated_normal(
 
 
 def with_remainder(shares: Sequence[Tensor]) -> list[Tensor]:
-    """What `shares` leave of the whole, followed by the shares themselves."""
+    """The list of fractions `shares`, preceded by 1 minus their sum."""
     return [(1 - sum(shares[1:], shares[0])).clamp(min=0), *shares]
 
 
 def mixture(densities: Sequence[Density], shares: Sequence[Tensor]) -> Density:
-    """A weighted sum. `shares` are those of all densities but the first, which has the rest."""
+    """The weighted sum of `densities`.
+
+    `shares` are the weights of all but the first, which gets 1 minus their sum.
+    """
     weights = with_remainder(shares)
 
     def density(x: Tensor) -> Tensor:
@@ -95,16 +117,20 @@ def mixture(densities: Sequence[Density], shares: Sequence[Tensor]) -> Density:
 
 
 def taper(low: Tensor, width: Tensor) -> Density:
-    """S(m): zero up to `low`, rising smoothly to 1 at `low + width`."""
+    """The low-mass taper S(m): 0 up to the mass `low`, rising smoothly to 1 at `low + width`."""
     steepness = width.clamp(min=1e-9).reciprocal()
     return level_above(low + width, lambda mass: unit_taper((mass - low) * steepness))
 
 
 def level_above(top: Tensor, function: Density) -> Density:
-    """`function`, which is constant above `top`. A rising column skips the rows that lie there."""
+    """Speed up a `function` that is constant above `top`, by evaluating it only once up there.
+
+    The saving applies on the CPU, to a large column (points, 1) whose last rows all lie above
+    `top`, as in a sorted table. The values are those of `function` in every case.
+    """
 
     def shortened(x: Tensor) -> Tensor:
-        # Elsewhere, a shape that depends on values costs more than it saves.
+        # On a GPU, or for a small tensor, finding the rows costs more than skipping them saves.
         is_column = x.ndim == 2 and x.shape[1] == 1 and top.ndim == 1
         if x.device.type != "cpu" or not is_column or len(x) * len(top) < 2**14:
             return function(x)
@@ -119,7 +145,7 @@ def level_above(top: Tensor, function: Density) -> Density:
 
 
 def unit_taper(position: Tensor) -> Tensor:
-    """S at a fraction `position` of the way across the taper."""
+    """The taper S at a fraction `position` of the way from its start to its end."""
     # At these limits the sigmoid is exactly 0 and 1.
     position = position.clamp(1e-3, 1 - 1e-3)
     return torch.sigmoid((2 * position - 1) / torch.addcmul(position, position, position, value=-1))

@@ -1,4 +1,4 @@
-"""Parameters that change with a coordinate of the source."""
+"""Trends, which make a hyper-parameter depend on a source's redshift or masses."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,13 +16,20 @@ _KEYS = ("with", "pivot", "log")
 
 @dataclass(frozen=True)
 class Trend:
-    """A parameter that is value + slope · (x − pivot), or value · exp(slope · (x − pivot)).
+    r"""A rule by which a hyper-parameter $\theta$ changes with a coordinate $x$ of the source.
+
+    $$
+    \theta(x) = \theta_0 + s \, (x - x_0) \qquad \text{or} \qquad
+    \theta(x) = \theta_0 \exp[s \, (x - x_0)]
+    $$
+
+    $\theta_0$ keeps the hyper-parameter's own name.
 
     Attributes:
-        axis: The coordinate x.
-        slope: The name of the slope, which is a hyper-parameter of its own.
-        pivot: The x at which the parameter has its stated value.
-        log: Whether the trend is the exponential one.
+        axis: The name of the coordinate $x$, such as "redshift".
+        slope: The name of the hyper-parameter that holds the slope $s$.
+        pivot: $x_0$, in the units of $x$.
+        log: Whether to use the exponential form, which keeps $\theta$ positive.
     """
 
     axis: str
@@ -32,7 +39,11 @@ class Trend:
 
     @classmethod
     def parse(cls, name: str, spec: Any) -> "Trend":
-        """The trend of the parameter `name`, from its entry under [model.trends]."""
+        """Read the trend of the hyper-parameter `name` from `spec`, its entry in [model.trends].
+
+        Raises:
+            InputError: If `spec` is not a table of `with` and, optionally, `pivot` and `log`.
+        """
         if not isinstance(spec, Mapping) or "with" not in spec:
             raise InputError(
                 f'The trend of {name} must be like {{ with = "redshift", pivot = 0.5 }}, '
@@ -49,10 +60,13 @@ class Trend:
         return cls(axis, f"{name}_slope", float(pivot), log)
 
     def at(self, value: Tensor, slope: Tensor, coordinate: Tensor | float) -> Tensor:
-        """The parameter at this `coordinate`."""
+        r"""$\theta(x)$ for $\theta_0$ = `value`, $s$ = `slope` and $x$ = `coordinate`.
+
+        The three arguments broadcast against each other.
+        """
         change = slope * (coordinate - self.pivot)
         return value * torch.exp(change) if self.log else value + change
 
     def to_spec(self) -> dict[str, Any]:
-        """The trend as a configuration writes it."""
+        """The trend as an entry of [model.trends]: the inverse of `parse`."""
         return {"with": self.axis, "pivot": self.pivot, "log": self.log}

@@ -11,7 +11,7 @@ from flowpop.population.component import axes_of, product
 from flowpop.population.coordinates import Support, as_columns
 from flowpop.population.domain import Domain
 from flowpop.population.masses import PowerLawPeak
-from flowpop.population.priors import as_hyper
+from flowpop.population.priors import JointPrior, Uniform, as_hyper
 from flowpop.population.rates import volume
 from flowpop.population.reference import Reference
 from flowpop.population.shapes import power_law, taper, truncated_normal
@@ -149,3 +149,12 @@ def test_a_draw_as_a_reference_population_is_the_density_that_readers_use(name):
     places = dict(zip(("mass_1_source", "mass_ratio", "redshift"), columns, strict=True))
     density = model.density(places, values)[:, 0] / volume(model, values) / (2 * 0.998) ** 2
     np.testing.assert_allclose(density, DRAWS[name].density(*columns, Cosmology()), rtol=1e-5)
+
+
+def test_a_prior_excludes_points_where_its_bounds_cross():
+    prior = JointPrior({"top": Uniform(0, 10), "value": Uniform(5, "top")})
+    draws = prior.sample(1000)
+    assert (draws["value"] >= 5).all()
+    # Half of the range of `top` is left, so its density is 1/5.
+    expected = -(5 * (draws["top"] - 5)).log()
+    assert torch.allclose(prior.log_density(draws), expected, atol=1e-3)
