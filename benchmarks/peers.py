@@ -5,80 +5,49 @@ import logging
 import numpy as np
 import pandas as pd
 
-from flowpop.population.coordinates import EFFECTIVE_SPINS, coordinate
+from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, coordinate
+from flowpop.population.frame import values_of
 from flowpop.population.isotropic_spins import isotropic_density
 
 
 def gwpopulation_likelihood(analysis, backend="jax"):
-    """A function from one dict of hyper-parameters to Σ ln E − n ln VT, up to a constant.
+    """gwpopulation's usual likelihood, with the rate marginalised, for a flowpop `analysis`.
 
-    That is gwpopulation's usual likelihood, with the rate marginalised.
+    The mass model must be Power Law + Peak. If the cosmology is free, `CosmoModel` is used.
+
+    Returns:
+        A function from one dict of hyper-parameters to Σ ln E − n ln VT, up to a constant.
     """
     import gwpopulation
 
     logging.getLogger("bilby").setLevel(logging.ERROR)
     gwpopulation.set_backend(backend)
-    events, injections, _ = analysis.data
-    # It needs equally many samples of each event, so identical rows must stay apart.
-    unmerged = [event for event in analysis.events if event.name in analysis.names]
-    described = analysis.model.describe()
-    spins = described["spin"] != "isotropic"
-
-    def model():
-        models = gwpopulation.models
-        evolution = {
-            "power_law": models.redshift.PowerLawRedshift,
-            "madau_dickinson": models.redshift.MadauDickinsonRedshift,
-        }[described["redshift"]]
-        parts = [
-            models.mass.SinglePeakSmoothedMassDistribution(),
-            evolution(z_max=described["redshift_max"], cosmo_model="Planck15_LAL"),
-        ]
-        parts += {
-            "isotropic": [],
-            "gwtc3_default": [
-                models.spin.iid_spin_magnitude_beta,
-                models.spin.iid_spin_orientation_gaussian_isotropic,
-            ],
-            "gaussian_chi_eff": [models.spin.gaussian_chi_eff],
-            "gaussian_chi_eff_chi_p": [models.spin.GaussianChiEffChiP()],
-        }[described["spin"]]
-        return gwpopulation.hyperpe.Model(parts, cache=False)
-
-    def columns(samples):
-        names = samples.coordinates if spins else ("mass_1_source", "mass_ratio", "redshift")
-        table = {name.removesuffix("_source"): samples[name] for name in names}
-        isotropic = (2 * 0.998) ** 2 if samples.has_spins and not spins else 1
-        if effective := tuple(name for name in EFFECTIVE_SPINS if name in described["spin"]):
-            # gwpopulation leaves it to its user to state the prior in these coordinates.
-            table |= {name: coordinate(samples.coordinates, name) for name in effective}
-            density = isotropic_density(samples.coordinates, effective)
-            inside = (np.maximum(samples["a_1"], samples["a_2"]) <= 0.998) & (density > 0)
-            isotropic = np.where(inside, density, np.inf)
-        return table | {"prior": samples.prior / samples.weight * isotropic}
-
+    injections = analysis.data.injections
+    # gwpopulation needs equally many samples of each event, so identical rows must stay apart.
+    events = [event for event in analysis.events if event.name in analysis.names]
+    exposure = {
+        "total_generated": injections.total_generated,
+        "analysis_time": injections.analysis_time_yr,
+    }
     selection = gwpopulation.vt.ResamplingVT(
-        model(),
-        columns(injections.samples)
-        | {
-            "total_generated": injections.total_generated,
-            "analysis_time": injections.analysis_time_yr,
-        },
+        _model(analysis.model),
+        _columns(injections.samples, analysis.model) | exposure,
         n_events=len(events),
         enforce_convergence=False,
     )
     likelihood = gwpopulation.hyperpe.HyperparameterLikelihood(
-        [pd.DataFrame(columns(event.samples)) for event in unmerged],
-        model(),
+        [pd.DataFrame(_columns(event.samples, analysis.model)) for event in events],
+        _model(analysis.model),
         selection_function=selection,
     )
     if backend == "jax":
         from gwpopulation.experimental.jax import JittedLikelihood
 
         likelihood = JittedLikelihood(likelihood)
+    cosmology = values_of(analysis.cosmology) if analysis.model.frame else {}
 
     def log_likelihood(hyper):
-        # Its backend is global, and another peer may have changed it.
+        # gwpopulation's backend is global, and another of these functions may have changed it.
         if gwpopulation.backend.__backend__ != backend:
             gwpopulation.set_backend(backend)
         if "spin_covariance" in hyper:
@@ -89,6 +58,66 @@ def gwpopulation_likelihood(analysis, backend="jax"):
             hyper = hyper | {"amax": 1.0, "mu_spin": 1.0}
             hyper = gwpopulation.conversions.convert_to_beta_parameters(hyper)[0]
         with np.errstate(all="ignore"):
-            return float(likelihood.log_likelihood_ratio(dict(hyper)))
+            return float(likelihood.log_likelihood_ratio(cosmology | hyper))
 
     return log_likelihood
+
+
+def _model(model):
+    """The gwpopulation model that corresponds to flowpop's `model`."""
+    from gwpopulation import hyperpe
+    from gwpopulation.models import mass, redshift, spin
+
+    described = model.describe()
+    evolution = {
+        "power_law": redshift.PowerLawRedshift,
+        "madau_dickinson": redshift.MadauDickinsonRedshift,
+    }[described["redshift"]]
+    spins = {
+        "isotropic": [],
+        "gwtc3_default": [
+            spin.iid_spin_magnitude_beta,
+            spin.iid_spin_orientation_gaussian_isotropic,
+        ],
+        "gaussian_chi_eff": [spin.gaussian_chi_eff],
+        "gaussian_chi_eff_chi_p": [spin.GaussianChiEffChiP()],
+    }[described["spin"]]
+    cosmology = "FlatwCDM" if model.frame else "Planck15_LAL"
+    parts = [
+        # Its cache holds the samples' source masses, which a free cosmology changes.
+        mass.SinglePeakSmoothedMassDistribution(cache=not model.frame),
+        evolution(z_max=model.support.redshift_max, cosmo_model=cosmology),
+        *spins,
+    ]
+    if not model.frame:
+        return hyperpe.Model(parts, cache=False)
+    from gwpopulation.experimental.cosmo_models import CosmoModel
+
+    return CosmoModel(parts, cosmo_model=cosmology)
+
+
+def _columns(samples, model):
+    """`samples` as gwpopulation takes them. An infinite prior gives a row no weight."""
+    spin = model.describe()["spin"]
+    names = ("mass_1_source", "mass_ratio", "redshift")
+    if spin != "isotropic":
+        names = samples.coordinates
+    table = {name.removesuffix("_source"): samples[name] for name in names}
+    prior = samples.prior / samples.weight
+    effective = tuple(name for name in EFFECTIVE_SPINS if name in spin)
+    if effective or (spin == "isotropic" and samples.has_spins):
+        # gwpopulation leaves it to its user to state the prior in the model's spin coordinates.
+        table |= {name: coordinate(samples.coordinates, name) for name in effective}
+        density = (
+            isotropic_density(samples.coordinates, effective) if effective else (2 * MAX_SPIN) ** 2
+        )
+        inside = (np.maximum(samples["a_1"], samples["a_2"]) <= MAX_SPIN) & (density > 0)
+        prior = np.where(inside, prior * density, np.inf)
+    if model.frame:
+        mass, redshift, files = table.pop("mass_1"), table.pop("redshift"), model.cosmology
+        table["mass_1_detector"] = mass * (1 + redshift)
+        table["luminosity_distance"] = files.luminosity_distance(redshift)
+        prior = prior / (1 + redshift) / files.distance_derivative(redshift)
+        # It also leaves it to its user to keep the samples to the injections' region.
+        prior = np.where(model.covered.holds(samples.coordinates), prior, np.inf)
+    return table | {"prior": prior}

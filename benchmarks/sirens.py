@@ -9,7 +9,6 @@ exits with 1 if H0 is not calibrated.
 
 import argparse
 import json
-import logging
 import sys
 from dataclasses import replace
 
@@ -17,11 +16,11 @@ import numpy as np
 import pandas as pd
 import torch
 from common import RESULTS, Figure, certified
+from peers import gwpopulation_likelihood
 from scipy import stats
 
 import flowpop
 from flowpop.files import fingerprint, write_text
-from flowpop.population.frame import values_of
 from flowpop.population.priors import JointPrior, parse_prior
 from flowpop.results.statistics import quantiles
 from flowpop.samplers.smc import SMC
@@ -43,72 +42,7 @@ FREE = {
 # The injections reach far enough in mass to cover the population at every H0 of the prior.
 # The threshold makes about a quarter of the candidates noise.
 SETTINGS = RunSettings(injections=300_000, samples=2000, least_ifar_yr=0.035, mass_max=150)
-THRESHOLDS_YR = {"confident": 1.0, "marginal": SETTINGS.least_ifar_yr}
-
-
-def cosmo_model_likelihood(analysis, backend="jax"):
-    """gwpopulation's Σ ln E − n ln VT with its `CosmoModel`, as a function of one dict.
-
-    It is for Power Law + Peak, isotropic spins and a power law in 1 + z.
-    """
-    import gwpopulation
-    from gwpopulation.experimental.cosmo_models import CosmoModel
-
-    logging.getLogger("bilby").setLevel(logging.ERROR)
-    gwpopulation.set_backend(backend)
-    injections, files = analysis.data.injections, analysis.cosmology
-
-    def model():
-        farthest = analysis.model.support.redshift_max
-        parts = [
-            gwpopulation.models.mass.SinglePeakSmoothedMassDistribution(cache=False),
-            gwpopulation.models.redshift.PowerLawRedshift(z_max=farthest, cosmo_model="FlatwCDM"),
-        ]
-        return CosmoModel(parts, cosmo_model="FlatwCDM")
-
-    def columns(samples):
-        redshift = samples["redshift"]
-        prior = (
-            samples.prior / samples.weight / (1 + redshift) / files.distance_derivative(redshift)
-        )
-        # gwpopulation leaves it to its user to keep the samples to the injections' region.
-        counted = analysis.model.covered.holds(samples.coordinates)
-        if samples.has_spins:
-            counted &= np.maximum(samples["a_1"], samples["a_2"]) <= 0.998
-        return {
-            "mass_1_detector": samples["mass_1_source"] * (1 + redshift),
-            "mass_ratio": samples["mass_ratio"],
-            "luminosity_distance": files.luminosity_distance(redshift),
-            "prior": np.where(counted, prior, 1e300),
-        }
-
-    # It needs equally many samples of each event, so identical rows must stay apart.
-    events = [event for event in analysis.events if event.name in analysis.names]
-    exposure = {
-        "total_generated": injections.total_generated,
-        "analysis_time": injections.analysis_time_yr,
-    }
-    selection = gwpopulation.vt.ResamplingVT(
-        model(),
-        columns(injections.samples) | exposure,
-        n_events=len(events),
-        enforce_convergence=False,
-    )
-    likelihood = gwpopulation.hyperpe.HyperparameterLikelihood(
-        [pd.DataFrame(columns(event.samples)) for event in events],
-        model(),
-        selection_function=selection,
-    )
-    if backend == "jax":
-        from gwpopulation.experimental.jax import JittedLikelihood
-
-        likelihood = JittedLikelihood(likelihood)
-
-    def log_likelihood(hyper):
-        with np.errstate(all="ignore"):
-            return float(likelihood.log_likelihood_ratio(values_of(files) | hyper))
-
-    return log_likelihood
+THRESHOLDS_YR = {"marginal": SETTINGS.least_ifar_yr, "confident": 1.0}
 
 
 def sirens(bench):
@@ -128,7 +62,7 @@ def sirens(bench):
 
 
 def against_cosmo_model(bench, label, analysis, result, seconds):
-    peer = cosmo_model_likelihood(analysis)
+    peer = gwpopulation_likelihood(analysis)
     draws = result.posterior[result.sampled].sample(50, random_state=0)
     hyper = {name: torch.tensor(draws[name].to_numpy()) for name in draws}
     ratio = PEER_CALLS * bench.peer_seconds(peer, hyper) / seconds
@@ -147,38 +81,40 @@ def draw_truth(seed):
     return O3_LIKE | {name: value.item() for name, value in prior.transform(unit).items()}
 
 
-def analyse(search, seed):
-    """A row for each threshold of one simulated run. Its p_astro are the true ones."""
+def analyse(search, seed, threshold_yr):
+    """Simulate one catalogue, and infer its population from the candidates above a threshold.
+
+    Returns:
+        A row of the table. A `level` is the share of the posterior that lies below the truth.
+    """
     truth = draw_truth(seed)
     catalog = simulate_catalog(truth, SETTINGS, seed)
     p_astro = catalog.truth["p_astro"]
     events = [replace(event, p_astro=p) for event, p in zip(catalog.events, p_astro, strict=True)]
-    rows = []
-    for name, threshold in THRESHOLDS_YR.items():
-        analysis = flowpop.Analysis(
-            events,
-            search.injections,
-            priors=O3_LIKE | FREE,
-            reference=SETTINGS.reference,
-            ifar_threshold_yr=threshold,
-            # A limit would remove truths that the prior draws.
-            inference={"selection": "grid", "max_variance": np.inf},
-        )
-        problem = replace(analysis.problem(), seed=seed)
-        hyper = problem.log_likelihood.hyper(SMC(particles=500).sample(problem).points)
-        draws = {key: hyper[key].cpu().numpy() for key in FREE}
-        chosen = catalog.truth[catalog.truth["name"].isin(analysis.names)]
-        rows.append(
-            {"analysis": name, "true_H0": truth["H0"], "candidates": len(chosen)}
-            | {"noise": int((~chosen["is_signal"]).sum())}
-            | {"width": np.ptp(np.quantile(draws["H0"], [0.05, 0.95]))}
-            | {f"level_{key}": float(np.mean(v < truth[key])) for key, v in draws.items()}
-        )
-    return rows
+    analysis = flowpop.Analysis(
+        events,
+        search.injections,
+        priors=O3_LIKE | FREE,
+        reference=SETTINGS.reference,
+        ifar_threshold_yr=threshold_yr,
+        # A variance limit would remove truths that the prior draws.
+        inference={"selection": "grid", "max_variance": np.inf},
+    )
+    problem = replace(analysis.problem(), seed=seed)
+    hyper = problem.log_likelihood.hyper(SMC(particles=500).sample(problem).points)
+    draws = {name: hyper[name].cpu().numpy() for name in FREE}
+    chosen = catalog.truth[catalog.truth["name"].isin(analysis.names)]
+    return {
+        "true_H0": truth["H0"],
+        "candidates": len(chosen),
+        "noise": int((~chosen["is_signal"]).sum()),
+        "width": np.ptp(np.quantile(draws["H0"], [0.05, 0.95])),
+        **{f"level_{name}": float(np.mean(x < truth[name])) for name, x in draws.items()},
+    }
 
 
-def summarise(table):
-    widths = table.query("analysis == 'confident'")["width"].to_numpy()
+def summarise(tables):
+    """A column for each threshold. `tables` holds its rows, in the order of their seeds."""
     return pd.DataFrame(
         {
             name: {
@@ -186,10 +122,13 @@ def summarise(table):
                 "mean candidates": runs["candidates"].mean(),
                 "noise share": runs["noise"].sum() / runs["candidates"].sum(),
                 "median 90% width of H0": runs["width"].median(),
-                "median width over that at 1 yr": (runs["width"] / widths).median(),
+                "median width over that at 1 yr": (
+                    runs["width"] / tables["confident"]["width"]
+                ).median(),
+                "share of 90% intervals that hold H0": runs["level_H0"].between(0.05, 0.95).mean(),
                 **{f"KS p, {n}": stats.kstest(runs[f"level_{n}"], "uniform").pvalue for n in FREE},
             }
-            for name, runs in table.groupby("analysis", sort=False)
+            for name, runs in tables.items()
         }
     )
 
@@ -199,13 +138,16 @@ def main():
     parser.add_argument("--runs", type=int, default=60)
     count = parser.parse_args().runs
     key = fingerprint(O3_LIKE, FREE, SETTINGS.model_dump(), THRESHOLDS_YR)[:12]
-    search, rows = simulate_search(SETTINGS, seed=0), []
-    for seed in range(1, count + 1):
-        if not (path := RESULTS / f"sirens_{key}" / f"{seed}.json").exists():
-            write_text(path, json.dumps(analyse(search, seed)))
-            print(f"Run {seed} of {count}", file=sys.stderr, flush=True)
-        rows += json.loads(path.read_text())
-    summary = summarise(pd.DataFrame(rows))
+    search, tables = simulate_search(SETTINGS, seed=0), {}
+    for name, threshold_yr in THRESHOLDS_YR.items():
+        rows = []
+        for seed in range(1, count + 1):
+            if not (path := RESULTS / f"sirens_{key}" / f"{name}_{seed}.json").exists():
+                write_text(path, json.dumps(analyse(search, seed, threshold_yr)))
+                print(f"{name}: run {seed} of {count}", file=sys.stderr, flush=True)
+            rows.append(json.loads(path.read_text()))
+        tables[name] = pd.DataFrame(rows)
+    summary = summarise(tables)
     print(summary.to_string(float_format="{:.3g}".format))
     return int((summary.loc["KS p, H0"] <= 0.01).any())
 

@@ -7,7 +7,7 @@ import mocks
 import numpy as np
 import pytest
 import torch
-from sirens import cosmo_model_likelihood
+from peers import gwpopulation_likelihood
 
 import flowpop
 from flowpop.analysis.exact import as_sum
@@ -20,7 +20,7 @@ from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.coordinates import Support
 from flowpop.population.drawing import draw_sources
 from flowpop.population.frame import Frame, shifted, values_of
-from flowpop.population.priors import as_hyper
+from flowpop.population.priors import as_hyper, select
 from flowpop.population.rates import volume
 from flowpop.results.plots.expansion import hubble_parameter
 from flowpop.results.predictive import compare_with_population
@@ -113,8 +113,10 @@ def test_tables_follow_the_moving_rows(analysis, device, name):
     assert known.log_value.std() > 0.05
     for found, expected in zip(integrate(fast, hyper), known, strict=True):
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    # The compiled loop and plain torch are two ways to the same sum.
-    by_row = fast.summands(Batch(hyper), slice(0, len(fast.integrand))).double()
+    # Sixteen points are read by the compiled loop, and three by plain torch.
+    rows = slice(0, len(fast.integrand))
+    by_row, few = (fast.summands(Batch(x), rows).double() for x in (hyper, select(hyper, slice(3))))
+    torch.testing.assert_close(few.sum(0), by_row[:, :3].sum(0), rtol=1e-4, atol=0)
     torch.testing.assert_close(by_row.sum(0), fast.sums(Batch(hyper))[0, 0], rtol=1e-4, atol=0)
 
 
@@ -130,7 +132,7 @@ def test_the_gradient_is_the_slope(analysis):
 def test_differences_in_log_likelihood_are_cosmo_models(shared):
     pytest.importorskip("gwpopulation")
     analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", "cpu").replace(priors=FREE)
-    peer, random = cosmo_model_likelihood(analysis, "numpy"), np.random.default_rng(0)
+    peer, random = gwpopulation_likelihood(analysis, "numpy"), np.random.default_rng(0)
     hyper = {name: value * random.uniform(0.85, 1.14, 8) for name, value in O3_LIKE.items()}
     for name, ends in (("H0", (40, 140)), ("Om0", (0.1, 0.9)), ("w0", (-1.5, -0.7))):
         hyper[name] = random.uniform(*ends, 8)
