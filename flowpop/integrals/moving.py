@@ -179,8 +179,10 @@ class MovingRows:
 
     def read_blocks(self, tables: np.ndarray, rows: slice) -> np.ndarray:
         """`read` by the compiled loop, which takes and gives arrays as (blocks, ..., lanes)."""
+        from flowpop.integrals.kernel import use_torch_threads
         from flowpop.integrals.moving_kernel import read_moving
 
+        use_torch_threads()
         by_row = [x[rows].numpy() for x in self._by_row]
         out = np.empty((len(tables), *by_row[-1].shape[:2], tables.shape[-1]), np.float32)
         read_moving(tables, *by_row, self._layout.numpy(), np.float32(self._unit_per_shift), out)

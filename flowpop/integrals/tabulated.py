@@ -33,6 +33,15 @@ def _keep_freed_memory() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
+def _in_blocks(values: Tensor) -> np.ndarray:
+    """`values` of shape (..., batch) as the kernel takes them: (blocks, ..., lanes)."""
+    from flowpop.integrals.kernel import LANES
+
+    missing = -values.shape[-1] % LANES
+    whole = pad(values, (0, missing)) if missing else values
+    return whole.unflatten(-1, (-1, LANES)).movedim(-2, 0).contiguous().numpy()
+
+
 class Tabulated(SampleSum):
     """The sums of `integrand`, for any model, at about a nanosecond for each sample and point."""
 
@@ -113,27 +122,31 @@ class Tabulated(SampleSum):
         exponent = exponent + self._offset[rows, :, None]
         if (extra := self._untabulated(batch, rows)) is not None:
             exponent = exponent + extra
-        if self._moving:
+        if self._moving and self._uses_kernel(batch):
+            blocks = torch.from_numpy(self._moving.read_blocks(self._table_blocks(batch), rows))
+            exponent = exponent + blocks.movedim(0, -2).flatten(-2)[..., : logs.shape[1]]
+        elif self._moving:
             exponent = exponent + self._moving.read(logs, rows)
         values = exponent.clamp(-_LOG_RANGE - 1, _LOG_RANGE).exp2()
         values = torch.threshold(values, self.least_sum, 0.0)
         return values[:, 0] if values.shape[1] == 1 else values.sum(1)
 
+    def _uses_kernel(self, batch: Batch) -> bool:
+        is_large = batch_size(batch) >= _KERNEL_POINTS
+        return self.device.type == "cpu" and is_large and not batch.needs_gradient
+
+    def _table_blocks(self, batch: Batch) -> np.ndarray:
+        logs = self._values(batch).logs
+        return batch.once(f"{self.tables.key} in blocks", lambda: _in_blocks(logs))
+
     def sums(self, batch: Batch, starts: Indices | None = None) -> Tensor:
-        count = batch_size(batch)
-        if self.device.type != "cpu" or count < _KERNEL_POINTS or batch.needs_gradient:
+        if not self._uses_kernel(batch):
             return super().sums(batch, starts)
         from flowpop.integrals.kernel import LANES, sum_segments, use_torch_threads
 
-        def in_blocks(values: Tensor) -> np.ndarray:
-            """(..., batch) as (blocks, ..., lanes)."""
-            whole = pad(values, (0, -count % LANES)) if count % LANES else values
-            return whole.unflatten(-1, (-1, LANES)).movedim(-2, 0).contiguous().numpy()
-
         use_torch_threads()
         starts = self.integrand.starts if starts is None else starts
-        values = self._values(batch)
-        tables = batch.once(f"{self.tables.key} in blocks", lambda: in_blocks(values.logs))
+        count, values, tables = batch_size(batch), self._values(batch), self._table_blocks(batch)
         totals = torch.zeros(len(tables), len(starts) - 1, 2, LANES, dtype=torch.float64)
         nothing = np.empty((len(tables), 0, 1, LANES), np.float32)
         has_extra = any(values.rest) or self._moving
@@ -141,7 +154,7 @@ class Tabulated(SampleSum):
             inside = starts[(starts > rows.start) & (starts < rows.stop)]
             cuts = np.union1d(np.arange(rows.start, rows.stop, _SEGMENT), [*inside, rows.stop])
             rest = self._untabulated(batch, rows)
-            extra = nothing if rest is None else in_blocks(rest)
+            extra = nothing if rest is None else _in_blocks(rest)
             if self._moving:
                 moving = self._moving.read_blocks(tables, rows)
                 extra = moving if rest is None else moving + extra
