@@ -1,3 +1,5 @@
+"""Lets `python -m flowpop` run the command line."""
+
 from flowpop.cli import main
 
 main()

@@ -1,4 +1,4 @@
-"""The error that flowpop raises for bad input, and suggestions for misspelt names."""
+"""The error that flowpop raises for bad input, and helpers for writing its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,6 +13,13 @@ class InputError(ValueError):
 
 class DamagedFile(InputError):
     """A file is truncated or corrupt. If it is one of flowpop's caches, it can be rebuilt."""
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """The first `most` of `names`, separated by commas, and how many more there are."""
+    texts = list(map(str, names))
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:

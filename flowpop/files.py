@@ -88,6 +88,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def require_file(path: Path) -> None:
+    """Raise an `InputError` if `path` does not exist, or is a folder."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+
+
 def require_writable(*paths: Path, overwrite: bool) -> None:
     """Check that files can be written at `paths`, before long work starts.
 

@@ -1,1 +1,1 @@
-"""The front door: the only place that wires data, models, evaluators and samplers together."""
+"""Running an analysis: the package that connects data, models, likelihoods and samplers."""

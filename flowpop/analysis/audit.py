@@ -1,4 +1,4 @@
-"""Whether events, injections, model and reference belong together."""
+"""Checking that the events, the injections and the reference population belong together."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +12,16 @@ from flowpop.data.columns import within_memory
 from flowpop.data.coverage import check_campaign, has_aligned_spins
 from flowpop.data.event_lists import warn_of_ties
 from flowpop.data.samples import MAX_EVENTS, Event, Injections
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
 
 
 class Audited(NamedTuple):
-    """`events` and `injections` are cut at one threshold; `campaign` is the uncut injections.
+    """The data after `audit`, all in the analysis's cosmology.
 
-    All are in the analysis's cosmology. In the first two, identical rows are merged.
+    Attributes:
+        events: The events above the threshold, with identical samples merged.
+        injections: The injections above the same threshold, with identical rows merged.
+        campaign: The injections before that threshold was applied.
     """
 
     events: list[Event]
@@ -36,7 +39,21 @@ def audit(
     has_reference: bool,
     all_candidates_real: bool,
 ) -> Audited:
-    """The data as the likelihood takes them, or an `InputError` that says how they disagree."""
+    """Apply one threshold and one cosmology to events and injections, and check that they agree.
+
+    Args:
+        events: The candidates.
+        campaign: The found injections.
+        threshold_yr: The inverse false-alarm rate to cut both at, in years. With None, it is the
+            one at which the injections were cut.
+        cosmology: The cosmology to convert both to.
+        redshift_max: The population's highest redshift, if the user stated one.
+        has_reference: Whether there is a reference population for the events' p_astro.
+        all_candidates_real: Whether the user asked to treat every candidate as a signal.
+
+    Raises:
+        InputError: Saying how the inputs disagree.
+    """
     threshold_yr = threshold_yr or campaign.ifar_threshold_yr
     kept = [event for event in events if event.ifar_yr is None or event.ifar_yr > threshold_yr]
     if len(kept) > MAX_EVENTS:
@@ -74,14 +91,8 @@ def _prepared(event: Event, cosmology: Cosmology) -> Event:
     return event if samples is event.samples else replace(event, samples=samples)
 
 
-def listing(names: Sequence[str]) -> str:
-    """The first few names, and how many more there are."""
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(names[:5]) + more
-
-
 def check_events(events: Sequence[Event], injections: Injections) -> None:
-    """Refuse an empty list, a repeated name, and events from outside the injections' time."""
+    """Refuse `events` if there are none, a name repeats, or `injections` miss one's time."""
     if not events:
         raise InputError(f"No event has IFAR > {injections.ifar_threshold_yr:g} yr.")
     if repeated := [name for name, n in Counter(e.name for e in events).items() if n > 1]:
@@ -100,7 +111,7 @@ def check_events(events: Sequence[Event], injections: Injections) -> None:
 
 
 def require_ifars(events: Sequence[Event]) -> None:
-    """Refuse events that a new threshold could not cut."""
+    """Refuse `events` if one has no IFAR, since another threshold could not be applied to it."""
     if lacking := [event.name for event in events if event.ifar_yr is None]:
         raise InputError(
             "Another threshold must cut events and injections alike, but there is no ifar_yr for "
@@ -111,7 +122,14 @@ def require_ifars(events: Sequence[Event]) -> None:
 def check_p_astro(
     events: Sequence[Event], threshold_yr: float, *, has_reference: bool, all_real: bool
 ) -> None:
-    """Refuse p_astro values that are needed and missing, incomplete, or without a reference."""
+    """Refuse `events` whose p_astro are missing where needed, or have no reference population.
+
+    Args:
+        events: The events above the threshold.
+        threshold_yr: That threshold, in years. Below 1 yr, p_astro is needed.
+        has_reference: Whether there is a reference population.
+        all_real: Whether the user asked to treat every candidate as a signal.
+    """
     lacking = [event.name for event in events if event.p_astro is None]
     if len(lacking) == len(events):
         if threshold_yr < 1 and not all_real:

@@ -1,4 +1,4 @@
-"""Whether each event is listed once: by its name, by its time and by its samples."""
+"""Checking that no event is listed twice, by comparing names, times and samples."""
 
 import re
 from collections.abc import Sequence
@@ -12,12 +12,13 @@ from flowpop.data.samples import MASS_REDSHIFT, Event
 from flowpop.data.times import NAME_TOLERANCE_S, SAME_EVENT_S, gps_of_name, plain_name
 from flowpop.errors import InputError
 
-# Independent runs share no row, so this share of the shorter set marks a copy, even a thinned one.
+# Two events are copies if they share this fraction of the smaller one's samples. Independent sets
+# share none, and a copy that was thinned still shares some.
 _SHARED_ROWS = 0.02
 
 
 def check_identities(events: Sequence[Event]) -> None:
-    """Refuse two events of different names that are one."""
+    """Raise an `InputError` if two of `events` are the same event under different names."""
     _check_names(events)
     _check_times(events)
     _check_samples(events)
@@ -78,7 +79,10 @@ def _check_samples(events: Sequence[Event]) -> None:
 
 
 def _weighted_alike(first: Event, second: Event) -> bool:
-    """False for two likelihoods that were given as weights on one set of points."""
+    """Whether two events give their shared samples the same weights.
+
+    Different events may use one common set of points, each with its own weights.
+    """
     _, own, others = np.intersect1d(_keys(first), _keys(second), return_indices=True)
     one, other = first.samples.weight[own], second.samples.weight[others]
     if np.ptp(one) == 0 or np.ptp(other) == 0:

@@ -1,4 +1,8 @@
-"""Whether events and injections were selected alike, in time, in significance and by search."""
+"""Checking that events and injections were selected in the same way.
+
+They must cover the same time, have the same threshold, and come from the same searches. Otherwise
+the merger rate would be wrong.
+"""
 
 from collections.abc import Sequence
 
@@ -18,16 +22,21 @@ from flowpop.data.times import (
 )
 from flowpop.errors import InputError
 
-# Black-hole binaries that LVK found in each run at IFAR > 1 yr: the runs' relative sensitivities.
+# The binary black holes that LVK found in each run at IFAR > 1 yr. They show what fraction of the
+# events to expect in each run.
 _DETECTIONS = {"O1": 3, "O2": 7, "O3a": 36, "O3b": 23, "O4a": 84, "O4b": 104}
-# How unlikely a lack of events must be, by chance, before it is refused.
+# A run without events, or a list without weak events, is refused if its probability by chance is
+# below these.
 _EMPTY_RUN_CHANCE, _NO_WEAK_EVENT_CHANCE = 1e-3, 1e-5
 # The catalogues that rank O4a's events, and the injections that the same searches ran on.
 _INJECTIONS_FOR = {"GWTC-4.0": ("GWTC-4.0",), "GWTC-4.1": ("GWTC-4.1", "GWTC-5.0")}
 
 
 def check_periods(events: Sequence[Event], injections: Injections) -> None:
-    """Refuse a period in which the injections expect many events and the list has none."""
+    """Refuse a period that `injections` cover and in which `events` are implausibly absent.
+
+    Nothing is checked unless every event has a time.
+    """
     known = [event.time for event in events]
     if None in known:
         return
@@ -54,8 +63,8 @@ def check_periods(events: Sequence[Event], injections: Injections) -> None:
 
 def _check_time_against_events(times: Array, injections: Injections) -> None:
     years = np.ptp(times) / SECONDS_PER_YEAR
-    # Ten events fall in a fifth of the time once in 200,000 catalogues. Times that span under a
-    # day are mere labels.
+    # The chance that ten events all fall within a fifth of the time is 1 in 200,000. Times that
+    # span less than a day are taken to be placeholders.
     if len(times) >= 10 and 1 / 365 < years < injections.analysis_time_yr / 5:
         raise InputError(
             f"{injections.source}: analysis_time_yr is {injections.analysis_time_yr:.4g}, far "
@@ -97,7 +106,7 @@ def _detections(injections: Injections) -> Array:
 
 
 def check_threshold(events: Sequence[Event], injections: Injections) -> None:
-    """Refuse events or injections that were cut at a higher threshold than the analysis's."""
+    """Refuse `events` or `injections` that seem to be cut above the analysis's threshold."""
     threshold, ifar_yr = injections.ifar_threshold_yr, injections.ifar_yr
     if ifar_yr is None:
         return
@@ -107,7 +116,7 @@ def check_threshold(events: Sequence[Event], injections: Injections) -> None:
             f"so it cannot serve a threshold of {threshold:g} yr."
         )
     listed = np.array([event.ifar_yr for event in events], dtype=float)
-    # One value for all events only says that they pass.
+    # The same IFAR for every event is a placeholder, which only says that they pass.
     if np.isnan(listed).any() or (listed == listed[0]).all():
         return
     weakest = listed.min()
@@ -122,7 +131,7 @@ def check_threshold(events: Sequence[Event], injections: Injections) -> None:
 
 
 def check_catalogs(events: Sequence[Event], injections: Injections) -> None:
-    """Refuse events and injections of O4a that different versions of the searches ranked."""
+    """Refuse O4a `events` and `injections` that come from different versions of the searches."""
     own = injections.catalog
     for event in events if own else ():
         if own not in _INJECTIONS_FOR.get(event.catalog or "", (own,)):

@@ -1,4 +1,4 @@
-"""The tables of an analysis's TOML file."""
+"""The tables of an analysis's TOML file, with their keys and defaults."""
 
 from typing import Any, Literal
 
@@ -17,6 +17,17 @@ from flowpop.sections import Section
 
 
 class ModelSection(Section):
+    """The table `[model]`: the population model.
+
+    Attributes:
+        mass: The mass model: a built-in name, `"file.py:name"`, or a table of a name and options.
+        spin: The spin model, in the same forms.
+        redshift: The model of how the rate changes with redshift, in the same forms.
+        trends: For each parameter that changes with a source coordinate, how it does.
+        subpopulations: For each further population, by name, the models that are its own.
+        redshift_max: The population's highest redshift. By default it is that of the injections.
+    """
+
     mass: Any = DEFAULTS["mass"]
     spin: Any = DEFAULTS["spin"]
     redshift: Any = DEFAULTS["redshift"]
@@ -26,12 +37,35 @@ class ModelSection(Section):
 
 
 class CosmologySection(Section):
+    """The table `[cosmology]`: the flat ΛCDM cosmology of the source frame. The default is LVK's.
+
+    Attributes:
+        hubble_constant: H0, in km/s/Mpc.
+        matter_density: Ωm, the density of matter today as a fraction of the critical density.
+    """
+
     hubble_constant: float = Field(default=Cosmology.hubble_constant, ge=10, le=500)
     matter_density: float = Field(default=Cosmology.matter_density, gt=0, le=1)
 
 
 class Inference(Section):
-    """`refinements` is how often a run that fails its certificate is improved and repeated."""
+    """The table `[inference]`: how the posterior is computed.
+
+    Attributes:
+        selection: How the expected number of detections is computed. "auto" chooses the fastest.
+        checkpoint: The file of a trained emulator. Without one, a neural choice trains its own.
+        sampler: The sampler. "auto" is NUTS for a model with array parameters, and otherwise SMC.
+        max_variance: The largest Monte Carlo variance of ln L that is accepted. Hyper-parameters
+            with a larger one get a likelihood of zero.
+        seed: The seed of all random numbers.
+        refinements: How many times a run that fails its certificate is repeated with more accurate
+            sums.
+        smc: The settings of the sequential Monte Carlo sampler.
+        multinest: The settings of MultiNest.
+        nuts: The settings of the No-U-Turn sampler.
+        vt: The size and training of an emulator of the sensitive volume-time.
+        pdet: The size and training of an emulator of the detection probability.
+    """
 
     selection: Literal["auto", "exact", "grid", "separable", "neural_vt", "neural_pdet"] = "auto"
     checkpoint: str | None = None
@@ -47,6 +81,20 @@ class Inference(Section):
 
 
 class Configuration(Section):
+    """A whole configuration file. Each attribute is one of its tables.
+
+    Attributes:
+        events: The events and their posterior samples.
+        injections: The injections.
+        triggers: A search's triggers, if p_astro is to be computed from them.
+        model: The population model.
+        cosmology: The cosmology of the source frame.
+        priors: The priors that differ from the model's defaults.
+        reference: The population under which the events' p_astro were computed.
+        inference: How the posterior is computed.
+        truth: The true hyper-parameters of a simulation, which the report shows.
+    """
+
     events: EventsSection
     injections: InjectionsSection
     triggers: TriggersSection | None = None

@@ -1,4 +1,4 @@
-"""From a configuration file to the arguments of an `Analysis`."""
+"""Reading a configuration file, and the data that it names, into the arguments of an `Analysis`."""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from flowpop.sections import read_toml
 def read_configuration(
     path: Path, seed: int | None = None, threshold_yr: float | None = None
 ) -> Configuration:
-    """The file, with the seed and the threshold overruled where they are given."""
+    """Read the TOML file at `path`. If given, `seed` and `threshold_yr` replace its values."""
     tables = read_toml(path)
     for table, key, value in (
         ("inference", "seed", seed),
@@ -38,7 +38,10 @@ def read_configuration(
 
 
 def _parse(tables: dict[str, Any], path: Path) -> Configuration:
-    """The configuration, with the priors of a bilby prior file written out under its own."""
+    """Validate `tables`.
+
+    A bilby prior file is read here, and the table's own priors overrule it.
+    """
     priors = tables.get("priors")
     priors = {"file": priors} if isinstance(priors, str) else priors
     if isinstance(priors, dict) and isinstance(priors.get("file"), str):
@@ -48,7 +51,14 @@ def _parse(tables: dict[str, Any], path: Path) -> Configuration:
 
 
 def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Catalog]:
-    """Everything but p_astro from triggers, which is slow and so waits for the checks."""
+    """Load the events and injections that `config`, read from `path`, names.
+
+    p_astro from triggers is left to `assess_triggers`, since that is slow and should come after the
+    quick checks.
+
+    Returns:
+        The keyword arguments of an `Analysis`, and the selected events with their table.
+    """
     cosmology = Cosmology(**config.cosmology.model_dump())
     catalog = config.events.load(cosmology)
     threshold = config.events.ifar_threshold_yr
@@ -77,15 +87,15 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
 
 
 def stated_reference(config: Configuration, path: Path) -> Reference | None:
-    """The population of the table `[reference]`, if there is one."""
+    """The population in the table `[reference]` of `config`, read from `path`, or None."""
     if config.reference is None:
         return None
     models = {role: getattr(config.model, role) for role in MODEL_KEYS}
     return Reference.from_spec(config.reference, f"{path}, [reference]", models)
 
 
-def travelling_reference(catalog: Catalog) -> Reference | None:
-    """The population that `flowpop pastro` stored beside the p_astro values."""
+def stored_reference(catalog: Catalog) -> Reference | None:
+    """The population that `flowpop pastro` stored in the event table of `catalog`, or None."""
     if "reference" not in catalog.table or "p_astro" not in catalog.table:
         return None
     texts = catalog.table["reference"].fillna("").astype(str).unique()
@@ -101,7 +111,16 @@ def travelling_reference(catalog: Catalog) -> Reference | None:
 def agreed_reference(
     stated: Reference | None, stored: Reference | None, path: Path
 ) -> Reference | None:
-    """The one reference population of a configuration and of its p_astro, which must agree."""
+    """The reference population to use.
+
+    Args:
+        stated: The one in the configuration, if any.
+        stored: The one that was stored with the p_astro values, if any.
+        path: The configuration file, for error messages.
+
+    Raises:
+        InputError: If the two differ, or only a stored one names a Python file to run.
+    """
     if stated and stored and not stated.matches(stored):
         raise InputError(
             f"{path}: [reference] is not the population behind these p_astro, which is "
@@ -118,7 +137,13 @@ def agreed_reference(
 def assess_triggers(
     config: Configuration, catalog: Catalog, seed: int, device: torch.device, progress: Progress
 ) -> tuple[list[Event], Reference | None, dict[str, Any]]:
-    """The events with their p_astro, the reference behind it, and what the report shows of it."""
+    """Compute the p_astro of the events in `catalog`, from the `[triggers]` of `config`.
+
+    `seed`, `device` and `progress` are for training the flows.
+
+    Returns:
+        The events with their p_astro, the reference population, and data for the report's plots.
+    """
     assert config.triggers
     found = config.triggers.evaluate(
         catalog.table, catalog.source, seed=seed, device=device, progress=progress
@@ -131,7 +156,15 @@ def assess_triggers(
 def train_configured_pdet(
     path: Path, seed: int | None, device: Device, state_file: Path, progress: Progress
 ) -> PDetEmulator:
-    """p_det for a configuration's whole campaign. The file needs no [events]."""
+    """Train an emulator of the detection probability on a configuration's injections.
+
+    Args:
+        path: The configuration file. It needs no `[events]`.
+        seed: The seed, or None for the file's.
+        device: Where to train.
+        state_file: Where the training saves its state, so that it can resume.
+        progress: A function that is told how far the training is.
+    """
     tables = read_toml(path)
     tables.setdefault("events", {"table": ".", "posteriors": "."})
     config = _parse(tables, path)

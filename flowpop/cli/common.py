@@ -1,4 +1,4 @@
-"""Options, error reporting and the claiming of outputs, which all commands share."""
+"""What all commands share: options, error reporting, and reserving their output files."""
 
 import errno
 import logging
@@ -20,18 +20,23 @@ if TYPE_CHECKING:
     from flowpop.outputs import Outputs
 
 BAD_INPUT = 2
-NOT_CERTIFIED = 3
+"""The exit status of a command whose input cannot be used."""
 
+NOT_CERTIFIED = 3
+"""The exit status of a run whose result was saved, but failed its certificate."""
+
+
+# Arguments and options that several commands take.
 Configuration = Annotated[Path, typer.Argument(help="The analysis, as a TOML file.")]
 OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
 OutFile = Annotated[Path, typer.Option("--out", help="The file to write.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Seed of all random numbers.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="The seed of all random numbers.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: CUDA if present.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints users' text as it is."""
+    """A console that prints text as it is, with no markup, to standard output or to `stderr`."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
@@ -46,7 +51,11 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
-    """Show progress and the package's log. Turn bad input or lack of memory into exit 2."""
+    """Wrap the body of a command, and yield a function to which it can report progress.
+
+    Progress and the package's log go to standard error. Bad input or a lack of memory is reported
+    as one message, with exit status 2.
+    """
     terminal = console(stderr=True)
     logger, handler = logging.getLogger("flowpop"), _Messages(terminal)
     logger.addHandler(handler)
@@ -56,7 +65,7 @@ def reporting() -> Iterator[Progress]:
             yield progress
     except Exception as error:
         if _is_out_of_memory(error):
-            message = f"there is not enough memory for {_file_in_hand(error) or 'this command'}."
+            message = f"there is not enough memory for {_file_being_read(error) or 'this command'}."
         elif isinstance(error, InputError | OSError):
             message = str(error)
         else:
@@ -73,10 +82,10 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
-def _file_in_hand(error: Exception) -> Path | None:
-    """The input that flowpop was working on: the file known to its innermost function with one.
+def _file_being_read(error: Exception) -> Path | None:
+    """The file that was being read when `error` was raised, judging from the call stack.
 
-    Memory can run out on any line, so no reader can be relied on to name its own file.
+    Memory can run out on any line, so the readers cannot be relied on to name their own file.
     """
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").startswith("flowpop."):
@@ -90,10 +99,17 @@ def _file_in_hand(error: Exception) -> Path | None:
 def writing(
     folder: Path, names: Iterable[str], job: tuple, overwrite: bool, work_name: str = ""
 ) -> Iterator["Outputs"]:
-    """Claim a command's outputs. `job` is the command's name and arguments; see `outputs.claim`.
+    """Reserve a command's output files, and yield them as `Outputs`.
 
-    Of the processes that `torchrun` or `mpiexec` starts, the first writes to `folder`. What the
-    others write is thrown away.
+    Of the processes that `torchrun` or `mpiexec` starts, only the first writes to `folder`. What
+    the others write is thrown away.
+
+    Args:
+        folder: Where the files belong.
+        names: Their paths, relative to `folder`.
+        job: The command's name and arguments. Repeating the same job may replace its own files.
+        overwrite: Whether other existing files may be replaced.
+        work_name: See `outputs.claim`.
     """
     from flowpop.devices import is_first_rank
     from flowpop.outputs import claim
@@ -108,5 +124,5 @@ def writing(
 
 
 def writing_file(path: Path, job: tuple, overwrite: bool) -> AbstractContextManager["Outputs"]:
-    """`writing` for a command whose output is one file, in a folder that others may be using."""
+    """Like `writing`, for the single file `path`. Other commands may use its folder meanwhile."""
     return writing(path.parent, [path.name], job, overwrite, work_name=path.name)

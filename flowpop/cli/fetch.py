@@ -1,4 +1,4 @@
-"""`flowpop fetch`."""
+"""The command `flowpop fetch`, which downloads a public data set."""
 
 from typing import Annotated
 
@@ -8,12 +8,17 @@ from flowpop.cli.common import OutFolder, Overwrite, console, reporting
 
 
 def fetch(
-    name: Annotated[str, typer.Argument(help="gwtc3-compact, o3-compact, gwtc3, gwtc4, gwtc5.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="The data set: gwtc3-compact or o3-compact (5 MB), or gwtc3, gwtc4 or gwtc5."
+        ),
+    ],
     out: OutFolder,
     mirror: Annotated[
         str | None,
         typer.Option(
-            envvar="FLOWPOP_MIRROR", help="The URL of a folder that has the files by name."
+            envvar="FLOWPOP_MIRROR", help="Download every file from this URL, as URL/NAME."
         ),
     ] = None,
     overwrite: Overwrite = False,

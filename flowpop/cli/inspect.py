@@ -1,4 +1,4 @@
-"""`flowpop inspect`."""
+"""The command `flowpop inspect`, which describes an input file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +12,7 @@ from flowpop.errors import InputError
 def inspect(
     file: Annotated[Path, typer.Argument(help="An input file, or a folder of posteriors.")],
 ) -> None:
-    """Show how a file is understood, and what you still have to state about it."""
+    """Show how flowpop reads a file, and what a configuration must still state about it."""
     from flowpop.data.inspection import inspect_file
 
     with reporting():

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from flowpop.progress import Progress
 
-# The pause between a stage's lines is a quarter of its age, within these bounds in seconds. That
-# gives about 10 lines in the first minute, and 30 in the first hour.
+# The pause between a stage's lines is a quarter of the time that it has run, but within these
+# bounds in seconds. That gives about 10 lines in the first minute, and 30 in the first hour.
 _SHORTEST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 
@@ -21,7 +21,7 @@ def _detail(stage: str) -> str:
 
 @contextmanager
 def bars(terminal: Console) -> Iterator[Progress]:
-    """A bar for each stage in hand, with its detail and the time that it has left."""
+    """Yield a `Progress` function that draws a bar on `terminal` for each running stage."""
     from rich import progress as rich
 
     display = rich.Progress(
@@ -64,7 +64,11 @@ class _Pass:
 
 @contextmanager
 def log_lines(terminal: Console, clock: Callable[[], float] = time.monotonic) -> Iterator[Progress]:
-    """A line as each stage starts, and then rarer and rarer ones with the time that it has left."""
+    """Yield a `Progress` function that prints plain lines on `terminal`, as suits a log file.
+
+    It prints a line when a stage starts, and then lines with the time left, at growing intervals.
+    `clock` gives the time in seconds.
+    """
     passes: dict[str, _Pass] = {}
     latest = ""
 

@@ -1,4 +1,4 @@
-"""`flowpop pastro`."""
+"""The command `flowpop pastro`, which computes p_astro from a search's triggers."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,43 +9,65 @@ import typer
 from flowpop.cli.common import Device, OutFile, Overwrite, Seed, console, reporting, writing_file
 from flowpop.errors import InputError
 
-_WEIGHTS = "Weights, for files without that column"
+_WEIGHTS = "Weights, for trigger files without a 'weight' column"
 
 
 def _term(meaning: str) -> Any:
-    return typer.Option(help=f"{meaning}, once per foreground.", rich_help_panel=_WEIGHTS)
+    return typer.Option(help=f"{meaning}. Once per --foreground.", rich_help_panel=_WEIGHTS)
 
 
 def pastro(
-    candidates: Annotated[Path, typer.Option(help="The candidates, as CSV or HDF5.")],
+    candidates: Annotated[
+        Path, typer.Option(help="The candidates' names, statistics and templates, as CSV or HDF5.")
+    ],
     out: OutFile,
     foreground: Annotated[
-        list[Path] | None, typer.Option(help="Injection triggers. Repeat to sum several sets.")
+        list[Path] | None,
+        typer.Option(help="Triggers from injections. Repeat it to add several sets."),
     ] = None,
-    background: Annotated[Path | None, typer.Option(help="Time-slide triggers.")] = None,
-    method: Annotated[str, typer.Option(help="flow or kde.")] = "flow",
+    background: Annotated[
+        Path | None, typer.Option(help="Noise triggers, from time slides.")
+    ] = None,
+    method: Annotated[
+        str, typer.Option(help="flow (normalising flows) or kde (kernel density estimate).")
+    ] = "flow",
     reference: Annotated[
         list[Path] | None,
-        typer.Option(help="TOML with the population behind the foreground. Repeat to sum."),
+        typer.Option(
+            help="A TOML file with the foreground's population. Repeat it to add several."
+        ),
     ] = None,
     template: Annotated[
         list[str] | None,
-        typer.Option(help="A template column. Repeat it. Default: those that the triggers share."),
+        typer.Option(
+            help="A column that describes the template. Repeat it for each. Default: those that "
+            "all trigger files share."
+        ),
     ] = None,
     least_statistic: Annotated[
         float | None,
-        typer.Option(help="Fit the triggers from here up. Default: above any vetoed rows."),
+        typer.Option(help="The lowest ranking statistic to fit. Default: above any vetoed rows."),
     ] = None,
-    model: Annotated[Path | None, typer.Option(help="Use this trained model.")] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="Use this saved model instead of training one.")
+    ] = None,
     save_model: Annotated[Path | None, typer.Option(help="Save the trained model here.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Train a small, rough model.")] = False,
     noise_curve: Annotated[
-        Path | None, typer.Option(help="Frequency and ASD: the KDE then picks neighbours by match.")
+        Path | None,
+        typer.Option(
+            help="For --method kde: a file of frequencies and noise amplitudes, with which "
+            "similar templates are chosen by waveform match."
+        ),
     ] = None,
     rate: Annotated[list[float] | None, _term("Merger rate in Gpc⁻³ yr⁻¹")] = None,
-    volume_gpc3: Annotated[list[float] | None, _term("Volume of the draw")] = None,
-    time_yr: Annotated[list[float] | None, _term("Observing time")] = None,
-    total_generated: Annotated[list[float] | None, _term("Injections, found or missed")] = None,
+    volume_gpc3: Annotated[
+        list[float] | None, _term("Volume that the injections fill, in Gpc³")
+    ] = None,
+    time_yr: Annotated[list[float] | None, _term("Observing time in years")] = None,
+    total_generated: Annotated[
+        list[float] | None, _term("Number of injections, found or missed")
+    ] = None,
     timeslides: Annotated[
         float | None, typer.Option(help="Number of time slides.", rich_help_panel=_WEIGHTS)
     ] = None,
@@ -55,7 +77,7 @@ def pastro(
 ) -> None:
     """Compute each candidate's probability of being a signal, from a search's triggers."""
     with reporting() as progress, ExitStack() as claims:
-        from flowpop.data.tables import require_columns, write_table
+        from flowpop.data.tables import require_columns, require_unique, write_table
         from flowpop.data.triggers import read_trigger_table
         from flowpop.devices import is_first_rank
         from flowpop.pastro import QUICK, FlowSettings, TriggersSection
@@ -90,8 +112,7 @@ def pastro(
         claimed = [claims.enter_context(writing_file(path, job, overwrite)) for path in outputs]
         table, _ = read_trigger_table(candidates)
         require_columns(table, ["name"], candidates)
-        if len(twice := table["name"][table["name"].duplicated()]):
-            raise InputError(f"{candidates} lists {twice.iloc[0]} more than once.")
+        require_unique(table["name"], candidates)
 
         source = str(candidates)
         estimator = section.estimator(

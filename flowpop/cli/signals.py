@@ -13,9 +13,9 @@ _SIGNAL_STATUS = 128
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """Let either signal unwind the block as Ctrl-C does, and then exit with that signal's status.
+    """Make Ctrl-C and SIGTERM stop the `with` block cleanly, and exit with status 130 or 143.
 
-    A second signal exits at once. That is safe, because every file is written to survive SIGKILL.
+    A second signal exits at once. That is safe, because files are written so as to survive a kill.
     """
     status = 0
 
@@ -41,7 +41,7 @@ def stoppable() -> Iterator[None]:
     finally:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
-        # Whatever a library made of the interrupt, the status is the signal's.
+        # A library may have turned the interrupt into another error, so set the status here.
         if status:
             print("Stopped. Repeat the command to continue.", file=sys.stderr)
             raise SystemExit(status)

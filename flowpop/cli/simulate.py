@@ -1,4 +1,4 @@
-"""`flowpop simulate` and `flowpop demo`."""
+"""The commands `flowpop simulate` and `flowpop demo`, which work on a simulated observing run."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,9 +8,9 @@ import typer
 from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, reporting, writing
 from flowpop.cli.infer import exit_unless_certified, run_and_show
 
-# Every step at a small size, with the mass model's edges fixed at their true values.
+# The settings of `demo --quick`: every step at a small size, and most of the mass model's
+# parameters fixed at their true values.
 _QUICK: dict[str, dict[str, Any]] = {
-    "triggers": {"flow": {"members": 4, "steps": 300, "batch": 384, "width": 16}},
     "priors": {"mmin": 5.0, "delta_m": 4.5, "mmax": 87.0, "mpp": 34.0, "sigpp": 4.0},
     "inference": {
         "selection": "neural_vt",
@@ -23,17 +23,22 @@ _QUICK: dict[str, dict[str, Any]] = {
 def simulate(
     out: OutFolder,
     population: Annotated[
-        Path | None, typer.Option(help="A TOML file of true values. Default: like O3's.")
+        Path | None,
+        typer.Option(help="A TOML file with the true population. Default: one like that of O3."),
     ] = None,
-    years: Annotated[float, typer.Option(help="Observing time.")] = 0.91,
-    injections: Annotated[int, typer.Option(help="About how many are found.")] = 100_000,
+    years: Annotated[float, typer.Option(help="The observing time, in years.")] = 0.91,
+    injections: Annotated[
+        int, typer.Option(help="The approximate number of found injections.")
+    ] = 100_000,
     samples: Annotated[int, typer.Option(help="Posterior samples per candidate.")] = 2000,
-    mass_max: Annotated[float, typer.Option(help="The heaviest injection.")] = 100.0,
-    sensitivity: Annotated[float, typer.Option(help="The range, as a multiple of O3's.")] = 1.0,
+    mass_max: Annotated[float, typer.Option(help="The highest injected mass, in M☉.")] = 100.0,
+    sensitivity: Annotated[
+        float, typer.Option(help="The detectors' range, as a multiple of that in O3.")
+    ] = 1.0,
     seed: Seed = 1,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a mock observing run, with its analysis.toml and true values."""
+    """Simulate an observing run, and write its data, its analysis.toml and the true values."""
     from flowpop.simulation.folder import RUN_FILES, read_population, write_run_files
     from flowpop.simulation.run import O3_LIKE, RunSettings
 
@@ -53,20 +58,23 @@ def simulate(
 def demo(
     out: OutFolder,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Fewer parameters, smaller networks.")
+        bool, typer.Option("--quick", help="Use fewer parameters and smaller networks.")
     ] = False,
     seed: Seed = 1,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """The whole chain on a simulated run: flow p_astro, neural VT, sampling, certificate."""
+    """Simulate an observing run and analyse it, from triggers to a report. Needs no download."""
     from flowpop.devices import resolve_device
+    from flowpop.pastro import QUICK
     from flowpop.results.result import FILES
     from flowpop.simulation.folder import RUN_FILES, write_run_files
     from flowpop.simulation.run import O3_LIKE, RunSettings
 
     settings = RunSettings(injections=40_000, samples=1000) if quick else RunSettings()
-    extra = _QUICK if quick else {"inference": {"selection": "neural_vt"}}
+    extra: dict[str, dict[str, Any]] = {"inference": {"selection": "neural_vt"}}
+    if quick:
+        extra = {"triggers": {"flow": QUICK.model_dump()}, **_QUICK}
     with reporting() as progress:
         resolve_device(device)
         with writing(out, (*FILES, *RUN_FILES), ("demo", quick, seed), overwrite) as outputs:

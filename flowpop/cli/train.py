@@ -1,4 +1,4 @@
-"""`flowpop train vt` and `flowpop train pdet`."""
+"""The commands `flowpop train vt` and `flowpop train pdet`, which train emulators."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from flowpop.emulators.vt import VTEmulator
 
 app = typer.Typer(
-    help="Train an emulator. A killed job continues when it is started again.", no_args_is_help=True
+    help="Train a neural network to emulate the search's sensitivity. A killed job continues when "
+    "it is started again.",
+    no_args_is_help=True,
 )
 
 
@@ -34,7 +36,7 @@ def vt(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train VT(λ) for this model, prior box and campaign."""
+    """Train an emulator of the sensitive volume-time VT, for this model, prior and injections."""
     from flowpop.analysis.analysis import Analysis
 
     with reporting() as progress:
@@ -60,7 +62,7 @@ def pdet(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train p_det(θ) for this campaign. Only the injections are read."""
+    """Train an emulator of a source's detection probability, from the injections alone."""
     from flowpop.analysis.loading import train_configured_pdet
 
     with reporting() as progress:

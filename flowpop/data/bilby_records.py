@@ -1,4 +1,4 @@
-"""The PE prior that a bilby result or a PESummary file records."""
+"""Recognising the parameter-estimation prior that a bilby result or a PESummary file records."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,8 @@ _COSMOLOGIES = {
     "Planck13": Cosmology(67.77, 0.3086),
     "WMAP9": Cosmology(69.32, 0.2865),
 }
-# The parameters that a part's prior may be set in, each with its shape, and the name of that prior.
+# These three tables list the priors that flowpop knows. A key is a set of (parameter, shape of its
+# prior), and the value is flowpop's name for that combination.
 _MASSES = {
     (("mass_1", "flat"), ("mass_2", "flat")): "detector_components",
     (("mass_1_source", "flat"), ("mass_2_source", "flat")): "source_components",
@@ -46,6 +47,7 @@ _SPINS: dict[Any, str] = {
     (("chi_1", "AlignedSpin"), ("chi_2", "AlignedSpin")): "isotropic",
     (("chi_1", "flat"), ("chi_2", "flat")): "flat_aligned",
 }
+# For each part of a prior, a pattern for the parameters that belong to it, and its table.
 _PARTS: dict[str, tuple[str, Mapping[Any, str]]] = {
     "mass": (r"(mass_[12]|chirp_mass|total_mass)(_source)?|(symmetric_)?mass_ratio", _MASSES),
     "distance": (r"luminosity_distance|redshift|comoving_distance", _DISTANCES),
@@ -58,7 +60,8 @@ _SHAPES = {
     "UniformInComponentsMassRatio": "components",
 }
 _POWERS = {-1.0: "inverse", 0.0: "flat", 1.0: "linear", 2.0: "square"}
-# Spin priors that stop at 0.8 were once bilby's default. A lower cap hides likely spins.
+# The lowest upper limit on spin magnitudes that is accepted. bilby's default was once 0.8. With a
+# lower limit, the samples would miss spins that the population is likely to have.
 _LEAST_SPIN_CAP = 0.8
 
 
@@ -98,9 +101,14 @@ class _Record(NamedTuple):
 
 
 def recorded_prior(entries: Mapping[str, Any], source: str) -> PePrior:
-    """The parts of the PE prior that bilby's `entries`, one for each parameter, settle.
+    """Recognise the prior that a file records. Parts that it does not determine are None.
 
-    A prior that flowpop cannot divide out is refused.
+    Args:
+        entries: bilby's record of each parameter's prior, as a dictionary or as text.
+        source: What error messages call the file.
+
+    Raises:
+        InputError: If the prior is one that flowpop cannot divide out.
     """
     records = {name: _Record.of(entry) for name, entry in entries.items()}
     # A constraint only bounds the prior. A parameter that the likelihood was marginalised over is

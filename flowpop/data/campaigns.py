@@ -1,4 +1,4 @@
-"""Several injection sets as one campaign."""
+"""Combining several injection sets into one campaign."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,15 @@ logger = logging.getLogger(__name__)
 
 
 def combine_injections(sets: Sequence[Injections]) -> Injections:
-    """Add the VTs of different periods, and count a period that several sets cover once."""
+    """Combine injection `sets` into one campaign, at the highest of their thresholds.
+
+    The sensitive volume-times (VTs) of separate periods add. Sets that cover the same period are
+    pooled, or joined if their mass ranges differ, so that the period counts once.
+
+    Raises:
+        InputError: If sets overlap only partly in time, do not say when they were observed, or are
+            otherwise incompatible.
+    """
     if len(sets) == 1:
         return sets[0]
     cosmology = sets[0].drawn_in or sets[0].cosmology
@@ -52,6 +60,7 @@ def combine_injections(sets: Sequence[Injections]) -> Injections:
 
 
 def _same_time(first: Injections, second: Injections) -> bool:
+    """Whether two sets cover the same period (True) or separate ones (False)."""
     for each in (first, second):
         if not each.gps_spans:
             raise InputError(
@@ -64,6 +73,7 @@ def _same_time(first: Injections, second: Injections) -> bool:
         for other_start, other_end in second.gps_spans
     )
     lengths = [sum(end - start for start, end in each.gps_spans) for each in (first, second)]
+    # The margins allow for spans that were estimated from the times of the rows.
     if shared < 1e-3 * min(lengths):
         return False
     equally_long = np.isclose(first.analysis_time_yr, second.analysis_time_yr, rtol=0.02, atol=0)
@@ -77,8 +87,12 @@ def _same_time(first: Injections, second: Injections) -> bool:
 
 
 def _join_in_mass(sets: list[Injections]) -> Injections:
-    """Give each primary mass to the sets whose range ends soonest above it, pooled by draws."""
-    parts, floors, seam = [], [], 0.0
+    """Combine sets of one period.
+
+    Each primary mass is taken from the sets with the lowest `mass_max` that is above it. Sets with
+    the same `mass_max` are pooled, in proportion to their numbers of draws.
+    """
+    parts, floors, boundary = [], [], 0.0
     mass_min = 0.0
     for mass_max in sorted({each.mass_max for each in sets}):
         pool = [each for each in sets if each.mass_max == mass_max]
@@ -86,26 +100,26 @@ def _join_in_mass(sets: list[Injections]) -> Injections:
         mass_min = mass_min or max(each.mass_min for each in pool)
         for each in pool:
             primary = each.samples["mass_1_source"]
-            if seam and not primary.min() < 1.02 * seam < primary.max():
+            if boundary and not primary.min() < 1.02 * boundary < primary.max():
                 raise InputError(
                     f"{each.source} has primaries of {primary.min():.3g} to {primary.max():.3g} "
-                    f"M☉, which do not continue the other set's from {seam:g} M☉."
+                    f"M☉, which do not continue the other set's from {boundary:g} M☉."
                 )
             floor = min(each.mass_min, each.samples["mass_2_source"].min())
-            if seam and floor > mass_min:
-                floors.append((seam, float(floor)))
-            rows = (primary > seam) & (primary <= mass_max)
+            if boundary and floor > mass_min:
+                floors.append((boundary, float(floor)))
+            rows = (primary > boundary) & (primary <= mass_max)
             kept = each.samples.select(rows)
             kept = replace(kept, weight=kept.weight * each.total_generated / draws)
             parts.append(each.select(rows, samples=kept))
-        seam = mass_max
+        boundary = mass_max
     joined = _stack(parts, sets[0].analysis_time_yr)
     corners = tuple(sorted({*joined.secondary_floors, *floors}))
-    return replace(joined, mass_min=mass_min, mass_max=seam, secondary_floors=corners)
+    return replace(joined, mass_min=mass_min, mass_max=boundary, secondary_floors=corners)
 
 
 def _stack(parts: list[Injections], time_yr: float) -> Injections:
-    """The campaign whose VT is the sum of the parts', with weights that keep each row's share."""
+    """Concatenate `parts`, reweighting their rows so that the VT is the sum of the parts' VTs."""
     total = sum(part.total_generated for part in parts)
     weights = [
         part.samples.weight * (part.analysis_time_yr / part.total_generated) / (time_yr / total)

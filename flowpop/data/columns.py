@@ -1,4 +1,4 @@
-"""Taking numbers from named columns, and noticing columns that were meant to be read."""
+"""Reading numbers from named columns, with helpful errors for missing or misspelt ones."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,7 +11,8 @@ import numpy as np
 
 from flowpop.errors import InputError, closest
 
-# Other names for an optional column, as patterns of its letters and digits.
+# Other names that people give to an optional column. The patterns are matched against a name's
+# letters and digits, in lower case.
 _SYNONYMS = {
     "ifar_yr": r"(.*i|min|combined)?far(y.*|hz|per.*|days?|s|sec.*)?|.*falsealarm.*",
     "p_astro": r"(?!.*(err|lower|upper|pipeline|true|truth)).*(pastro|probastro).*|psignal",
@@ -19,7 +20,8 @@ _SYNONYMS = {
     "matter_density": r"om0?|omegam(atter)?0?",
     "weight": r"(ln|log|sample|mixture|importance|posterior)?(weights?|wts?)|(ln|log)?w",
 }
-# Names like these stand for another quantity or unit, so that renaming the column would be wrong.
+# Names that look similar but mean another quantity or unit. For these, an error message must not
+# suggest simply renaming the column.
 _OTHER_QUANTITY = {
     "ifar_yr": r"(min|combined)?far.*|falsealarm.*|.*(hz|days?|fars|sec.*)",
     "weight": r"(ln|log).*",
@@ -29,6 +31,7 @@ _OTHER_QUANTITY = {
     "cos_tilt_1": r"tilt.",
     "cos_tilt_2": r"tilt.",
 }
+# What a column must hold, in the words of error messages.
 _MEANINGS = {
     "ifar_yr": "the inverse of the false-alarm rate, in years",
     "p_astro": "the value under [reference]; call a search's own value 'p_astro_pipeline'",
@@ -42,7 +45,7 @@ _MEANINGS = {
 
 
 class NamedColumns(Mapping[str, np.ndarray]):
-    """The base of tables whose names can be listed and tested without reading any column."""
+    """The base class of tables whose column `names` are known before any column is read."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = list(names)
@@ -62,7 +65,7 @@ def _letters(name: str) -> str:
 
 
 def _advice(found: str, wanted: str, if_same_quantity: str) -> str:
-    """What to do about a name `found` in place of `wanted`. It never invites a wrong unit."""
+    """A sentence on what to do about a column called `found`, where `wanted` was expected."""
     meaning = _MEANINGS.get(wanted)
     if wanted in _OTHER_QUANTITY and re.fullmatch(_OTHER_QUANTITY[wanted], _letters(found)):
         return f"Do not just rename '{found}', but compute '{wanted}' from it: {meaning}."
@@ -70,7 +73,15 @@ def _advice(found: str, wanted: str, if_same_quantity: str) -> str:
 
 
 def refuse_lookalikes(present: Collection[str], optional: Collection[str], source: str) -> None:
-    """Refuse a column that seems meant as an `optional` one, which would else be left out."""
+    """Raise an `InputError` if a column seems to be a misspelling of an optional one.
+
+    Such a column would otherwise be ignored silently.
+
+    Args:
+        present: The names of the table's columns.
+        optional: The names of the optional columns.
+        source: What the message calls the table.
+    """
     others = {_letters(name): name for name in sorted(set(present) - set(optional))}
     for wanted in [name for name in optional if name not in present]:
         target = _letters(wanted)
@@ -83,7 +94,14 @@ def refuse_lookalikes(present: Collection[str], optional: Collection[str], sourc
 
 
 def missing(kind: str, name: str, present: Collection[str], source: str) -> InputError:
-    """The error for a `kind` of thing, such as a column, that is not among those `present`."""
+    """Build the error for a missing item, with a hint if a similar name is present.
+
+    Args:
+        kind: What sort of item it is, such as "column" or "attribute".
+        name: Its name.
+        present: The names that there are.
+        source: What the message calls the file.
+    """
     found = closest(name, present)
     advice = _advice(found, name, f"Is it misspelt as '{found}'?") if found else ""
     return InputError(f"{source}: {kind} '{name}' is missing. {advice}".strip())
@@ -99,7 +117,7 @@ def within_memory(source: str | Path) -> Iterator[None]:
 
 
 def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
-    """A column as an array of floats."""
+    """The column `name` of `columns`, as floats. Errors call the table `source`."""
     if name not in columns:
         raise missing("column", name, columns, source)
     values = columns[name]
@@ -110,7 +128,7 @@ def numbers(columns: Mapping[str, Any], name: str, source: str) -> np.ndarray:
 
 
 def row_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
-    """The column `weight` or `weights`, or None if the rows count equally."""
+    """The column `weight` or `weights`, as (rows,), or None if `columns` has neither."""
     names = [name for name in ("weight", "weights") if name in columns]
     if not names:
         refuse_lookalikes([n for n in map(str, columns) if "w" in n.lower()], ["weight"], source)
@@ -122,7 +140,10 @@ def row_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
 
 
 def draw_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
-    """`row_weights` of a sampler's draws, whose scale is free. They may be stored as logarithms."""
+    """Like `row_weights`, but it also accepts log weights, which it scales to a maximum of 1.
+
+    Use it for a sampler's draws, whose weights matter only relative to each other.
+    """
     logs = [name for name in columns if re.fullmatch(r"(ln|log)_?(weights?|wt?)", str(name))]
     if not logs or "weight" in columns or "weights" in columns:
         return row_weights(columns, source)
@@ -131,12 +152,12 @@ def draw_weights(columns: Mapping[str, Any], source: str) -> np.ndarray | None:
 
 
 def as_text(value: object) -> str:
-    """A string that HDF5 may have stored as bytes."""
+    """`value` as a string. HDF5 often stores strings as bytes, which are decoded."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def attribute(attributes: Mapping[str, Any], name: str, source: str) -> float:
-    """An attribute that holds one number."""
+    """The one number in `attributes[name]`. Errors call the file `source`."""
     if name not in attributes:
         raise missing("attribute", name, list(attributes), source)
     try:

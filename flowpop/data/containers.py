@@ -1,4 +1,8 @@
-"""File formats, all opened as named tables. What a table means is left to the layouts."""
+"""Opening a file of any supported format as a set of tables with named columns.
+
+This module knows formats, such as HDF5 and CSV. What the columns mean is the file's layout, which
+the `*_layouts` modules recognise.
+"""
 
 import gzip
 import json
@@ -19,10 +23,15 @@ import pandas as pd
 from flowpop.data.columns import NamedColumns, as_text, within_memory
 from flowpop.data.hdf5 import Columns, open_hdf5
 from flowpop.data.tables import read_header, read_table
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
+from flowpop.files import require_file
 
 MAX_JSON_BYTES = 2_000_000_000
+"""The largest JSON file that is read, after unpacking."""
+
 HDF5_ENDINGS = (".h5", ".hdf5", ".hdf")
+"""The usual endings of an HDF5 file's name."""
+
 # The first bytes of a file, and its format.
 _SIGNATURES = {b"ARROW1": "feather", b"PAR1": "parquet"}
 _UNSUPPORTED = {
@@ -32,17 +41,24 @@ _UNSUPPORTED = {
     **{bytes([0x80, protocol]): "a pickle, which could run any code" for protocol in range(2, 6)},
 }
 _GZIP = b"\x1f\x8b"
+# In a table that holds several events' samples, the columns that may name each row's event.
 _EVENT_COLUMNS = ("event", "event_name", "name")
+# How many levels of HDF5 groups are searched for tables.
 _MAX_DEPTH = 10
 
 
 class Unrecognised(InputError):
-    """A file that is sound, as far as one can tell, but not in a form that flowpop reads."""
+    """A file is not in a format or layout that flowpop reads, though it may be undamaged."""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Named columns, and the attributes that the table or its file carries."""
+    """One table of a file. `name in table` tests for a column.
+
+    Attributes:
+        columns: The columns by name. Each may be read from disk only when it is asked for.
+        attributes: The HDF5 attributes of the table and of its file.
+    """
 
     columns: Mapping[str, Any]
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -51,7 +67,7 @@ class Table:
         return name in self.columns
 
     def has_any(self, *names: str) -> bool:
-        """Whether one of these columns is present."""
+        """Whether the table has a column with any of these `names`."""
         return any(name in self.columns for name in names)
 
 
@@ -72,7 +88,13 @@ class _LazyColumns(NamedColumns):
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
-    """An open file. `format` is 'HDF5', 'JSON', 'feather', 'parquet' or 'text'."""
+    """An open data file. Get one from `open_file`.
+
+    Attributes:
+        path: Where it is.
+        format: "HDF5", "JSON", "feather", "parquet" or "text".
+        hdf5: The open h5py file, if the format is HDF5.
+    """
 
     path: Path
     format: str
@@ -89,7 +111,7 @@ class DataFile:
         return {} if self.hdf5 is None else self.hdf5.attrs
 
     def table_at(self, key: str) -> Table:
-        """The HDF5 group or compound dataset at this path, which is empty for the root."""
+        """The HDF5 group or compound dataset at the path `key`. The root's key is ""."""
         return self._table(self.root[key or "/"], key)
 
     def _table(self, node: h5py.Group | h5py.Dataset, key: str) -> Table:
@@ -106,14 +128,17 @@ class DataFile:
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        """Every table, by its HDF5 path or the event that its rows name. '' is the whole file."""
+        """Every table in the file, by its HDF5 path or by the event that its rows name.
+
+        The key "" stands for the whole file.
+        """
         if self.hdf5 is not None:
             return dict(self._walk(self.hdf5, ""))
         if self.format == "JSON":
             return {}
         columns = self._text_columns() if self.format == "text" else self._arrow_columns()
         label = next((name for name in _EVENT_COLUMNS if name in columns), None)
-        # In a list of injections or of events, such a column does not divide the rows.
+        # Only posterior samples are split by event. Injections and event lists stay whole.
         if label is None or "prior" not in columns or "total_generated" in columns:
             return {"": Table(columns)}
         frame = pd.DataFrame(dict(columns))
@@ -140,7 +165,7 @@ class DataFile:
 
     def _arrow_columns(self) -> Mapping[str, Any]:
         import pyarrow
-        from pyarrow import parquet
+        from pyarrow import feather, parquet
 
         def read(function: Callable[[Path], Any]) -> Any:
             try:
@@ -151,24 +176,17 @@ class DataFile:
                 raise InputError(f"{self.path} is damaged or cut short: {error}") from None
 
         if self.format == "parquet":
-            return _LazyColumns(read(parquet.read_schema).names, lambda: read(self._parquet))
-        names = read(lambda path: pyarrow.ipc.open_file(path).schema.names)
-        return _LazyColumns(names, lambda: read(self._feather))
+            module, schema = parquet, read(parquet.read_schema)
+        else:
+            module, schema = feather, read(lambda path: pyarrow.ipc.open_file(path).schema)
 
-    @staticmethod
-    def _parquet(path: Path) -> pd.DataFrame:
-        from pyarrow import parquet
+        def frame(path: Path) -> pd.DataFrame:
+            return module.read_table(path).to_pandas(ignore_metadata=True)
 
-        return parquet.read_table(path).to_pandas(ignore_metadata=True)
-
-    @staticmethod
-    def _feather(path: Path) -> pd.DataFrame:
-        from pyarrow import feather
-
-        return feather.read_table(path).to_pandas(ignore_metadata=True)
+        return _LazyColumns(schema.names, lambda: read(frame))
 
     def mentions(self, key: str) -> bool:
-        """Whether this is JSON with an object under this key. That is far quicker than parsing."""
+        """Whether this is JSON that has an object under `key`, found without parsing the file."""
         pattern = rb'"%s"\s*:\s*\{' % key.encode()
         return self.format == "JSON" and bool(re.search(pattern, self._json_bytes))
 
@@ -221,8 +239,7 @@ def _start(path: Path, size: int) -> bytes:
 
 
 def _format_of(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    require_file(path)
     start = _start(path, 1024)
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         return "JSON"
@@ -244,7 +261,11 @@ def _format_of(path: Path) -> str:
 
 @contextmanager
 def open_file(path: Path) -> Iterator[DataFile]:
-    """Open a data file in whichever format its first bytes show."""
+    """Open the data file at `path` for a `with` block. Its first bytes decide its format.
+
+    Raises:
+        InputError: If it is missing or damaged, or its format is not supported.
+    """
     with within_memory(path):
         if (name := _format_of(path)) == "HDF5":
             with open_hdf5(path) as file:
@@ -254,7 +275,7 @@ def open_file(path: Path) -> Iterator[DataFile]:
 
 
 def bilby_posterior(file: DataFile) -> Mapping[str, Any]:
-    """The posterior table of a bilby result in JSON or HDF5."""
+    """The columns of the posterior in `file`, which is a bilby result in JSON or HDF5."""
     if file.hdf5 is not None:
         return file.table_at("posterior").columns
     content = file.json
@@ -267,9 +288,9 @@ def bilby_posterior(file: DataFile) -> Mapping[str, Any]:
 
 
 def contents_hint(file: DataFile) -> str:
-    """A sentence that lists what a file holds, for the message that it is not recognised."""
+    """A sentence that lists what `file` holds, to add to an error that it is not recognised."""
     tables, names = file.tables, list(file.json if file.format == "JSON" else file.root)
     if file.format not in ("JSON", "HDF5"):
         names = list(next(iter(tables.values()), Table({})).columns)
-    shown = ", ".join(name[:40] for name in names[:15]) + (" and more" if len(names) > 15 else "")
+    shown = listing((name[:40] for name in names), 15)
     return f"It is {file.format} with: {shown or 'nothing'}."

@@ -1,4 +1,8 @@
-"""Whether a campaign's rows bear out what it states: its support, its time and its draws."""
+"""Checking that the found injections agree with what their campaign states about itself.
+
+A wrong mass range, observing time or number of draws would give a wrong merger rate with no other
+sign of trouble.
+"""
 
 import logging
 from itertools import pairwise
@@ -6,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from flowpop.cosmology import Array
-from flowpop.data.draws import DRAWS, Draw
+from flowpop.data.draws import DRAWS, MASS_MARGIN, MAX_SPIN, REDSHIFT_MARGIN, Draw
 from flowpop.data.frames import LVK
 from flowpop.data.samples import MASS_REDSHIFT, Injections, Samples
 from flowpop.data.times import OBSERVING_RUNS, duration_yr, in_spans
@@ -14,65 +18,113 @@ from flowpop.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# LVK's O1–O3 set has 2 of its 40,969 rows past its largest redshift.
-_STRAY_SHARE = 1e-3
-# A gap counts if it is wider than this share of its position and would have held this many rows.
+# The fraction of rows that may lie outside the stated limits. Real files have a few: LVK's O1–O3
+# set has 2 of its 40,969 rows past its largest redshift.
+_MOST_OUTSIDE = 1e-3
+# A range without rows is suspicious if its width in the logarithm is more than the first number,
+# and it would have held more rows than the second at the density of its neighbours.
 _LEAST_GAP, _LEAST_MISSING_ROWS = 0.01, 25
+# The density near an edge is measured from this many rows, and not at all from fewer than the
+# second.
 _EDGE_ROWS, _LEAST_EDGE_ROWS = 100, 30
-_MOST_STRAYS = 10
+# Up to this many isolated rows beyond an edge are ignored.
+_MOST_OUTLIERS = 10
+# The most rows that a hand-made example is taken to have.
 _TOY_ROWS = 10_000
-_PROBE_ROWS = 100_000
-# LVK's sets may start in the engineering weeks before a run's official start.
+# The slower checks use about this many rows at most.
+_THINNED_ROWS = 100_000
+# The time, in years, by which LVK's sets may start before a run officially does.
 _ENGINEERING_YR = 0.12
 
 
 def check_campaign(campaign: Injections) -> None:
-    """Refuse injections that contradict their own support, time or number of draws."""
+    """Check that the rows of `campaign` agree with its limits, its time and its number of draws.
+
+    A toy campaign, which has few rows of one constant density, only gets a warning if it does not
+    fill its limits or is not normalised. That lets users try the program out on made-up numbers.
+    Its results are never certified: see `toy_fault`.
+
+    Raises:
+        InputError: For the first disagreement.
+    """
     campaign.samples.check(campaign.source)
     _check_time(campaign)
-    drawn = campaign.in_cosmology(campaign.drawn_in or campaign.cosmology)
+    drawn = _as_drawn(campaign)
     if not drawn.wider_draw:
         _check_inside(drawn)
-    rows = drawn.samples
+    if not _is_toy(drawn.samples):
+        _check_sensitivity(drawn)
+    elif fault := toy_fault(drawn):
+        logger.warning(
+            f"{fault} These look like toy injections, so the analysis goes ahead, but its result "
+            "will not be certified."
+        )
+
+
+def toy_fault(campaign: Injections) -> str | None:
+    """The fault that `check_campaign` let pass because `campaign` is a toy, or else None."""
+    drawn = _as_drawn(campaign)
     try:
-        _check_filled(drawn)
-        _check_filled_in_each_period(drawn)
-        _check_efficiency(drawn)
+        if _is_toy(drawn.samples):
+            _check_sensitivity(drawn)
     except InputError as error:
-        if len(rows) > _TOY_ROWS or np.ptp(rows.prior) > 0:
-            raise
-        # A few rows of one constant density are a box made by hand, to try the program out.
-        logger.warning(f"{error} These look like toy injections, so the analysis goes ahead.")
+        return str(error)
+    return None
+
+
+def _as_drawn(campaign: Injections) -> Injections:
+    return campaign.in_cosmology(campaign.drawn_in or campaign.cosmology)
+
+
+def _is_toy(rows: Samples) -> bool:
+    # The margin allows for a density that was converted to another cosmology and back.
+    return len(rows) <= _TOY_ROWS and np.ptp(rows.prior) <= 1e-4 * rows.prior.max()
+
+
+def _check_sensitivity(campaign: Injections) -> None:
+    """Refuse rows from which the sensitivity cannot be measured over the whole stated range."""
+    _check_filled(campaign)
+    _check_filled_in_each_period(campaign)
+    _check_efficiency(campaign)
 
 
 def abrupt_end(
-    values: Array, bound: float, *, upper: bool, trust_beyond: bool = False
+    values: Array, bound: float, *, upper: bool, accept_if_reached: bool = False
 ) -> float | None:
-    """Where positive `values` stop abruptly short of `bound`, or None if they do not.
+    """Find whether `values` stop abruptly before they reach a `bound`.
 
-    Found rows thin out gradually where sources become too faint, and that leaves nothing unknown.
-    Where the draw itself ends, the last rows are as dense as those before them. A few strays far
-    from the rest do not count, unless `trust_beyond` is set and one lies past the bound.
+    Found injections thin out gradually where sources become too faint to detect, which is harmless.
+    Where the draw itself ends, the last rows are as dense as those before them, and the sensitivity
+    beyond is unknown. A few isolated outliers are ignored.
+
+    Args:
+        values: Positive values of one coordinate, as (rows,).
+        bound: How far the draw is said to reach.
+        upper: Whether `bound` is an upper limit, rather than a lower one.
+        accept_if_reached: Whether even one value at or past `bound` shows that the draw reached it.
+
+    Returns:
+        The value at which they stop abruptly, or None if they do not.
     """
     count = min(_EDGE_ROWS, len(values) // 10)
     if count < _LEAST_EDGE_ROWS:
         return None
-    sign, size = -1 if upper else 1, 2 * count + _MOST_STRAYS
+    sign, size = -1 if upper else 1, 2 * count + _MOST_OUTLIERS
     outermost = sign * np.sort(np.partition(sign * values, size)[: size + 1])
     with np.errstate(all="ignore"):
         # How far each row is inside the bound, in the logarithm, from the outermost inwards.
         depths = sign * np.log(outermost / bound)
-        if trust_beyond and depths[0] <= 0:
+        if accept_if_reached and depths[0] <= 0:
             return None
-        spacing = (depths[-1] - depths[_MOST_STRAYS]) / (2 * count)
-        is_apart = np.diff(depths[: _MOST_STRAYS + 1]) > 2 * _LEAST_MISSING_ROWS * spacing
-        strays = int(np.flatnonzero(is_apart).max(initial=-1)) + 1
-        gap, middle, inner = depths[[strays, strays + count, strays + 2 * count]]
+        spacing = (depths[-1] - depths[_MOST_OUTLIERS]) / (2 * count)
+        is_apart = np.diff(depths[: _MOST_OUTLIERS + 1]) > 2 * _LEAST_MISSING_ROWS * spacing
+        outliers = int(np.flatnonzero(is_apart).max(initial=-1)) + 1
+        gap, middle, inner = depths[[outliers, outliers + count, outliers + 2 * count]]
         outer_width, inner_width = middle - gap, inner - middle
     # Rows that thin out even linearly make the outer stretch 2.4 times as wide as the inner.
     is_abrupt = 0 < outer_width < 2 * inner_width
     if is_abrupt and gap > _LEAST_GAP and count * gap > _LEAST_MISSING_ROWS * outer_width:
-        return float(outermost[strays])
+        return float(outermost[outliers])
     return None
 
 
@@ -97,13 +149,17 @@ def _check_time(campaign: Injections) -> None:
 
 def _check_inside(campaign: Injections) -> None:
     rows = campaign.samples
-    # The margins allow for rounding, and for a draw made in a slightly different cosmology.
+    heaviest, lightest = (
+        (1 + MASS_MARGIN) * campaign.mass_max,
+        (1 - MASS_MARGIN) * campaign.mass_min,
+    )
+    farthest = (1 + REDSHIFT_MARGIN) * campaign.redshift_max
     for name, outside, hint in (
-        ("mass_max", rows["mass_1_source"] > 1.001 * campaign.mass_max, "source-frame masses"),
-        ("mass_min", rows["mass_2_source"] < 0.999 * campaign.mass_min, "source-frame masses"),
-        ("redshift_max", rows["redshift"] > 1.01 * campaign.redshift_max, "redshifts"),
+        ("mass_max", rows["mass_1_source"] > heaviest, "source-frame masses"),
+        ("mass_min", rows["mass_2_source"] < lightest, "source-frame masses"),
+        ("redshift_max", rows["redshift"] > farthest, "redshifts"),
     ):
-        if (share := outside.mean()) > _STRAY_SHARE:
+        if (share := outside.mean()) > _MOST_OUTSIDE:
             raise InputError(
                 f"{campaign.source}: {share:.1%} of the rows lie outside the stated support, past "
                 f"{name} = {getattr(campaign, name):g}. Check that the columns hold {hint}. If "
@@ -123,29 +179,31 @@ def _check_filled(campaign: Injections) -> None:
         ("redshift", 0.05, False, "0"),
         ("mass_ratio", max(0.2, campaign.mass_min / campaign.mass_max), False, "unequal masses"),
         ("mass_ratio", 1.0, True, "1"),
-        *((name, 0.998, True, "0.998") for name in ("a_1", "a_2") if rows.has_spins),
+        *((name, MAX_SPIN, True, f"{MAX_SPIN:g}") for name in ("a_1", "a_2") if rows.has_spins),
     ]
     for name, bound, upper, goal in edges:
-        edge = abrupt_end(rows[name], bound, upper=upper, trust_beyond=campaign.wider_draw)
+        edge = abrupt_end(rows[name], bound, upper=upper, accept_if_reached=campaign.wider_draw)
         if edge is not None:
             raise InputError(
                 f"{source}: the rows do not fill the support. They stop abruptly at {name} = "
                 f"{edge:.4g}, short of {goal}, so the sensitivity beyond is unknown."
             )
-    probe = _probe(rows)
-    if hole := _hole(probe["mass_1_source"], campaign.mass_min, campaign.mass_max):
+    thinned = _thinned(rows)
+    if empty := _empty_range(thinned["mass_1_source"], campaign.mass_min, campaign.mass_max):
         raise InputError(
             f"{source}: the rows do not fill the support. None has mass_1_source between "
-            f"{hole[0]:.4g} and {hole[1]:.4g}, so the sensitivity there is unknown."
+            f"{empty[0]:.4g} and {empty[1]:.4g}, so the sensitivity there is unknown."
         )
-    if has_aligned_spins(probe):
+    if has_aligned_spins(thinned):
         raise InputError(
             f"{source}: the spins are aligned or zero, so the sensitivity to tilted spins is "
             "unknown."
         )
     # Few far sources are found, so only the density can show where their draw ended.
     for name, draw in DRAWS.items():
-        if campaign.redshift_max > 1.01 * draw.redshift_max and _follows(probe, draw):
+        if campaign.redshift_max > (1 + REDSHIFT_MARGIN) * draw.redshift_max and _follows(
+            thinned, draw
+        ):
             raise InputError(
                 f"{source}: the rows do not fill the support. Their density is that of the draw "
                 f"'{name}', which ends at z = {draw.redshift_max:g}, short of redshift_max = "
@@ -173,31 +231,34 @@ def _check_filled_in_each_period(campaign: Injections) -> None:
 
 
 def has_aligned_spins(rows: Samples) -> bool:
-    """Whether there are spin columns, and in many rows but never with a tilt."""
+    """Whether `rows` has spin columns in which no primary spin is tilted.
+
+    It is false for fewer than 30 rows, which are too few to tell.
+    """
     if not rows.has_spins or len(rows) < _LEAST_EDGE_ROWS:
         return False
     return not (rows["a_1"] * (1 - np.abs(rows["cos_tilt_1"])) > 1e-9).any()
 
 
-def _probe(rows: Samples) -> Samples:
-    """An even share of the rows, enough to show their distribution."""
-    return rows.select(slice(None, None, 1 + len(rows) // _PROBE_ROWS))
+def _thinned(rows: Samples) -> Samples:
+    """Every n-th row: enough to show the distribution, and quicker to check than all."""
+    return rows.select(slice(None, None, 1 + len(rows) // _THINNED_ROWS))
 
 
-def _hole(values: Array, low: float, high: float) -> tuple[float, float] | None:
-    """An empty stretch between `low` and `high` that has dense rows on both sides."""
+def _empty_range(values: Array, low: float, high: float) -> tuple[float, float] | None:
+    """A range between `low` and `high` that has no values, but dense ones on both sides."""
     count, ordered = _LEAST_EDGE_ROWS, np.log(np.unique(values))
     index = np.arange(count, len(ordered) - count - 1)
     start, end = ordered[index], ordered[index + 1]
     widths = np.maximum(start - ordered[index - count], ordered[index + 1 + count] - end)
     gaps = np.minimum(end, np.log(high)) - np.maximum(start, np.log(low))
-    # Thousands of gaps are tried, so each must be twice as unlikely as one edge.
+    # Thousands of gaps are tested, so one must lack twice as many rows as an edge to count.
     found = (gaps > _LEAST_GAP) & (count * gaps > 2 * _LEAST_MISSING_ROWS * widths)
     return (np.exp(start[found][0]), np.exp(end[found][0])) if found.any() else None
 
 
 def _follows(rows: Samples, draw: Draw) -> bool:
-    """Whether `prior` is the density of this draw, to 2% in most rows: a mixture has others."""
+    """Whether `prior` equals the density of `draw`, to 2%, in more than half of the rows."""
     mass, ratio, redshift = (rows[column] for column in MASS_REDSHIFT)
     with np.errstate(all="ignore"):
         density = draw.density(mass, ratio, redshift, LVK, with_spins=rows.has_spins)
@@ -205,16 +266,23 @@ def _follows(rows: Samples, draw: Draw) -> bool:
 
 
 def _check_efficiency(campaign: Injections) -> None:
-    """Refuse a campaign that would have found more of the nearest sources than there are."""
-    rows, probe = campaign.samples, _probe(campaign.samples)
-    light, heavy = np.quantile(probe["mass_1_source"], [0.3, 0.9])
-    ratio, (near, far) = np.median(probe["mass_ratio"]), np.quantile(probe["redshift"], [0.02, 0.2])
+    """Refuse a campaign that implies that more than 100% of nearby mergers are found.
+
+    The found fraction is estimated in a box of nearby, heavy sources, where it is highest.
+    """
+    rows, thinned = campaign.samples, _thinned(campaign.samples)
+    light, heavy = np.quantile(thinned["mass_1_source"], [0.3, 0.9])
+    ratio, (near, far) = (
+        np.median(thinned["mass_ratio"]),
+        np.quantile(thinned["redshift"], [0.02, 0.2]),
+    )
     # Both magnitudes span 1, and both cosines 2.
     volume = (heavy - light) * (1 - ratio) * (far - near) * (4 if rows.has_spins else 1)
     box = (rows["redshift"] > near) & (rows["redshift"] < far) & (rows["mass_ratio"] > ratio)
     box &= (rows["mass_1_source"] > light) & (rows["mass_1_source"] < heavy)
     if volume > 0:
         terms = rows.weight[box] / rows.prior[box] / (campaign.total_generated * volume)
+        # Allow four standard errors, and 5% more.
         if terms.sum() - 4 * np.sqrt(np.sum(terms**2)) > 1.05:
             raise InputError(
                 f"{campaign.source} implies that {terms.sum():.0%} of nearby mergers are found. "

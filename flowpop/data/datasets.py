@@ -1,4 +1,4 @@
-"""Public data sets, from their pinned homes to a folder that `flowpop run` takes."""
+"""Downloading public data sets, and writing each as a folder that `flowpop run` can analyse."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from flowpop.data.posterior_files import FoundPosteriors, PosteriorPlace
 from flowpop.data.samples import Event, Injections, Samples
 from flowpop.data.sources import EventsSection
 from flowpop.data.tables import write_table
-from flowpop.data.times import EVENT_NAME, gps_of_name
+from flowpop.data.times import EVENT_NAME, OBSERVING_RUNS, gps_of_name
 from flowpop.errors import InputError, suggestion
 from flowpop.outputs import claim
 from flowpop.progress import Progress, silent
@@ -34,11 +34,12 @@ _OUTPUTS = ("events.csv", "posteriors.h5", "injections.h5", "analysis.toml")
 _MODELLED_SEARCHES = ("gstlal", "mbta", "pycbc_bbh", "pycbc_hyperbank")
 
 Data = tuple[list[Event], Injections]
+"""The events and the injections of a data set."""
 
 
 @dataclass(frozen=True)
 class _Compact:
-    """Events and injections at IFAR > 1 yr, as MIT-licensed projects redistribute them."""
+    """A small data set, already cut at IFAR > 1 yr, that MIT-licensed projects redistribute."""
 
     injections: Remote
     gps_start: float
@@ -68,7 +69,7 @@ class _Compact:
             mass_max=100.0,
             redshift_max=1.9,
             gps_start=self.gps_start,
-            gps_end=1269561618.0,
+            gps_end=1269561618.0,  # 2020 March 30, a little after the official end of O3
         )
         return events, replace(campaign.load(1.0), searches=self.searches)
 
@@ -153,7 +154,7 @@ DATASETS: dict[str, _Compact | _Release] = {
             "data/GWTC3_injections.h5",
             "sha256:cb102432cd936ca8ce8d3a34c61f031412c52a15309eb4dd9b5e7f43329a7b7f",
         ),
-        gps_start=1126051217.0,
+        gps_start=OBSERVING_RUNS["O1"][0],
         searches=_MODELLED_SEARCHES,
     ),
     "o3-compact": _Compact(
@@ -162,7 +163,7 @@ DATASETS: dict[str, _Compact | _Release] = {
             f"{_GITHUB}/mdmould/ml-gw-pop/35d76659cd1cd5f48d667138dc48fbabf7ae6d03/data/vt.h5",
             "sha256:5886ef312db698afbda6299d64f4739af0bf7042d876061141d8c1282af34913",
         ),
-        gps_start=1238166018.0,
+        gps_start=OBSERVING_RUNS["O3a"][0],
         searches=("cwb", *_MODELLED_SEARCHES),
     ),
     "gwtc3": _Release(
@@ -191,6 +192,7 @@ DATASETS: dict[str, _Compact | _Release] = {
         model=_O4_MODEL,
     ),
 }
+"""The data sets that `fetch` knows, by name."""
 
 
 def fetch(
@@ -201,13 +203,17 @@ def fetch(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Path:
-    """Download a data set, write it in flowpop's layout, and return its configuration's path.
+    """Download a public data set, and write it in flowpop's layout.
 
     Args:
-        name: A key of `DATASETS`.
+        name: A key of `DATASETS`, such as "gwtc3-compact".
         out: The folder for the event table, the posteriors, the injections and `analysis.toml`.
-        mirror: The URL of a folder that has every file by name, to use in place of their homes.
+        mirror: The URL of a folder that has every file by name, to use instead of the publishers.
         overwrite: Whether existing files may be replaced.
+        progress: A function that is told how far each download is.
+
+    Returns:
+        The path of `analysis.toml`.
     """
     if name not in DATASETS:
         raise InputError(f"There is no data set '{name}'. {suggestion(name, DATASETS)}")

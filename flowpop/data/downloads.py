@@ -1,4 +1,4 @@
-"""Checked downloads into the cache, which carry on where they were interrupted."""
+"""Downloading files into the cache, with checksums, and resuming after an interruption."""
 
 import logging
 import time
@@ -23,7 +23,13 @@ _MAX_WAIT_S = 120
 
 @dataclass(frozen=True)
 class Remote:
-    """A file's name in the cache and on a mirror, its home, and `algorithm:hex` if it has one."""
+    """A file to download.
+
+    Attributes:
+        name: Its name in the cache, and on a mirror.
+        url: Where it is published.
+        checksum: Its hash as `algorithm:hex`, such as "sha256:6e7b...", if that is known.
+    """
 
     name: str
     url: str
@@ -31,12 +37,17 @@ class Remote:
 
 
 class _Refused(Exception):
-    """An answer that asking again would not change."""
+    """The server answered with an error that a retry would not change."""
 
 
 @dataclass(frozen=True)
 class Downloader:
-    """Fetches from each file's home or, given a `mirror`, from `mirror/name` alone."""
+    """Downloads files into the cache.
+
+    Attributes:
+        mirror: The URL of a folder that has every file by name. If given, it is the only source.
+        progress: A function that is told how far each download is.
+    """
 
     mirror: str | None = None
     progress: Progress = silent
@@ -46,7 +57,7 @@ class Downloader:
             raise InputError(f"The mirror '{self.mirror}' must start with http:// or https://.")
 
     def get(self, remote: Remote) -> Path:
-        """The file's path in the cache, after downloading it unless a sound copy is there."""
+        """The path of `remote` in the cache. It is downloaded unless a valid copy is there."""
         url = f"{self.mirror.rstrip('/')}/{quote(remote.name)}" if self.mirror else remote.url
         folder = cache_folder() / "downloads"
         store = pooch.create(
@@ -65,9 +76,9 @@ class Downloader:
             self._continue(url, partial, f"Downloading {remote.name}")
             partial.replace(target)
 
-        chatter = pooch.get_logger()
-        level = chatter.level
-        chatter.setLevel(logging.ERROR)
+        pooch_logger = pooch.get_logger()
+        level = pooch_logger.level
+        pooch_logger.setLevel(logging.ERROR)
         try:
             return Path(store.fetch(remote.name, downloader=download))
         except _Refused as error:
@@ -82,7 +93,7 @@ class Downloader:
                 f"{url} does not have the checksum {remote.checksum}, so it was discarded."
             ) from None
         finally:
-            chatter.setLevel(level)
+            pooch_logger.setLevel(level)
 
     def _continue(self, url: str, partial: Path, stage: str) -> None:
         done = partial.stat().st_size if partial.exists() else 0
@@ -91,8 +102,8 @@ class Downloader:
         headers |= {"Range": f"bytes={done}-"} if done else {}
         with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_S) as response:
             if response.status_code == 416:
-                return  # Nothing is left to fetch, and the checksum will judge what is there.
-            if response.status_code == 429:
+                return  # "Range not satisfiable": the partial file is already complete.
+            if response.status_code == 429:  # "Too many requests"
                 reset = response.headers.get("X-RateLimit-Reset", "")
                 wait = int(reset) - time.time() if reset.isdigit() else 60
                 logger.info("The server asks for a pause between requests.")
@@ -100,6 +111,7 @@ class Downloader:
             elif 400 <= response.status_code < 500:
                 raise _Refused(f"{response.status_code} {response.reason}")
             response.raise_for_status()
+            # 206 is "Partial content". Any other answer sends the file from its start.
             done = done if response.status_code == 206 else 0
             total = done + int(response.headers.get("Content-Length", 0))
             with partial.open("ab" if done else "wb") as file:

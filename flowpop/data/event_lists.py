@@ -1,4 +1,4 @@
-"""Which candidates to analyse: flowpop's event table, and the public lists as they are."""
+"""Selecting the candidates to analyse, from flowpop's event table or from a public list."""
 
 import logging
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from flowpop.errors import InputError, did_you_mean, suggestion
 
 logger = logging.getLogger(__name__)
 
-# The secondary mass (M☉) above which LVK's population papers take a source for two black holes.
+# LVK's population papers count a source as two black holes if its lighter mass is above this, in
+# M☉.
 _BLACK_HOLE_MASS = 3.0
 
 
@@ -28,9 +29,18 @@ def select_events(
     runs: Sequence[str] = (),
     min_secondary_mass: float | None = None,
 ) -> pd.DataFrame:
-    """The rows above the threshold, under flowpop's column names and indexed by line.
+    """Read event lists, and keep the events that are to be analysed.
 
-    The keywords are those of `[events]`.
+    Args:
+        paths: The lists.
+        threshold_yr: Keep events whose inverse false-alarm rate is above this, in years.
+        exclude: The names of events to leave out.
+        catalogs: For GWOSC lists, the catalogues to take events from.
+        runs: The observing runs to keep. By default, all.
+        min_secondary_mass: Keep events whose listed lighter mass is above this, in M☉.
+
+    Returns:
+        The selected rows, under flowpop's column names and indexed by line number.
     """
     source = " + ".join(map(str, paths))
     layouts, tables = zip(*map(read_event_list, paths), strict=True)
@@ -78,12 +88,12 @@ def select_events(
 
 
 def event_time(row: dict) -> float | None:
-    """The GPS time of a table's row: its `gps`, or else the time in its name."""
+    """The GPS time in seconds of an event table's `row`: its `gps`, or the time in its name."""
     return float(row["gps"]) if pd.notna(row.get("gps")) else gps_of_name(row["name"])
 
 
 def warn_of_ties(names: Sequence[str], threshold_yr: float) -> None:
-    """Name the events that are left out because their IFAR is just the threshold."""
+    """Warn that the events `names` are left out because their IFAR equals `threshold_yr`."""
     if names:
         logger.warning(
             f"Left out, since the listed IFAR equals the threshold of {threshold_yr:g} yr: "
@@ -93,7 +103,7 @@ def warn_of_ties(names: Sequence[str], threshold_yr: float) -> None:
 
 
 def _explain_unranked(rows: pd.DataFrame, gwosc: bool, source: str) -> None:
-    """Refuse GWOSC's events without a significance, and name another catalogue's."""
+    """Deal with `rows` that have no IFAR: an error for a GWOSC list, and otherwise a warning."""
     if rows.empty:
         return
     names = ", ".join(rows["name"])
@@ -120,7 +130,7 @@ def _latest_versions(table: pd.DataFrame, catalogs: Sequence[str], source: str) 
     official = [name for name in known if name.startswith("GWTC")] or list(known)
     table = table[table["gwosc_catalog"].isin([*official, *catalogs])]
     table = table.sort_values("gps", kind="stable")
-    # An event's name can change between versions; its time hardly does.
+    # An event's name can change between versions, so rows within 1 s are taken as one event.
     event = np.cumsum(np.diff(numeric_column(table, "gps", source), prepend=0) > 1)
     order = np.lexsort((numeric_column(table, "version", source), event))
     table, event = table.iloc[order].copy(), event[order]

@@ -1,4 +1,4 @@
-"""Injection files that hold only found rows and their `prior`: flowpop's and gwpopulation's."""
+"""Reading injection files that hold only the found rows: flowpop's own, and gwpopulation's."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,20 +25,25 @@ _OTHER_NAMES = {
         "time": 1.0,
     },
 }
-# As years, that would outlast any detector. As seconds, it is one day.
+# An analysis time above this cannot be in years. It is the number of seconds in a day.
 _LONGEST_YR = 86_400
 
 
 def is_injection_table(table: Table) -> bool:
-    """Whether a table counts the draws that its rows were found among."""
+    """Whether `table` states how many injections were drawn, which a posterior does not."""
     return table.has_any("total_generated", "total") or "total_generated" in table.attributes
 
 
 class FoundRows:
-    """A reader of one such table: see `InjectionReader`.
+    """An `InjectionReader` for a table of found injections with a column `prior`.
 
-    Each number that describes the campaign may be an attribute, a dataset of one value, a column
-    that repeats one value, or a key of `[injections]`.
+    Each number that describes the campaign, such as `total_generated`, may be an attribute, a
+    dataset of one value, a column that repeats one value, or a key of `[injections]`.
+
+    Args:
+        table: The table.
+        source: What error messages call its file.
+        facts: What the user states about it.
     """
 
     def __init__(self, table: Table, source: str, facts: InjectionFacts) -> None:
@@ -46,9 +51,9 @@ class FoundRows:
         for name in ("draw", "snr_threshold", "searches"):
             if getattr(facts, name) is not None:
                 raise InputError(f"{source} holds only found rows, so it takes no '{name}'.")
-        self.numbers = {name: self._settle(name, facts) for name in REQUIRED_ATTRIBUTES}
+        self.numbers = {name: self._stored_or_stated(name, facts) for name in REQUIRED_ATTRIBUTES}
 
-    def _settle(self, name: str, facts: InjectionFacts) -> float | None:
+    def _stored_or_stated(self, name: str, facts: InjectionFacts) -> float | None:
         stated = getattr(facts, name)
         for key, factor in {name: 1.0, **_OTHER_NAMES.get(name, {})}.items():
             if (stored := self._stored(key)) is None:
@@ -78,7 +83,7 @@ class FoundRows:
         return float(values[0]) if len(values) and np.ptp(values) == 0 else None
 
     def open_keys(self) -> list[str]:
-        """The numbers that neither the file nor the user states."""
+        """The names of the required numbers that neither the file nor the user states."""
         return [name for name, value in self.numbers.items() if value is None]
 
     def _samples(self) -> Samples:
@@ -89,7 +94,7 @@ class FoundRows:
         return Samples.from_columns(columns, self.source, cosmology)
 
     def describe(self) -> dict[str, str]:
-        """The frame, the counts and how far the rows reach."""
+        """For `flowpop inspect`: the frame, the counts and the range of the rows."""
         rows = self._samples()
         is_detector_frame = not self.table.has_any("mass_1", "mass_1_source")
         known = {name: value for name, value in self.numbers.items() if value is not None}
@@ -104,7 +109,7 @@ class FoundRows:
         }
 
     def load(self, threshold_yr: float | None) -> Injections:
-        """All rows above the campaign's own cut."""
+        """All rows above the campaign's own threshold. The caller applies `threshold_yr`."""
         columns, attributes, source = self.table.columns, self.table.attributes, self.source
         if keys := self.open_keys():
             if "mass_1_source" in columns and len(keys) == 1:
@@ -154,9 +159,10 @@ class FoundRows:
 
 
 def _is_converted_release(injections: Injections) -> bool:
-    """Whether this is an LVK set that flowpop 0.1.0 stored, without saying that it is wider.
+    """Whether this is an LVK set that flowpop 0.1.0 wrote, and that needs `wider_draw`.
 
-    Those are the IMBH set, sets joined in mass, and mixtures that reach down to neutron stars.
+    That version had no such attribute. The sets that need it are the IMBH set, sets joined in mass,
+    and mixtures that reach down to neutron stars.
     """
     support = injections.mass_min, injections.mass_max, injections.redshift_max
     if injections.secondary_floors or support == (90, 600, 2.5):

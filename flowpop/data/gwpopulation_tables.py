@@ -1,4 +1,8 @@
-"""gwpopulation's tables, in which `prior` is a density in whichever columns the models take."""
+"""Reading gwpopulation's tables of posterior samples or found injections.
+
+In these, `mass_1` is in the source frame, and `prior` is a density in whichever columns are
+present.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +15,16 @@ from flowpop.errors import InputError
 
 
 def is_gwpopulation_table(table: Table) -> bool:
-    """Whether there is a `prior`, and a primary mass under one of gwpopulation's names."""
+    """Whether `table` has a `prior`, and a primary mass under one of gwpopulation's names."""
     has_mass = table.has_any("mass_1", "mass_1_detector") and "mass_1_source" not in table
     return has_mass and "prior" in table
 
 
 def in_flowpop_columns(columns: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The table's coordinates, `prior` and weights, as `Samples.from_columns` takes them."""
+    """Convert gwpopulation's `columns` to those that `Samples.from_columns` takes.
+
+    `prior` is multiplied by the Jacobian of the change. Errors call the table `source`.
+    """
     spins = [name for name in ("chi_eff", "chi_p", "chi_1", "chi_2") if name in columns]
     if spins and not any(name in columns for name in SPINS):
         raise InputError(

@@ -9,17 +9,23 @@ import numpy as np
 
 from flowpop.data.columns import NamedColumns, missing, within_memory
 from flowpop.errors import InputError
+from flowpop.files import require_file
 
 MAX_ROWS = 100_000_000
+"""The most rows that a column may have."""
+
 # Records are read in blocks, so that a second copy of a large table is never held.
 _BLOCK_ROWS = 50_000
 
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    """Open a file for reading. Damage that shows inside the block becomes an `InputError` too."""
-    if not path.is_file():
-        raise InputError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    """Open the HDF5 file at `path` for reading, in a `with` block.
+
+    Raises:
+        InputError: If it is missing or damaged, even if the damage shows only inside the block.
+    """
+    require_file(path)
     try:
         with within_memory(path), _open(path) as file:
             yield file
@@ -28,8 +34,8 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def _open(path: Path) -> h5py.File:
-    # Many cluster file systems have no locks. But if the caller has the file open already, HDF5
-    # insists on the caller's setting, and offers no way to ask for it.
+    # Try without locking first, since many cluster file systems have no locks. If the file is open
+    # already, HDF5 requires the same setting as then, and trying each is the only way to find it.
     for locking in (False, "best-effort"):
         try:
             return h5py.File(path, "r", locking=locking)
@@ -40,7 +46,12 @@ def _open(path: Path) -> h5py.File:
 
 
 class Columns(NamedColumns):
-    """A group of datasets or one compound dataset, from which a column is read when asked for."""
+    """The columns of an HDF5 table, each read from disk when it is asked for.
+
+    Args:
+        node: A group with a dataset for each column, or one compound dataset.
+        source: What error messages call it.
+    """
 
     def __init__(self, node: h5py.Group | h5py.Dataset, source: str) -> None:
         super().__init__(node if isinstance(node, h5py.Group) else node.dtype.names or ())
@@ -53,9 +64,10 @@ class Columns(NamedColumns):
         return self._fields[name] if dataset is self.node else dataset[()]
 
     def preload(self, names: Iterable[str]) -> None:
-        """Read those of these columns that a compound dataset has, together.
+        """Read the columns with these `names` in one pass. Names that are absent are ignored.
 
-        It is stored row by row, so reading each column alone would pass over all of it each time.
+        A compound dataset is stored row by row, so reading columns one at a time would pass over
+        all of it for each. For a group this does nothing.
         """
         wanted = [name for name in names if name in self._names and name not in self._fields]
         if isinstance(self.node, h5py.Group) or not wanted:
@@ -73,7 +85,7 @@ class Columns(NamedColumns):
         self._fields |= fields
 
     def rows(self, name: str) -> int:
-        """The length of a column, without reading it."""
+        """The length of the column `name`, found without reading it."""
         return len(self._dataset(name))
 
     def _dataset(self, name: str) -> h5py.Dataset:

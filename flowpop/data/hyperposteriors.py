@@ -1,4 +1,4 @@
-"""Posterior samples of hyper-parameters, as other population codes store them."""
+"""Reading the posterior samples of hyper-parameters that other population codes wrote."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,9 +26,14 @@ _OGC_NAMES = {
 
 
 def read_hyperposterior(path: Path) -> tuple[dict[str, Array], Array]:
-    """The (N,) draws of each numeric column, under gwpopulation's names, and their (N,) weights.
+    """Read another code's samples of the hyper-parameters, to compare with a result.
 
-    The file is a bilby result, a popsummary file, HDF5 with a dataset a parameter, or a table.
+    Args:
+        path: A bilby result, a popsummary file, HDF5 with a dataset for each parameter, or a table.
+
+    Returns:
+        The draws of each numeric column, under gwpopulation's names, and the draws' weights. All
+        have the shape (draws,).
     """
     with open_file(path) as file:
         columns = _columns(file)

@@ -1,4 +1,4 @@
-"""One injection file, with what the user states about it."""
+"""Loading one injection file, together with what the user states about it."""
 
 import logging
 from dataclasses import replace
@@ -14,12 +14,12 @@ logger = logging.getLogger(__name__)
 
 
 class InjectionSet(InjectionFacts):
-    """A table of `[[injections.sets]]`: a `file`, and the facts that it leaves open."""
+    """One table of `[[injections.sets]]`: the keys of `InjectionFacts`, and the `file`."""
 
     file: RelativePath
 
     def load(self, threshold_yr: float | None) -> Injections:
-        """The rows found above the threshold, or all of them, in the file's own cosmology."""
+        """The injections found above `threshold_yr` (or all, for None), in the file's cosmology."""
         with open_file(self.file) as file:
             injections = read_campaign(open_injections(file, self)[1], self, threshold_yr)
         if injections.searches:
@@ -32,7 +32,10 @@ class InjectionSet(InjectionFacts):
 def read_campaign(
     reader: InjectionReader, facts: InjectionFacts, threshold_yr: float | None
 ) -> Injections:
-    """The reader's campaign above the threshold, with the facts that apply to every layout."""
+    """Load the campaign of `reader` above `threshold_yr`, and apply the remaining `facts`.
+
+    Those are the ones that work alike for every layout: the times, `wider_draw` and `catalog`.
+    """
     injections = reader.load(threshold_yr)
     if facts.gps_start is not None and facts.gps_end is not None:
         injections = replace(injections, gps_spans=((facts.gps_start, facts.gps_end),))
@@ -43,7 +46,10 @@ def read_campaign(
 
 
 def _catalog_of_runs(injections: Injections) -> str | None:
-    """O4a was searched twice: for GWTC-4.0, and again, together with O4b, for GWTC-5.0."""
+    """The catalogue whose searches ran on O4a's injections, or None if there are none.
+
+    O4a was searched twice: for GWTC-4.0, and again, together with O4b, for GWTC-5.0.
+    """
     runs = runs_of_spans(injections.gps_spans)
     if "O4a" not in runs:
         return None

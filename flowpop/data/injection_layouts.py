@@ -1,4 +1,7 @@
-"""The layouts of injection files. To add one, write its reader and list it in `LAYOUTS`."""
+"""Readers for the ways in which different groups store injections.
+
+Each way is called a layout. To add one, write an `InjectionReader` and list it in `LAYOUTS`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +31,8 @@ _FACTORS = [
 
 
 class _O3(Release):
+    """LVK's O3 and O1–O3 files. `sampling_pdf` is a density in m1, m2, z and Cartesian spins."""
+
     def _exposure(self) -> tuple[float, float]:
         return self._number("total_generated"), self._number("analysis_time_s") / SECONDS_PER_YEAR
 
@@ -42,6 +47,8 @@ class _O3(Release):
 
 
 class _O4(Release):
+    """LVK's files from GWTC-4.0 on, whose log density is Cartesian, polar or split into factors."""
+
     def _exposure(self) -> tuple[float, float]:
         seconds = self._number("total_analysis_time", "analysis_time")
         return self._number("total_generated"), seconds / SECONDS_PER_YEAR
@@ -71,6 +78,8 @@ class _O4(Release):
 
 
 class _CogwheelPop(Release):
+    """The injection summaries of CogwheelPop, the population code of the IAS group."""
+
     mass_names = ("m1_source", "m2_source")
     spin_prefix = "s"
 
@@ -79,7 +88,8 @@ class _CogwheelPop(Release):
         return self._number("N_inj"), self._number("TOBS")
 
     def _cut(self, ifar_yr: Array) -> float:
-        # A summary is saved after its author's cut, which may well be above 1 yr.
+        # A summary may have been cut above 1 yr. Many distinct values just above the lowest show
+        # that it was, and that the lowest is not merely a cap that many rows share.
         lowest = ifar_yr.min(initial=np.inf)
         if lowest > 1.1 and len(np.unique(ifar_yr[ifar_yr < 1.1 * lowest])) > 10:
             return float(f"{lowest:.2g}")
@@ -102,7 +112,13 @@ class _CogwheelPop(Release):
 
 @dataclass(frozen=True)
 class Layout:
-    """`find` gives a file's table of injections, or None if it is in another layout."""
+    """How to find and read the injections of one layout.
+
+    Attributes:
+        find: A function that returns a file's table of injections, or None for another layout.
+        reader: A function that builds the reader, from that table, the file's name for messages,
+            and what the user states.
+    """
 
     find: Callable[[DataFile], Table | None]
     reader: Callable[[Table, str, InjectionFacts], InjectionReader]
@@ -142,11 +158,11 @@ LAYOUTS = {
     "gwpopulation": Layout(_only_table_with(is_gwpopulation_table), FoundRows),
     "flowpop": Layout(_only_table_with(_is_native), FoundRows),
 }
-"""A file is in the first of these that finds a table in it."""
+"""The layouts by name. They are tried in this order, until one finds a table in the file."""
 
 
 def open_injections(file: DataFile, facts: InjectionFacts) -> tuple[str, InjectionReader]:
-    """The name of the file's layout, and a reader of it."""
+    """The name of the layout of `file`, and a reader for it that knows the user's `facts`."""
     for name, layout in LAYOUTS.items():
         if (table := layout.find(file)) is not None:
             return name, layout.reader(table, str(file.path), facts)

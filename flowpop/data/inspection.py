@@ -1,4 +1,4 @@
-"""What flowpop makes of a file, in words: the work of `flowpop inspect`."""
+"""Describing what flowpop recognises in a file, for the command `flowpop inspect`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ from flowpop.data.posterior_layouts import Reading, UnclearLabel
 from flowpop.data.prior_files import read_prior_file
 from flowpop.data.samples import Samples
 from flowpop.data.times import OBSERVING_RUNS, in_runs, runs_of_spans
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
 
 _NAMES_SHOWN = 8
 
@@ -56,13 +56,17 @@ class Inspection:
     problem: str | None = None
 
     def request(self, statement: str) -> None:
-        """Add to `to_state`, once."""
+        """Add `statement` to `to_state`, unless it is there already."""
         if statement not in self.to_state:
             self.to_state.append(statement)
 
 
 def inspect_file(path: str | Path) -> Inspection:
-    """Describe any input file, or a folder of posteriors. An unknown one is an `InputError`."""
+    """Describe the input file, or the folder of posteriors, at `path`.
+
+    Raises:
+        InputError: If it is of no kind that flowpop reads.
+    """
     path, found = Path(path), Inspection()
     try:
         if path.is_dir():
@@ -89,9 +93,7 @@ def _file(file: DataFile, found: Inspection) -> None:
 
 
 def _listing(names: Iterable[object]) -> str:
-    texts = list(map(str, names))
-    more = f" and {len(texts) - _NAMES_SHOWN} more" if len(texts) > _NAMES_SHOWN else ""
-    return ", ".join(texts[:_NAMES_SHOWN]) + more
+    return listing(names, _NAMES_SHOWN)
 
 
 def _counted(names: Iterable[str]) -> str:
@@ -196,7 +198,7 @@ def _described_samples(
         frame = "source" if reading.cosmology else mass_frame(reading.columns)
         found.facts["Masses"] = f"{frame} frame"
         prior, found.facts["Prior"] = _prior(reading, place, found)
-        # Nothing that is shown of the samples depends on which prior stands in for an open one.
+        # If the prior is unknown any will do, since nothing that is shown depends on it.
         yield samples_of(reading, prior or PRESETS["nocosmo"], place.source)
 
 
@@ -211,13 +213,13 @@ def _reading(file: DataFile, place: PosteriorPlace, found: Inspection) -> Readin
 def _prior(
     reading: Reading, place: PosteriorPlace, found: Inspection
 ) -> tuple[PePrior | None, str]:
-    """The PE prior that the file settles, and a few words on it."""
+    """The PE prior, if the file determines it, and a short description of it."""
     if reading.cosmology:
         return None, "its own column 'prior'"
     if prior := settle_prior(reading, None, None, place.source):
         return prior, str(prior)
     found.request(f"The prior. {request_for_prior(reading)}")
-    return None, "not settled by the file"
+    return None, "not recorded in the file"
 
 
 def _event_list(file: DataFile, found: Inspection) -> None:
@@ -294,7 +296,7 @@ def _folder(path: Path, found: Inspection) -> None:
     found.facts["Priors"] = _counted(priors)
 
 
-# The first of these that notes a fact has recognised the file.
+# A function for each kind of file. They are tried in order, until one records a fact.
 _KINDS: tuple[Callable[[DataFile, Inspection], None], ...] = (
     _own_output,
     _injections,

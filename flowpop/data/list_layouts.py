@@ -1,4 +1,8 @@
-"""The layouts of event lists. To add one, write its two functions and list it in `LAYOUTS`."""
+"""Readers for the ways in which different catalogues list their events.
+
+Each way is called a layout. To add one, write the two functions of a `Layout` and list it in
+`LAYOUTS`.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,7 +19,11 @@ from flowpop.data.times import GPS_NAMES
 from flowpop.errors import InputError
 
 MAX_BYTES = 100_000_000
+"""The largest event list that is read."""
+
 SUMMARY, IAS_OR_OGC, GWOSC = "CogwheelPop event summary", "IAS-HM or OGC catalogue", "GWOSC list"
+"""The names of three layouts, which `event_lists` treats specially."""
+
 
 _OPTIONAL = ("ifar_yr", "p_astro", "gps", "pe_prior", "posterior")
 _IAS_NAMES = {"ifar": "ifar_yr", "pastro": "p_astro_pipeline", "gpstime": "gps"}
@@ -26,7 +34,13 @@ _USED |= {*_IAS_NAMES, *_IAS_NAMES.values(), *_GWOSC_NAMES, *_GWOSC_NAMES.values
 
 @dataclass(frozen=True)
 class Layout:
-    """`holds` tells a list by its column names, and `convert` gives it flowpop's."""
+    """How to recognise and read the event lists of one layout.
+
+    Attributes:
+        holds: A function that says whether a list with these column names is in this layout.
+        convert: A function that renames and converts the table's columns to flowpop's. Its second
+            argument is the file's name, for error messages.
+    """
 
     holds: Callable[[set[str]], bool]
     convert: Callable[[pd.DataFrame, str], pd.DataFrame]
@@ -67,11 +81,11 @@ LAYOUTS = {
     IAS_OR_OGC: Layout(_is_ias, _from_ias),
     "flowpop": Layout(lambda names: True, lambda table, source: table),
 }
-"""A list is in the first of these that holds."""
+"""The layouts by name. They are tried in this order, until one recognises the list."""
 
 
 def read_event_list(path: Path) -> tuple[str, pd.DataFrame]:
-    """The name of a list's layout, and all its rows under flowpop's column names."""
+    """Read the list at `path`. Return its layout's name and its rows, with flowpop's columns."""
     source = str(path)
     with open_file(path) as file:
         if file.hdf5 is not None:
@@ -95,7 +109,7 @@ def read_event_list(path: Path) -> tuple[str, pd.DataFrame]:
 
 
 def _read_event_summary(file: DataFile) -> pd.DataFrame:
-    """CogwheelPop's event summary, whose `pastro` is the reference value of Eq. 5."""
+    """Read CogwheelPop's event summary, whose `pastro` is that of the reference population."""
     if "obs_run" not in file.attributes or not file.root:
         raise Unrecognised(f"{file.path} is HDF5, but neither an event table nor an event summary.")
     rows = [

@@ -14,7 +14,7 @@ from flowpop.data.event_lists import event_time
 from flowpop.data.posterior_files import FoundPosteriors, PosteriorPlace, name_of_path, sampled_time
 from flowpop.data.posterior_layouts import PLAIN_TABLE
 from flowpop.data.times import NAME_TOLERANCE_S
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
 
 _NAMES_SHOWN = 20
 
@@ -22,7 +22,21 @@ _NAMES_SHOWN = 20
 def match_posteriors(
     table: pd.DataFrame, offered: FoundPosteriors, labels: Sequence[str], source: str, place: str
 ) -> list[PosteriorPlace]:
-    """One posterior for each row. A `posterior` cell names its group or its file."""
+    """Find the posterior of each event in a table.
+
+    Args:
+        table: The events. A column `posterior` may name an event's group or file.
+        offered: The posteriors to choose from.
+        labels: The preferred analyses, for reading an event's time from its samples.
+        source: What error messages call the table.
+        place: What they call the posteriors' files or folders.
+
+    Returns:
+        One posterior for each row, in order.
+
+    Raises:
+        InputError: If an event has no posterior or several, or two events match the same one.
+    """
     rows, posteriors = table.to_dict("records"), offered.places
     matches = _match(rows, posteriors, source)
     if not all(matches):
@@ -30,11 +44,10 @@ def match_posteriors(
     if absent := [row["name"] for row, found in zip(rows, matches, strict=True) if not found]:
         unused = {each.name for each in posteriors} - {f.name for found in matches for f in found}
         close = get_close_matches(absent[0], unused, n=1, cutoff=0.85)
-        more = f" and {len(absent) - _NAMES_SHOWN} more" if len(absent) > _NAMES_SHOWN else ""
         unread = [why for path, why in offered.passed_over.items() if name_of_path(path) in absent]
         raise InputError(
             f"{place} has no posterior for {len(absent)} of the {len(rows)} events that {source} "
-            f"selects: {', '.join(absent[:_NAMES_SHOWN])}{more}."
+            f"selects: {listing(absent, _NAMES_SHOWN)}."
             + (f" Is {absent[0]} meant to be {close[0]}?" if close else "")
             + (f" {unread[0]}" if unread else "")
         )
@@ -79,7 +92,7 @@ def _match(
                     f"{source}: event {row['name']} is listed at GPS {time:.1f}, which is the time "
                     f"of {near[0].name}. Correct its name or its gps."
                 )
-            # Within one file, a name settles it.
+            # A match by time counts only in files where no name matches.
             found = found + [each for each in near if all(each.path != f.path for f in found)]
         alias = row.get("posterior")
         if not isinstance(alias, str) or not alias:

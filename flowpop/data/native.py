@@ -1,4 +1,4 @@
-"""Writing flowpop's own HDF5 layouts, and the cosmology that a file in them states."""
+"""Writing posteriors and injections in flowpop's own HDF5 layout, and reading its cosmology."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -26,10 +26,14 @@ REQUIRED_ATTRIBUTES = (
     "mass_max",
     "redshift_max",
 )
+"""The attributes of `Injections` that an injection file, or else the user, must state."""
 
 
 def stated_cosmology(attributes: Mapping[str, Any], source: str, prefix: str = "") -> Cosmology:
-    """The cosmology in these attributes, under names that start with `prefix`. Else LVK's."""
+    """The cosmology that HDF5 `attributes` state, or LVK's if they state none.
+
+    Their names, such as `hubble_constant`, start with `prefix`. Errors call the file `source`.
+    """
     refuse_lookalikes(attributes, ["hubble_constant", "matter_density"], source)
     stated = {
         name: attribute(attributes, prefix + name, source)
@@ -46,7 +50,7 @@ def stated_cosmology(attributes: Mapping[str, Any], source: str, prefix: str = "
 
 
 def write_posteriors(path: str | Path, events: Iterable[Event]) -> None:
-    """Write the events' samples, times and cosmology to an HDF5 file, a group for each."""
+    """Write the samples, times and cosmology of `events` to the HDF5 file `path`, a group each."""
     with atomic_write(Path(path)) as scratch, h5py.File(scratch, "w") as file:
         for event in events:
             group = file.create_group(event.name)
@@ -56,7 +60,7 @@ def write_posteriors(path: str | Path, events: Iterable[Event]) -> None:
 
 
 def write_injections(path: str | Path, injections: Injections) -> None:
-    """Write a campaign, with all that it states, to an HDF5 file."""
+    """Write `injections`, with all their attributes, to the HDF5 file `path`."""
     with atomic_write(Path(path)) as scratch, h5py.File(scratch, "w") as file:
         _write_samples(file, injections.samples)
         for name in (*REQUIRED_ATTRIBUTES, "wider_draw"):

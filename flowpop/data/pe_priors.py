@@ -1,4 +1,8 @@
-"""The priors of parameter estimation (PE): how they are stated, and their densities."""
+"""The priors of parameter estimation (PE): how users name them, and their densities.
+
+An event's posterior samples include the prior of the PE run that made them. Population inference
+divides that prior out, so it must be known.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +22,11 @@ MASS_PRIORS: dict[str, Callable[[Array, Array, Array], Array | float]] = {
         (first * second) ** 0.6 / (first + second) ** 0.2 / first**2
     ),
 }
-"""Densities in the two detector-frame masses, at a given redshift. Each is flat in its name."""
+"""The mass priors, each named after the quantities in which it is uniform.
+
+Each is a function of the two detector-frame masses and the redshift, and returns the density in
+those masses, up to a constant.
+"""
 
 
 def _power_of_distance(power: float) -> Callable[[Array, Array, Cosmology], Array]:
@@ -34,7 +42,11 @@ DISTANCE_PRIORS: dict[str, Callable[[Array, Array, Cosmology], Array]] = {
     "uniform": _power_of_distance(0),
     "log_uniform": _power_of_distance(-1),
 }
-"""Densities in redshift, given the luminosity distances, the redshifts and their cosmology."""
+"""The distance priors, by name.
+
+Each is a function of the luminosity distance, the redshift and the cosmology, and returns the
+density in redshift, up to a constant.
+"""
 
 
 def _flat_chi_eff(aligned: Array, ratio: Array) -> Array:
@@ -49,9 +61,11 @@ ALIGNED_PRIORS: dict[str, Callable[[Array, Array], Array | float]] = {
     "flat_aligned": lambda aligned, ratio: 0.25,
     "volumetric": lambda aligned, ratio: np.prod(0.75 * (1 - aligned**2), axis=0),
 }
-"""Spin priors other than 'isotropic', as densities in the (2, N) components along the orbit.
+"""The spin priors other than "isotropic", by name.
 
-In all of them, each spin's in-plane part is uniform in the disc that is left to it.
+Each is a function of the spins' components along the orbit's axis, (2, rows), and the mass ratio,
+and returns the density in those components. In all of them, a spin's part in the orbit's plane is
+uniform over the disc that keeps its magnitude below 1.
 """
 
 CHOICES = {
@@ -59,13 +73,18 @@ CHOICES = {
     "distance": tuple(DISTANCE_PRIORS),
     "spin": ("isotropic", *ALIGNED_PRIORS),
 }
+"""The names that each part of a `PePrior` may have."""
 
 
 @dataclass(frozen=True)
 class PePrior:
-    """A PE prior in three parts, each a name from `CHOICES` or None where it is not known.
+    """A PE prior, as three independent parts. Each is a name from `CHOICES`, or None if unknown.
 
-    `cosmology` is the one in which a comoving volume or a source-frame mass was meant.
+    Attributes:
+        mass: The prior of the masses.
+        distance: The prior of the distance.
+        spin: The prior of the spins.
+        cosmology: The cosmology that the PE run used for comoving volumes and source-frame masses.
     """
 
     mass: str | None = None
@@ -75,7 +94,7 @@ class PePrior:
 
     @property
     def parts(self) -> dict[str, str]:
-        """The parts that are known."""
+        """The names of the parts that are known, under "mass", "distance" and "spin"."""
         return {part: name for part in CHOICES if (name := getattr(self, part))}
 
     def __str__(self) -> str:
@@ -89,12 +108,12 @@ class PePrior:
         return PePrior(**other.parts | self.parts, cosmology=cosmology)
 
     def contradicts(self, other: "PePrior") -> bool:
-        """Whether a part that both know differs."""
+        """Whether some part is known in both this prior and `other`, and differs."""
         return any(other.parts.get(part, name) != name for part, name in self.parts.items())
 
 
 USUAL = PePrior(mass="detector_components", spin="isotropic")
-"""What nearly every analysis takes for masses and spins. There is no usual distance prior."""
+"""The mass and spin priors of nearly every PE run. There is no usual prior for distance."""
 
 PRESETS = {
     "nocosmo": PePrior("detector_components", "euclidean", "isotropic"),
@@ -104,10 +123,11 @@ PRESETS = {
     "ias_cosmo": PePrior("detector_components", "comoving_volume_time", "flat_chi_eff"),
     "ogc": PePrior("source_components", "comoving_volume", "isotropic"),
 }
+"""The priors of the public catalogues, under the short names that `pe_prior` accepts."""
 
 
 def cogwheel_prior(name: str) -> PePrior | None:
-    """The prior that cogwheel or CogwheelPop calls `name`, such as IASPriorComovingVT."""
+    """The prior that cogwheel calls `name`, such as IASPriorComovingVT, or None if unknown."""
     match = re.fullmatch(r"[A-Za-z]*(IAS|LVC)Prior(ComovingVT|\(cosmo\)|\(nocosmo\))?", name)
     if not match:
         return None
@@ -116,7 +136,15 @@ def cogwheel_prior(name: str) -> PePrior | None:
 
 
 def parse_pe_prior(spec: Any) -> PePrior:
-    """A prior from a preset's name, a table of its parts, or their names joined by `+`."""
+    """Read the setting `pe_prior`.
+
+    Args:
+        spec: The name of a preset, a table of parts, or the names of parts joined by `+`.
+
+    Examples:
+        >>> parse_pe_prior("euclidean + flat_chi_eff").parts
+        {'distance': 'euclidean', 'spin': 'flat_chi_eff'}
+    """
     if isinstance(spec, PePrior):
         return spec
     if isinstance(spec, str):

@@ -1,4 +1,4 @@
-"""From a parameter-estimation code's columns to flowpop's coordinates and prior density."""
+"""Converting the samples of a parameter-estimation (PE) code to flowpop's coordinates and prior."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +61,7 @@ class _Quantities:
 
 
 def has_pe_columns(columns: Mapping[str, Any]) -> bool:
-    """Whether a table has a mass and a distance, under names that some PE code uses."""
+    """Whether `columns` include a mass and a distance, under names that some PE code uses."""
     given = _Quantities(columns, "")
     masses = ("mass_1", "mass_1_source", "chirp_mass", "chirp_mass_source")
     distances = ("luminosity_distance", "redshift")
@@ -69,22 +69,32 @@ def has_pe_columns(columns: Mapping[str, Any]) -> bool:
 
 
 def mass_frame(columns: Mapping[str, Any]) -> str:
-    """Which frame's masses `convert_samples` takes from this table: 'detector' or 'source'."""
+    """The frame of the masses that `convert_samples` takes from `columns`: detector or source."""
     given = _Quantities(columns, "")
     return "detector" if "mass_1" in given or "chirp_mass" in given else "source"
 
 
 def polar_spin(x: Array, y: Array, z: Array) -> tuple[Array, Array]:
-    """A spin's magnitude and the cosine of its tilt."""
+    """The magnitudes of spins and the cosines of their tilts, from components of shape (rows,).
+
+    `z` is along the orbit's axis. A spin of zero gets a cosine of 1.
+    """
     magnitude = np.sqrt(x**2 + y**2 + z**2)
     return magnitude, np.divide(z, magnitude, out=np.ones_like(z), where=magnitude > 0)
 
 
 def convert_samples(columns: Mapping[str, Any], prior: PePrior, source: str) -> Samples:
-    """The samples in the cosmology of `prior`, with its density in flowpop's coordinates.
+    """Convert a PE code's samples to `Samples`, computing the density of their prior.
 
-    `prior` must name its distance part; the others default to `USUAL`. Rows whose second mass is
-    the heavier have their labels swapped.
+    In rows where the second mass is the heavier, the two objects are swapped.
+
+    Args:
+        columns: The samples, under the names of bilby, PESummary, GWTC-1 or cogwheel.
+        prior: The PE prior. It must have a distance part; the others default to `USUAL`.
+        source: What error messages call the samples.
+
+    Returns:
+        The samples, in the cosmology of `prior`.
     """
     if "prior" in columns:
         raise InputError(
@@ -110,7 +120,8 @@ def convert_samples(columns: Mapping[str, Any], prior: PePrior, source: str) -> 
     # The Jacobian from both detector-frame masses to (m1 source, q).
     density *= mass * (1 + redshift)
     converted = {"mass_1_source": mass / (1 + redshift), "mass_ratio": ratio, "redshift": redshift}
-    # The evidence depends on the prior's constant, so it is fixed before any change of cosmology.
+    # The evidence depends on the prior's arbitrary scale. Setting it here, before any change of
+    # cosmology, keeps evidences comparable between cosmologies.
     converted["prior"] = density / density.mean() if len(density) else density
     if (weight := draw_weights(columns, source)) is not None:
         converted["weight"] = weight
@@ -164,6 +175,8 @@ def _spins(
             spins |= {"cos_tilt_1": cosines[0], "cos_tilt_2": cosines[1]}
             if prior == "isotropic":
                 return spins, 1.0
+            # Each spin's in-plane part is uniform in a disc of area π(1 − s_z²), and the Jacobian
+            # from Cartesian components to the magnitude and the tilt's cosine is 2π a².
             discs = np.prod(2 * magnitudes**2 / (1 - aligned**2), axis=0)
             return spins, ALIGNED_PRIORS[prior](aligned, ratio) * discs
         if not is_aligned.all():

@@ -1,4 +1,8 @@
-"""Finding events' posteriors in files and folders, and settling the prior of each."""
+"""Finding events' posterior samples in files and folders, and working out the prior of each.
+
+The prior is that of parameter estimation (PE). It must be divided out of the samples before they
+can be reweighted to a population.
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +22,8 @@ from flowpop.data.times import EVENT_NAME, gps_of_name
 from flowpop.errors import InputError
 
 _MAX_FILES = 100_000
-# In a folder, these are opened. The last four only so that a message can say why they do not count.
+# The files of a folder that are opened. The last four kinds are not supported, and are opened only
+# so that an error message can say so.
 _ENDINGS = (
     *(*HDF5_ENDINGS, ".json", ".gz", ".feather", ".parquet", ".pq", ".csv", ".dat", ".txt"),
     *(".npy", ".npz", ".pkl", ".pickle"),
@@ -30,7 +35,15 @@ _GENERIC_NAMES = ("", "samples", "posterior", "posterior_samples", "df", "data")
 
 @dataclass(frozen=True)
 class PosteriorPlace:
-    """Where one event's samples are: under `key` in a file of this `layout`."""
+    """Where one event's posterior samples are stored.
+
+    Attributes:
+        name: The event's name, from the file's contents or from its path.
+        path: The file.
+        layout: The file's layout, a key of `posterior_layouts.LAYOUTS`.
+        key: The event's table within the file. It is empty if the file holds only this event.
+        gps: The event's GPS time in seconds, if it is known.
+    """
 
     name: str
     path: Path
@@ -40,7 +53,7 @@ class PosteriorPlace:
 
     @property
     def source(self) -> str:
-        """How messages name it."""
+        """The file and the event, for error messages."""
         return f"{self.path}, event {self.name}"
 
     def read(self, file: DataFile, labels: Sequence[str]) -> Reading:
@@ -50,14 +63,19 @@ class PosteriorPlace:
 
 @dataclass(frozen=True)
 class FoundPosteriors:
-    """The posteriors in some files and folders, and why each other file there was passed over."""
+    """The result of `find_posteriors`.
+
+    Attributes:
+        places: Every posterior that was found.
+        passed_over: For each other file in the folders, the reason why it was skipped.
+    """
 
     places: list[PosteriorPlace]
     passed_over: dict[Path, str] = field(default_factory=dict)
 
 
 def find_posteriors(paths: Sequence[Path]) -> FoundPosteriors:
-    """The posteriors in these files, and in these folders and those below them."""
+    """List the posteriors in `paths`, which are files, or folders to search recursively."""
     places, passed_over = [], {}
     for path in paths:
         here = []
@@ -85,7 +103,11 @@ def _files_below(folder: Path) -> list[Path]:
 
 
 def posteriors_in(file: DataFile, explain: bool = False) -> list[PosteriorPlace]:
-    """A file's posteriors. If it has none, `Unrecognised` says so and, with `explain`, more."""
+    """List the posteriors in an open `file`.
+
+    Raises:
+        Unrecognised: If it has none. With `explain`, the message lists what it does hold.
+    """
     for name, layout in LAYOUTS.items():
         if keys := layout.find(file):
             return [_place(file, name, key, len(keys) == 1) for key in keys]
@@ -100,7 +122,7 @@ def _place(file: DataFile, layout: str, key: str, is_alone: bool) -> PosteriorPl
 
 
 def name_of_path(path: Path) -> str:
-    """The event that a file of one event is named for, or else the folder that holds it."""
+    """The name of the event in the file at `path`, from the file's name or its folders' names."""
     for part in path.parts[:-5:-1]:
         if match := EVENT_NAME.search(part):
             return match[0]
@@ -112,7 +134,7 @@ def name_of_path(path: Path) -> str:
 
 
 def sampled_time(reading: Reading, source: str) -> float | None:
-    """The median of the samples' GPS times, if they have any."""
+    """The median GPS time of the samples in `reading`, or None. Errors name `source`."""
     if "geocent_time" not in reading.columns:
         return None
     return float(np.median(numbers(reading.columns, "geocent_time", source)))
@@ -121,11 +143,19 @@ def sampled_time(reading: Reading, source: str) -> float | None:
 def settle_prior(
     reading: Reading, own: PePrior | None, shared: PePrior | None, source: str
 ) -> PePrior | None:
-    """The PE prior of samples that do not hold its density, or None if it must still be stated.
+    """Work out the PE prior of samples that have no column with its density.
 
     Args:
-        own: What the event's row of the table states.
-        shared: What `[events]` states for all files that do not settle it.
+        reading: The event's columns, and what its file says about the prior.
+        own: The prior stated in the event's row of the table, if any.
+        shared: The prior stated under `[events]`, for files that do not determine theirs.
+        source: What error messages call the event.
+
+    Returns:
+        The complete prior, or None if the user must still state it.
+
+    Raises:
+        InputError: If a stated prior contradicts the file.
     """
     stated, recorded = own or reading.implied or shared or PePrior(), reading.recorded()
     if stated.contradicts(recorded):
@@ -145,18 +175,21 @@ def settle_prior(
 
 
 def request_for_prior(reading: Reading) -> str:
-    """A sentence that says how to state a prior that `settle_prior` left open."""
+    """A sentence that tells the user how to state the prior of `reading`."""
     choices = f"{', '.join(PRESETS)}, or a table of its mass, distance and spin parts"
     advice = f"its folder is named for {reading.suggested}" if reading.suggested else choices
     return f"State it as pe_prior, under [events] or in a column of the table: {advice}."
 
 
 def samples_of(reading: Reading, prior: PePrior | None, source: str) -> Samples:
-    """The checked samples, in their own cosmology. `prior` is what `settle_prior` gave."""
+    """Convert `reading` to checked samples, in the cosmology that its file uses.
+
+    `prior` is the result of `settle_prior`, and `source` is what error messages call the event.
+    """
     if reading.cosmology:
         return Samples.from_columns(reading.columns, source, reading.cosmology)
     if prior is None:
         raise InputError(
-            f"{source} does not settle the prior of its samples. {request_for_prior(reading)}"
+            f"{source} does not say which prior its samples have. {request_for_prior(reading)}"
         )
     return convert_samples(reading.columns, prior, source)

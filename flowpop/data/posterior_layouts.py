@@ -1,6 +1,7 @@
-"""The layouts of event posteriors. To add one, write its two functions and list it in `LAYOUTS`.
+"""Readers for the ways in which different codes store an event's posterior samples.
 
-A layout is recognised by what a file contains, in whichever format that is stored.
+Each way is called a layout, and is recognised from the file's contents. To add one, write the two
+functions of a `Layout` and list it in `LAYOUTS`.
 """
 
 import json
@@ -33,10 +34,11 @@ DEFAULT_LABELS = (
     "Overall_posterior",
     "IMRPhenomPv2_posterior",
 )
+"""Which analysis is read from a file that holds several, in order of preference."""
 
 
 class UnclearLabel(InputError):
-    """A file holds several analyses, `labels`, and none of them is the one to use."""
+    """A `file` holds several analyses, named `labels`, and none is a preferred one."""
 
     def __init__(self, file: DataFile, labels: list[str]) -> None:
         listed = ", ".join(labels)
@@ -46,16 +48,19 @@ class UnclearLabel(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """One event's columns, and what its file tells of their prior.
+    """One event's columns as they are in its file, and what the file says about their prior.
 
     Attributes:
-        columns: Under flowpop's names if `cosmology` is set, and else under a PE code's.
-        cosmology: Set where the columns hold `prior` themselves: the cosmology that they are in.
-        label: Which of the file's analyses this is, and `labels` all of them.
-        recorded: Gives the parts of the prior that the file records, or refuses that prior. No
-            statement may contradict them.
-        implied: The prior by a release's convention. The event's own `pe_prior` overrules it.
-        suggested: The prior that the file's folder is named for. It must still be stated.
+        columns: The columns, under flowpop's names if `cosmology` is set, and otherwise under those
+            of a parameter-estimation code.
+        cosmology: The cosmology of the columns. It is set only if they include `prior`.
+        label: The name of the analysis that was read, if the file can hold several.
+        labels: The names of all the file's analyses.
+        recorded: A function that returns the parts of the prior that the file records. It raises an
+            `InputError` if they are not supported. The user may not contradict them.
+        implied: The prior that a data release's conventions imply, such as by the file's name. The
+            event's own `pe_prior` overrules it.
+        suggested: The prior that the file's folder is named after. The user must still state it.
     """
 
     columns: Mapping[str, Any]
@@ -72,9 +77,9 @@ class Layout:
     """How to find and read the posteriors of one layout.
 
     Attributes:
-        find: The keys of a file's events, or none if it is in another layout. The key '' stands
-            for a file of one event, which is named by its path.
-        read: From the file, a key and the user's `labels`, that event's columns.
+        find: A function that lists the keys of the events in a file. The list is empty for a file
+            in another layout. It is `[""]` for a file of one event, named by its path.
+        read: A function that reads one event, given the file, a key and the user's `labels`.
     """
 
     find: Callable[[DataFile], list[str]]
@@ -99,7 +104,7 @@ def _choose(present: list[str], labels: Sequence[str], file: DataFile) -> str:
 
 
 def _pesummary_labels(file: DataFile) -> list[str]:
-    if not file.root or len(file.root) > 100:  # So many groups are events, not analyses.
+    if not file.root or len(file.root) > 100:  # So many groups must be events.
         return []
     groups = {name: node for name, node in file.root.items() if isinstance(node, h5py.Group)}
     return [name for name, group in groups.items() if "posterior_samples" in group]
@@ -113,8 +118,8 @@ def _read_pesummary(file: DataFile, key: str, labels: Sequence[str]) -> Reading:
         names, samples = columns["parameter_names"], file.root[label]["posterior_samples/samples"]
         columns = dict(zip(map(as_text, names), samples[()].T, strict=False))
     reading = Reading(columns, label=label, labels=present)
-    # LVK's cosmo files were resampled, yet still record the d_L² prior from before. So a release
-    # goes by its file name, and a record of d_L² settles nothing.
+    # LVK's "cosmo" files were resampled to another distance prior, but still record the original
+    # d_L² one. So a release's prior is taken from its file name, and a recorded d_L² is ignored.
     if "nocosmo" in file.path.name:
         return replace(reading, implied=PRESETS["nocosmo"])
     if "_cosmo" in file.path.name or "-combined_PEDataRelease" in file.path.name:
@@ -258,11 +263,13 @@ def _is_plain(table: Table) -> bool:
 
 
 def source_of(file: DataFile, key: str) -> str:
-    """How messages name the event with this key."""
+    """What error messages call the event that is stored under `key` in `file`."""
     return f"{file.path}, event {key}" if key else str(file.path)
 
 
 PLAIN_TABLE = "table of samples"
+"""The name of the layout of any table with a mass and a distance under bilby's names."""
+
 
 LAYOUTS = {
     "CogwheelPop": Layout(_find_in_summary, _read_summary),
@@ -275,4 +282,4 @@ LAYOUTS = {
     "cogwheel": Layout(_tables_with(_is_cogwheel), _read_plain),
     PLAIN_TABLE: Layout(_tables_with(_is_plain), _read_plain),
 }
-"""A file is in the first of these that finds an event in it."""
+"""The layouts by name. They are tried in this order, until one finds an event in the file."""

@@ -1,4 +1,4 @@
-"""bilby's prior files, as gwpopulation's users write them. They are parsed and never executed."""
+"""Reading bilby's prior files, which gwpopulation uses. They are parsed, and never executed."""
 
 import ast
 import math
@@ -11,6 +11,8 @@ from typing import Any
 from flowpop.errors import InputError
 
 MAX_BYTES = 1_000_000
+"""The largest prior file that is read."""
+
 
 # The leading arguments of each kind of prior, in bilby's order.
 _ARGUMENTS = {
@@ -36,18 +38,23 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 _CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf}
 _FUNCTIONS = {"log": math.log, "log10": math.log10, "sqrt": math.sqrt, "exp": math.exp}
-# Settings of gwpopulation's models that are built into flowpop's, at these values.
+# Parameters of gwpopulation's models that flowpop's models do not have. A prior file may fix them
+# only at these values.
 _BUILT_IN = {"amax": 1.0, "gaussian_mass_maximum": 100.0}
-# flowpop cuts every normal prior at this many deviations.
-_NORMAL_CUT = 5
+
+NORMAL_CUT = 5
+"""flowpop truncates every normal prior this many standard deviations from its mean."""
 
 
 def read_prior_file(path: str | Path, skip: Collection[str] = ()) -> dict[str, Any]:
-    """The priors of a bilby prior file, written as the table `[priors]` takes them.
+    """Read a bilby prior file, and return its priors in the form of a `[priors]` table.
 
     Args:
         path: A text file with lines such as `alpha = Uniform(minimum=-4, maximum=12)`.
-        skip: Parameters whose lines are passed over, since their priors are given elsewhere.
+        skip: Parameters whose lines are ignored, because their priors are given elsewhere.
+
+    Raises:
+        InputError: If a line is not understood, or flowpop has no prior of its kind.
     """
     path = Path(path)
     try:
@@ -55,7 +62,7 @@ def read_prior_file(path: str | Path, skip: Collection[str] = ()) -> dict[str, A
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes: too large for a prior file.")
         lines = path.read_text(encoding="utf-8-sig").splitlines()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # LaTeX labels hold backslashes that Python disputes.
+            warnings.simplefilter("ignore")  # Python warns about the backslashes in LaTeX labels.
             statements = ast.parse("\n".join(line.strip() for line in lines)).body
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
@@ -105,7 +112,7 @@ def _number(node: ast.expr) -> float:
 
 
 def _prior(name: str, node: ast.expr) -> Any:
-    """The prior as `[priors]` writes it, or None for what flowpop's models do by themselves."""
+    """The prior as an entry of `[priors]`, or None if flowpop's models already include it."""
     if not isinstance(node, ast.Call) or _last_name(node.func) in _FUNCTIONS:
         return _fixed(name, _number(node))
     if (kind := _last_name(node.func)) not in _ARGUMENTS:
@@ -126,10 +133,10 @@ def _prior(name: str, node: ast.expr) -> Any:
         case "TruncatedGaussian" | "TruncatedNormal", float(mean), float(width), float(low), float(
             high
         ):
-            if min(mean - low, high - mean) >= _NORMAL_CUT * width:
+            if min(mean - low, high - mean) >= NORMAL_CUT * width:
                 return {"normal": [mean, width]}
         case "DirichletElement", _, count if count == 2 or (count == 3 and name[:4] == "lam_"):
-            # The model keeps the shares' sum below 1, and flat on that triangle is Dirichlet.
+            # The model keeps the fractions' sum below 1, which makes uniform priors Dirichlet.
             return {"uniform": [0.0, 1.0]}
         case "Constraint", 1, float(high) if name in ("alpha_chi", "beta_chi") and high >= 1e3:
             return None

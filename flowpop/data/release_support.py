@@ -1,4 +1,4 @@
-"""The support of a released injection set. No release records it, so it is told from the rows."""
+"""Inferring the mass and redshift limits of a released injection set, which no release records."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,19 +7,26 @@ import numpy as np
 
 from flowpop.cosmology import Array
 from flowpop.data.coverage import abrupt_end
-from flowpop.data.draws import DRAWS
+from flowpop.data.draws import DRAWS, MASS_MARGIN, REDSHIFT_MARGIN
 from flowpop.data.injection_facts import SUPPORT_KEYS, InjectionFacts
 from flowpop.errors import InputError
 
-SEAM = DRAWS["o3_bbh"].mass_max
-"""The primary mass (M☉) above which O3's mixtures have only the IMBH draw."""
+BBH_MASS_MAX = DRAWS["o3_bbh"].mass_max
+"""The primary mass, in M☉, above which O3's combined sets have only intermediate-mass draws."""
 
-# A release keeps its missed rows too, so they come within this factor of each bound of the draw.
-_SLACK = 1.15
+# A release keeps its missed rows too, so some row should lie within this factor of each limit.
+_REACH_FACTOR = 1.15
 
 
 class Extent(NamedTuple):
-    """How far a release's rows reach, found or missed: three masses (M☉) and a redshift."""
+    """The range that a release's rows cover, whether found or missed.
+
+    Attributes:
+        lightest_primary: The lowest source-frame primary mass, in M☉.
+        lightest: The lowest secondary mass, in M☉.
+        heaviest: The highest primary mass, in M☉.
+        farthest: The highest redshift.
+    """
 
     lightest_primary: float
     lightest: float
@@ -28,7 +35,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, primary: Array, secondary: Array, redshift: Array) -> "Extent":
-        """The extent of these rows."""
+        """The extent of rows with these masses, in M☉, and redshifts, each of shape (rows,)."""
         return cls(
             np.nanmin(primary), np.nanmin(secondary), np.nanmax(primary), np.nanmax(redshift)
         )
@@ -38,7 +45,7 @@ class Extent(NamedTuple):
         return f"masses of {masses} and z up to {self.farthest:.3g}"
 
     def _usual(self, facts: InjectionFacts) -> tuple[float, float, float]:
-        """The support of the stated draw, or of one that reaches as far as the rows. Else zeros."""
+        """The limits of the stated draw, or of a known draw that the rows fit, or else zeros."""
         draw = DRAWS[facts.draw] if facts.draw else None
         if draw is None and self.farthest > 1.5:
             if self.lightest < 2.5 and self.heaviest > 95:
@@ -49,34 +56,54 @@ class Extent(NamedTuple):
         return (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (0.0, 0.0, 0.0)
 
     def support(self, facts: InjectionFacts) -> list[float]:
-        """The values of `SUPPORT_KEYS`, as stated or else as usual. One that is unknown is 0."""
+        """`mass_min`, `mass_max` and `redshift_max`, from `facts` or from a known draw.
+
+        A limit that is unknown is 0.
+        """
         pairs = zip(SUPPORT_KEYS, self._usual(facts), strict=True)
         return [getattr(facts, key) or usual for key, usual in pairs]
 
     def checked_support(self, facts: InjectionFacts, source: str) -> list[float]:
-        """`support`, or an `InputError` if it is unknown or the rows stay well short of it."""
+        """Like `support`, but checked against the rows.
+
+        Raises:
+            InputError: Naming `source`, if a limit is unknown or the rows stop well short of it.
+        """
         mass_min, mass_max, redshift_max = support = self.support(facts)
         if not all(support):
             raise InputError(
                 f"{source} holds {self}, which is no draw that flowpop knows. State the draw's "
                 "mass_min, mass_max and redshift_max."
             )
-        too_far = redshift_max > max(_SLACK * self.farthest, self._usual(facts)[2])
-        if mass_min < self.lightest / _SLACK or mass_max > _SLACK * self.heaviest or too_far:
+        too_far = redshift_max > max(_REACH_FACTOR * self.farthest, self._usual(facts)[2])
+        if (
+            mass_min < self.lightest / _REACH_FACTOR
+            or mass_max > _REACH_FACTOR * self.heaviest
+            or too_far
+        ):
             stated = ", ".join(f"{n} = {v:g}" for n, v in zip(SUPPORT_KEYS, support, strict=True))
             raise InputError(f"{source} holds {self}, so its rows do not fill {stated}.")
         return support
 
     def exceeds(self, mass_min: float, mass_max: float, redshift_max: float) -> bool:
-        """Whether rows lie past this support by more than rounding and cosmology explain."""
-        in_mass = self.lightest < 0.999 * mass_min or self.heaviest > 1.001 * mass_max
-        return bool(in_mass or self.farthest > 1.01 * redshift_max)
+        """Whether rows lie past these limits by more than rounding and cosmology can explain."""
+        return bool(
+            self.lightest < (1 - MASS_MARGIN) * mass_min
+            or self.heaviest > (1 + MASS_MARGIN) * mass_max
+            or self.farthest > (1 + REDSHIFT_MARGIN) * redshift_max
+        )
 
 
 def secondary_floors(runs: Sequence[Array], mass_min: float) -> tuple[tuple[float, float], ...]:
-    """The corner of heavy primaries and light secondaries, if some run drew nothing there.
+    """Find `Injections.secondary_floors`: the gap of heavy primaries with light secondaries.
 
-    `runs` holds, for each run, the secondary masses of its rows whose primaries are above `SEAM`.
+    Args:
+        runs: For each observing run, the secondary masses of the rows whose primary is heavier than
+            `BBH_MASS_MAX`, in M☉.
+        mass_min: The lowest mass of the whole set, in M☉.
+
+    Returns:
+        One pair of masses if some run has such a gap, and otherwise none.
     """
     ends = [end for masses in runs if (end := abrupt_end(masses, mass_min, upper=False))]
-    return ((SEAM, float(f"{max(ends):.3g}")),) if ends else ()
+    return ((BBH_MASS_MAX, float(f"{max(ends):.3g}")),) if ends else ()

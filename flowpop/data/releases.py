@@ -1,4 +1,9 @@
-"""What all released injection sets share: missed rows beside found ones, and several searches."""
+"""The base class for reading public injection releases, such as LVK's.
+
+A release holds missed injections as well as found ones, with a false-alarm rate from each of
+several searches. For O1 and O2 no search was run on the injections. Those rows are "semianalytic":
+they count as found if their signal-to-noise ratio (SNR) is high enough.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,7 +21,7 @@ from flowpop.data.frames import LVK
 from flowpop.data.hdf5 import Columns
 from flowpop.data.injection_facts import SUPPORT_KEYS, InjectionFacts
 from flowpop.data.pe_samples import polar_spin
-from flowpop.data.release_support import SEAM, Extent, secondary_floors
+from flowpop.data.release_support import BBH_MASS_MAX, Extent, secondary_floors
 from flowpop.data.samples import Injections, Samples
 from flowpop.data.times import (
     GPS_NAMES,
@@ -30,21 +35,31 @@ from flowpop.data.times import (
 from flowpop.errors import InputError, suggestion
 
 Rows = NDArray[np.bool_] | slice
+"""A choice of a file's rows: a boolean mask or a slice."""
 
-# Searches report little below this, so a file cannot be trusted to be complete there.
+
+# Searches report few triggers with an IFAR below this, so a file may be incomplete there.
 _LOWEST_CUT_YR = 0.01
-# The SNR that LVK takes to stand for an IFAR of 1 yr.
+# The SNR that LVK treats as equivalent to an IFAR of 1 yr.
 _USUAL_SNR = 10.0
 _SNR_NAMES = ("semianalytic_observed_phase_maximized_snr_net", "snr")
 
 
 class Release(ABC):
-    """A reader of a released set: see `InjectionReader`. A layout says where it keeps things.
+    """An `InjectionReader` for a released injection set. A subclass handles each layout.
+
+    Args:
+        table: The file's table of injections.
+        source: What error messages call the file.
+        facts: What the user states about the file.
 
     Attributes:
-        searches: The column of each search that counts, by the search's name.
-        ifar_yr: Each stored row's best IFAR. It is infinite for rows that are found by SNR.
-        volume: What normalises the draw's redshift density, in Gpc³, where the file states it.
+        searches: For each search that is used, the name of its column.
+        ifar_yr: Each stored row's highest inverse false-alarm rate (IFAR) among those searches, in
+            years. It is infinite for semianalytic rows that count as found.
+        cut_yr: The lowest IFAR threshold that the file can serve, in years.
+        volume: The volume that normalises the draw's density in redshift, in Gpc³. It is 1 if the
+            file does not state it.
     """
 
     mass_names = ("mass1_source", "mass2_source")
@@ -63,16 +78,18 @@ class Release(ABC):
         self.stored.preload([*self.searches.values(), *self._other_columns()])
         self.ifar_yr = self._best_ifar()
         snr = self._semianalytic_snr()
-        self._early = snr > 0
-        self.gps_spans = self._spans(~self._early)
-        self.cut_yr = max(self._cut(self.ifar_yr[~self._early]), facts.ifar_threshold_yr or 0)
+        self._is_semianalytic = snr > 0
+        self.gps_spans = self._spans(~self._is_semianalytic)
+        self.cut_yr = max(
+            self._cut(self.ifar_yr[~self._is_semianalytic]), facts.ifar_threshold_yr or 0
+        )
         self.ifar_yr[snr > (facts.snr_threshold or _USUAL_SNR)] = np.inf
-        if self._early.any():
-            self._require_stored(snr[self._early], facts.snr_threshold)
+        if self._is_semianalytic.any():
+            self._require_stored(snr[self._is_semianalytic], facts.snr_threshold)
 
     @abstractmethod
     def _exposure(self) -> tuple[float, float]:
-        """The number of draws, and the years that they cover."""
+        """The number of injections that were drawn, and the observing time in years."""
 
     @abstractmethod
     def _density_names(self) -> list[str]:
@@ -92,15 +109,19 @@ class Release(ABC):
         return {"far": "far"} if "far" in self.stored else {}
 
     def open_keys(self) -> list[str]:
-        """The draw and the support, unless the file's densities and rows show them."""
+        """The keys that the user must still state: the draw and its limits, if not evident."""
         support = self._extent.support(self.facts)
         keys = [key for key, value in zip(SUPPORT_KEYS, support, strict=True) if not value]
         return keys if self._density_names() or self.facts.draw else ["draw", *keys]
 
     def describe(self) -> dict[str, str]:
-        """The frame, the density, the counts and how far the rows reach."""
+        """For `flowpop inspect`: the frame, the density, the counts and the range of the rows."""
         found = f"{len(self.ifar_yr):,}, of which {(self.ifar_yr > 1).sum():,} have IFAR > 1 yr"
-        early = f"; O1 and O2 rows count above SNR {_USUAL_SNR:g}" if self._early.any() else ""
+        early = (
+            f"; O1 and O2 rows count above SNR {_USUAL_SNR:g}"
+            if self._is_semianalytic.any()
+            else ""
+        )
         return {
             "Masses": "source frame",
             "Prior": " + ".join(self._density_names()) or "not stored",
@@ -112,10 +133,10 @@ class Release(ABC):
         }
 
     def load(self, threshold_yr: float | None) -> Injections:
-        """The rows found above the threshold."""
+        """The injections found with an IFAR above `threshold_yr`, or above the file's own cut."""
         cut = self.cut_yr
         # O1 and O2 rows have no IFAR, and an SNR of 10 stands in for 1 yr only.
-        has_one_threshold = self._early.any() and self.facts.snr_threshold is None
+        has_one_threshold = self._is_semianalytic.any() and self.facts.snr_threshold is None
         if has_one_threshold:
             if threshold_yr not in (None, 1):
                 raise InputError(
@@ -207,6 +228,7 @@ class Release(ABC):
         return np.zeros_like(self.ifar_yr)
 
     def _require_stored(self, snr: Array, threshold: float | None) -> None:
+        """Refuse an SNR `threshold` below the lowest SNR for which the file keeps its rows."""
         too_low = threshold is not None and threshold < 0.99 * snr.min()
         if too_low or abrupt_end(snr, threshold or _USUAL_SNR, upper=False):
             raise InputError(
@@ -215,7 +237,7 @@ class Release(ABC):
             )
 
     def _cut(self, ifar_yr: Array) -> float:
-        """The cut already applied, as the lowest IFAR to two figures."""
+        """The threshold that the file was cut at: its lowest IFAR to two figures, but at most 1."""
         lowest = ifar_yr.min(initial=np.inf)
         if lowest >= 1:
             return 1.0
@@ -236,13 +258,18 @@ class Release(ABC):
             spans = spans_of_runs(" ".join(map(as_text, np.unique(self._run_names))))
         spans = spans or spans_of_runs(as_text(self.attributes.get("obs_run", "")))
         early = spans_of_runs("O1 O2")
-        return early + spans if self._early.any() and spans and spans[0] > early[-1] else spans
+        return (
+            early + spans
+            if self._is_semianalytic.any() and spans and spans[0] > early[-1]
+            else spans
+        )
 
     def _times(self, rows: Rows) -> Array | None:
         """The rows' GPS times, or None unless each is known at least to its run."""
-        clock, early = self._first(*GPS_NAMES), self._early[rows]
+        clock, early = self._first(*GPS_NAMES), self._is_semianalytic[rows]
         gps = self._read(clock, rows) if clock in self.stored else np.full(len(early), np.nan)
         # No search ran on O1 and O2 rows, and their times may be mere placeholders.
+        # Every observing run came after GPS 1e9, in 2011.
         unknown = ~(gps > 1e9) | (early & ~in_runs(gps, ["O1", "O2"]))
         if unknown.any() and "name" in self.stored:
             for run, span in OBSERVING_RUNS.items():
@@ -275,7 +302,10 @@ class Release(ABC):
 
     @staticmethod
     def _from_cartesian(columns: dict[str, Array]) -> Array:
-        """d(m2, Cartesian spins) / d(q, magnitudes, cosines), over both azimuths."""
+        """The Jacobian from m2 and Cartesian spins to q, magnitudes and cosines of tilts.
+
+        It includes the integrals over both azimuths.
+        """
         return columns["mass_1_source"] * (2 * np.pi * columns["a_1"] * columns["a_2"]) ** 2
 
     def _draw_density(self, columns: dict[str, Array]) -> Array:
@@ -302,11 +332,12 @@ class Release(ABC):
         return Extent.of(primary, secondary, self._redshift(slice(None)))
 
     def _floors(self) -> tuple[tuple[float, float], ...]:
+        """The file's `Injections.secondary_floors`, as its rows show them."""
         mass_min, mass_max, _ = self._extent.support(self.facts)
-        if mass_max <= SEAM or not 0 < mass_min < DRAWS["o3_imbh"].secondary_min:
+        if mass_max <= BBH_MASS_MAX or not 0 < mass_min < DRAWS["o3_imbh"].secondary_min:
             return ()
         primary, secondary = map(self._read, self.mass_names)
-        heavy = (primary > SEAM) & (primary <= mass_max)
+        heavy = (primary > BBH_MASS_MAX) & (primary <= mass_max)
         masses, gps = secondary[heavy], self._times(heavy)
         runs = [] if gps is None else [masses[in_spans(gps, [span])] for span in self.gps_spans]
         return secondary_floors(runs or [masses], mass_min)

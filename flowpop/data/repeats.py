@@ -9,7 +9,7 @@ from flowpop.cosmology import Array
 
 
 def row_keys(columns: Sequence[NDArray]) -> Array:
-    """One number for each row. Equal rows have equal keys, and other rows almost never do."""
+    """A hash of each row of `columns`, as (rows,). Unequal rows almost never share one."""
     keys = np.zeros(len(columns[0]))
     for position, column in enumerate(columns):
         # Powers of an irrational number keep round values in different columns from cancelling.
@@ -20,10 +20,16 @@ def row_keys(columns: Sequence[NDArray]) -> Array:
 def merge_rows(
     coordinates: Sequence[Array], others: Sequence[Array], weight: Array
 ) -> tuple[NDArray[np.intp], Array] | None:
-    """The first row of each group of identical rows and the group's total `weight`.
+    """Find the groups of identical rows.
 
-    Rows are identical when they agree in all `coordinates` and `others`. The result keeps the rows'
-    order, and is None if no row repeats.
+    Args:
+        coordinates: Columns of shape (rows,), which are hashed to find likely repeats.
+        others: Further columns in which rows must agree to be identical.
+        weight: The weight of each row.
+
+    Returns:
+        The index of the first row of each group, in rising order, and each group's total weight.
+        None if no row is repeated.
     """
     keys = row_keys(coordinates)
     if np.diff(np.sort(keys)).all():

@@ -1,4 +1,4 @@
-"""Weighted sample sets: an event's posterior, and a campaign's found injections."""
+"""The containers for data: `Samples`, an `Event` with its posterior samples, and `Injections`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +17,17 @@ from flowpop.files import fingerprint
 from flowpop.weights import kish_size
 
 MASS_REDSHIFT = ("mass_1_source", "mass_ratio", "redshift")
+"""The coordinates of every sample: the heavier source-frame mass (M☉), m2/m1 and the redshift."""
+
 SPINS = ("a_1", "a_2", "cos_tilt_1", "cos_tilt_2")
+"""The spins' dimensionless magnitudes, and the cosines of their angles from the orbit's axis."""
+
 MAX_EVENTS = 20_000
+"""The most events that one analysis may have."""
+
 
 _TINY, _HUGE = np.finfo(float).tiny, np.finfo(float).max
+# For each column, its lowest and highest value, and how an error message says so.
 _ALLOWED = {
     "mass_1_source": (_TINY, _HUGE, "positive"),
     "mass_ratio": (_TINY, 1, "in (0, 1]"),
@@ -33,6 +40,7 @@ _ALLOWED = {
     "prior": (_TINY, _HUGE, "positive"),
     "weight": (0, _HUGE, "at least 0"),
 }
+# What different codes call the two spins' components along the orbit's axis.
 _ALIGNED_COMPONENTS = (
     ("chi_1", "chi_2"),
     ("spin_1z", "spin_2z"),
@@ -43,11 +51,33 @@ _ALIGNED_COMPONENTS = (
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Rows of source parameters, the density `prior` that they were drawn from, and a `weight`.
+    """A table of source parameters: one event's posterior samples, or the found injections.
 
-    `coordinates` holds `MASS_REDSHIFT` and either all of `SPINS`, or `chi_eff`, or no spin at all.
-    Without `SPINS`, `prior` is a density in `MASS_REDSHIFT` alone, and the spins were drawn
-    isotropically with uniform magnitudes. Masses (M☉) and redshifts hold in `cosmology`.
+    Make one with `Samples.from_columns`, which checks the values. `samples["redshift"]` gives a
+    column, and `len(samples)` the number of rows.
+
+    Attributes:
+        coordinates: Arrays of shape (rows,), by name. It has `mass_1_source` (M☉), `mass_ratio` and
+            `redshift`, and then either all of `a_1`, `a_2`, `cos_tilt_1` and `cos_tilt_2`, or
+            `chi_eff`, or no spin at all.
+        prior: For each row, the density of the parameter-estimation prior or of the injections'
+            draw, as (rows,). It is a density in the mass, the mass ratio, the redshift and the four
+            spin coordinates. Without those four it is a density in the first three alone, and the
+            spins are taken to have been isotropic, with uniform magnitudes.
+        weight: The weight of each row, as (rows,). It is 1 for unweighted samples.
+        cosmology: The cosmology in which the masses and redshifts were computed.
+
+    Examples:
+        >>> samples = Samples.from_columns(
+        ...     {
+        ...         "mass_1_source": [35.0, 40.0],
+        ...         "mass_ratio": [0.8, 0.5],
+        ...         "redshift": [0.10, 0.09],
+        ...         "prior": [1.0, 0.9],
+        ...     }
+        ... )
+        >>> samples["mass_2_source"].tolist()
+        [28.0, 20.0]
     """
 
     coordinates: Mapping[str, Array]
@@ -61,10 +91,18 @@ class Samples:
     def from_columns(
         cls, columns: Mapping[str, ArrayLike], source: str = "samples", cosmology: Cosmology = LVK
     ) -> "Samples":
-        """Checked samples from named columns, such as a DataFrame's. Errors start with `source`.
+        """Build samples from named columns, and check them.
 
-        It needs `MASS_REDSHIFT` and `prior`, and takes `weight` (or `weights`) and `SPINS`. In
-        place of `SPINS` it takes `chi_eff`, or the aligned components, such as `chi_1` and `chi_2`.
+        Args:
+            columns: Arrays of shape (rows,) by name, or a DataFrame. `mass_1_source`, `mass_ratio`,
+                `redshift` and `prior` are required. `weight` (or `weights`) and the four spin
+                coordinates are optional. In place of those four it may have `chi_eff`, or the
+                components along the orbit's axis, such as `chi_1` and `chi_2`.
+            source: What error messages call the table, such as its file's name.
+            cosmology: The cosmology of the masses and redshifts. The default is LVK's.
+
+        Raises:
+            InputError: If a column is missing, misspelt or out of range.
         """
         present = [str(name) for name in columns]
         refuse_lookalikes(present, SPINS, source)
@@ -82,7 +120,7 @@ class Samples:
         return samples
 
     def check(self, source: str) -> None:
-        """Refuse columns that are incomplete, of unequal length or out of range."""
+        """Raise an `InputError` about `source` if a column is missing, short or out of range."""
         columns = self.columns()
         for name in (*MASS_REDSHIFT, *(SPINS if self.has_spins else ()), *columns):
             if name in _ALLOWED:
@@ -109,26 +147,30 @@ class Samples:
 
     @property
     def independent_draws(self) -> float:
-        """The n of a weighted mean's relative variance, Σu² − 1/n, with u each row's share.
+        """The number of independent rows n, for the Monte Carlo variance of a mean over them.
 
-        It is Kish's effective number of rows. A lone row cannot show its own scatter, so n is
-        then infinite, and the mean counts as wholly uncertain instead of exact.
+        The relative variance of such a mean is Σu² − 1/n, where u is each row's fraction of the
+        sum. n is Kish's effective sample size. A single row gives no estimate of scatter, so n is
+        then infinite: the relative variance becomes 1, and not 0.
         """
         if np.count_nonzero(self.weight) == 1:
             return np.inf
         return kish_size(self.weight / self.weight.max())
 
     def select(self, rows: NDArray | slice) -> "Samples":
-        """The samples at these indices, or where this mask is true."""
+        """The samples at `rows`, which is a slice, an array of indices or a boolean mask."""
         coordinates = {name: values[rows] for name, values in self.coordinates.items()}
         return Samples(coordinates, self.prior[rows], self.weight[rows], self.cosmology)
 
     def columns(self) -> dict[str, Array]:
-        """The coordinates, `prior` and `weight`, by name."""
+        """The coordinates, `prior` and `weight` in one dictionary, each of shape (rows,)."""
         return {**self.coordinates, "prior": self.prior, "weight": self.weight}
 
     def in_cosmology(self, cosmology: Cosmology) -> "Samples":
-        """The same detector-frame samples, with masses, redshifts and `prior` in `cosmology`."""
+        """The same samples, with source-frame masses, redshifts and `prior` for `cosmology`.
+
+        The measured quantities, detector-frame masses and luminosity distances, do not change.
+        """
         if cosmology == self.cosmology:
             return self
         if self._unconverted is not None:
@@ -142,7 +184,10 @@ class Samples:
         return converted
 
     def without_repeats(self) -> "Samples":
-        """Identical rows as one row with their total weight. Copies add no information."""
+        """The samples with identical rows merged into one, which has their total weight.
+
+        Copies of a row add no information, and would make Monte Carlo errors look too small.
+        """
         merged = merge_rows(list(self.coordinates.values()), [self.prior], self.weight)
         return self if merged is None else replace(self.select(merged[0]), weight=merged[1])
 
@@ -177,11 +222,24 @@ def _checked(columns: Mapping[str, Any], name: str, source: str) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """A candidate and its posterior samples.
+    """A candidate merger and its posterior samples.
 
-    `p_astro` is its probability of being a signal under the reference population; without one the
-    event counts as real. `p_astro_pipeline` is a catalogue's own value and is only ever displayed.
-    `ifar_yr` is its inverse false-alarm rate, and `catalog` the GWOSC catalogue that gave that.
+    Attributes:
+        name: Its name, such as "GW190521_074359".
+        samples: Its posterior samples from parameter estimation.
+        ifar_yr: Its inverse false-alarm rate (IFAR), in years: the mean time that noise takes to
+            produce a trigger at least as significant.
+        gps: Its GPS time, in seconds.
+        p_astro: The probability that it is a real signal, if the reference population is the true
+            one. Without it, the event is taken to be real.
+        p_astro_pipeline: A catalogue's own value of p_astro. It is displayed, but never used.
+        catalog: The GWOSC catalogue from which `ifar_yr` was taken.
+
+    Examples:
+        >>> columns = {"mass_1_source": [35], "mass_ratio": [0.8], "redshift": [0.1], "prior": [1]}
+        >>> event = Event("GW150914_095045", Samples.from_columns(columns), ifar_yr=1e7)
+        >>> round(event.time)
+        1126259462
     """
 
     name: str
@@ -202,25 +260,54 @@ class Event:
 
     @property
     def time(self) -> float | None:
-        """The GPS time: `gps`, or else the time in a name such as GW190521_074359."""
+        """The GPS time in seconds: `gps`, or else the time in a name like GW190521_074359."""
         return gps_of_name(self.name) if self.gps is None else self.gps
 
 
 @dataclass(frozen=True, eq=False)
 class Injections:
-    """The found rows of a campaign, whose `prior` is the normalised density of the draw.
+    """The simulated signals that a search found, which measure its sensitivity.
 
-    `total_generated` counts every draw, found or missed, over `analysis_time_yr`.
-    `ifar_threshold_yr` is the cut already applied, and `gps_spans` lists the (start, end) of each
-    period covered. `ifar_yr` and `gps` give each row's significance and time, which further cuts
-    need. The cosmology is that of `samples`. Where they are known, `searches` names the searches
-    that found the rows, and `catalog` the catalogue for which those ran, such as "GWTC-4.0".
+    An injection campaign draws many sources from a known distribution, adds their signals to the
+    data, and runs the search. Only the found ones are kept here, with a count of all of them.
 
-    `mass_min`, `mass_max` (M☉, source frame) and `redshift_max` bound the draw's support. With
-    `wider_draw` they are only the part of it that is to be used, so rows may lie beyond them.
-    Sets joined in mass may leave a corner out: for each (m1, m2) of `secondary_floors`, nothing was
-    drawn with a heavier primary and a lighter secondary. After a change of cosmology, these masses
-    still bound the draw as it was in the cosmology `drawn_in`.
+    Attributes:
+        samples: The found injections. Their `prior` is the normalised density of the draw.
+        total_generated: The number of injections that were drawn, whether found or missed.
+        analysis_time_yr: The observing time over which they were spread, in years.
+        ifar_threshold_yr: The inverse false-alarm rate (IFAR), in years, above which an injection
+            counted as found.
+        mass_min: The lowest source-frame mass that was drawn, in M☉.
+        mass_max: The highest, in M☉.
+        redshift_max: The highest redshift that was drawn.
+        ifar_yr: Each row's IFAR in years, as (rows,). It is needed to raise the threshold.
+        gps_spans: The GPS times (start, end) of each period that the campaign covers.
+        source: What error messages call the campaign, such as its file's name.
+        secondary_floors: Pairs of masses (m1, m2) in M☉ that mark gaps in the draw: nothing was
+            drawn with both a heavier primary and a lighter secondary. Joining sets of different
+            mass ranges can leave such a gap.
+        gps: Each row's GPS time, as (rows,). It is needed to keep only some observing runs.
+        wider_draw: True if the three bounds above are only the part of the draw that is to be used,
+            so that rows may lie beyond them.
+        drawn_in: If the samples have been converted to another cosmology, the original one. The
+            bounds on mass still refer to that.
+        searches: The names of the searches that found the rows, if they are known.
+        catalog: The catalogue for which those searches ran, such as "GWTC-4.0".
+
+    Examples:
+        >>> columns = {"mass_1_source": [30, 40], "mass_ratio": [0.8, 0.9], "redshift": [0.2, 0.5]}
+        >>> injections = Injections(
+        ...     Samples.from_columns(columns | {"prior": [0.01, 0.02]}),
+        ...     total_generated=1000,
+        ...     analysis_time_yr=0.5,
+        ...     ifar_threshold_yr=1.0,
+        ...     mass_min=2.0,
+        ...     mass_max=100.0,
+        ...     redshift_max=1.9,
+        ...     ifar_yr=[3.0, 50.0],
+        ... )
+        >>> len(injections.above(10).samples)
+        1
     """
 
     samples: Samples
@@ -239,7 +326,7 @@ class Injections:
     drawn_in: Cosmology | None = None
     searches: tuple[str, ...] = ()
     catalog: str | None = None
-    # Merging identical rows leaves the campaign, and so its emulators, the same.
+    # The campaign before identical rows were merged, kept so that the fingerprint stays the same.
     _unmerged: "Injections | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -271,16 +358,24 @@ class Injections:
         return self.samples.cosmology
 
     def select(self, rows: NDArray | slice, **changes: Any) -> "Injections":
-        """The campaign with only these rows found, and with `changes` to its other fields."""
+        """The campaign with only `rows` (a slice, indices or a mask) counted as found.
+
+        `changes` gives new values for other attributes.
+        """
         ifar_yr, gps = (None if each is None else each[rows] for each in (self.ifar_yr, self.gps))
         kept = {"samples": self.samples.select(rows), "ifar_yr": ifar_yr, "gps": gps}
         changes = kept | changes
         return replace(self, **changes)
 
     def above(self, threshold_yr: float) -> "Injections":
-        """The campaign as a search with this threshold would have found it."""
+        """The campaign with only the rows whose IFAR exceeds `threshold_yr`, in years.
+
+        Raises:
+            InputError: If the campaign was already cut at a higher threshold, or needs cutting and
+                has no `ifar_yr`.
+        """
         if np.isclose(threshold_yr, self.ifar_threshold_yr, rtol=1e-6, atol=0):
-            # Rows below a campaign's own cut are no part of it.
+            # Nothing needs cutting, unless some rows lie below the campaign's own threshold.
             if self.ifar_yr is None or self.ifar_yr.min() >= threshold_yr * (1 - 1e-6):
                 return self
         elif self.ifar_yr is None or threshold_yr < self.ifar_threshold_yr:
@@ -295,7 +390,11 @@ class Injections:
         return self.select(found, ifar_threshold_yr=threshold_yr)
 
     def during(self, *runs: str) -> "Injections":
-        """The part of the campaign in these observing runs, such as "O3b" or "O3"."""
+        """The part of the campaign in the observing `runs`, such as "O3b" or "O3".
+
+        Raises:
+            InputError: If it does not cover those runs, or lacks the times needed to cut it.
+        """
         wanted = " and ".join(runs)
         if not self.gps_spans:
             raise InputError(
@@ -316,14 +415,18 @@ class Injections:
         rows = in_runs(self.gps, runs)
         if not rows.any():
             raise InputError(f"{self.source}: no injection was found in {wanted}.")
-        # VT depends on the time and the draws only through their ratio, which stays exact.
+        # The number of draws in these runs is only estimated. That does no harm: VT depends only on
+        # the time per draw, which is kept exactly.
         share = duration_yr(spans) / duration_yr(self.gps_spans)
         total = max(share * self.total_generated, float(rows.sum()))
         time_yr = self.analysis_time_yr * total / self.total_generated
         return self.select(rows, total_generated=total, analysis_time_yr=time_yr, gps_spans=spans)
 
     def in_cosmology(self, cosmology: Cosmology) -> "Injections":
-        """The same detector-frame campaign in `cosmology`. See `uncovered` for its mass bounds."""
+        """The same campaign, with its samples and `redshift_max` converted to `cosmology`.
+
+        `mass_min` and `mass_max` are not converted: see `uncovered`.
+        """
         if cosmology == self.cosmology:
             return self
         drawn_in = self.drawn_in or self.cosmology
@@ -337,7 +440,7 @@ class Injections:
         )
 
     def without_repeats(self) -> "Injections":
-        """Identical rows as one row with their total weight."""
+        """The campaign with identical rows merged into one, which has their total weight."""
         rows = self.samples
         others = [each for each in (rows.prior, self.ifar_yr, self.gps) if each is not None]
         merged = merge_rows(list(rows.coordinates.values()), others, rows.weight)
@@ -348,10 +451,11 @@ class Injections:
         return result
 
     def uncovered(self, samples: Samples) -> NDArray[np.bool_]:
-        """Which rows lie where nothing was drawn, though the support may hold them.
+        """Which rows of `samples` lie where no injection was drawn, as (rows,) booleans.
 
-        Those are the corners of `secondary_floors` and, after a change of cosmology, the slivers
-        by which the draw's mass bounds have moved. The sensitivity there is unknown.
+        The sensitivity is unknown there, even though it may be within the stated bounds. Those
+        places are the gaps of `secondary_floors` and, after a change of cosmology, the thin strips
+        by which the draw's mass limits have moved.
         """
         outside = np.zeros(len(samples), dtype=bool)
         if not self.secondary_floors and self.drawn_in is None:
@@ -365,7 +469,7 @@ class Injections:
         return outside
 
     def fingerprint(self) -> str:
-        """Identifies the campaign by its numbers, whatever the file that held them."""
+        """A hash of the campaign's numbers, which does not depend on the file that held them."""
         if self._unmerged is not None:
             return self._unmerged.fingerprint()
         # Single precision, so that a copy stored as float32 is still the same campaign.

@@ -1,4 +1,4 @@
-"""The [events] and [injections] tables of a configuration, and the data that they stand for."""
+"""The [events] and [injections] tables of a configuration, and loading the data that they name."""
 
 import logging
 from collections import Counter, defaultdict
@@ -44,6 +44,7 @@ def _one_or_more(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 Paths = Annotated[RelativePath | tuple[RelativePath, ...], WrapValidator(_one_or_more)]
+"""A setting that is one path or a list of them, relative to the configuration file."""
 
 
 def _listed(paths: Path | tuple[Path, ...]) -> list[Path]:
@@ -56,9 +57,13 @@ def _named(paths: Path | tuple[Path, ...]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """The events above the threshold, and their rows of the table, indexed by line number.
+    """The events that were selected and loaded.
 
-    `source` names the table, and `files` lists all that were read: of a folder, the events' own.
+    Attributes:
+        events: The events above the threshold, with their posterior samples.
+        table: Their rows of the event table, in the same order, indexed by line number.
+        source: What messages call that table.
+        files: Every file that was read. From a folder, only the selected events' files are listed.
     """
 
     events: list[Event]
@@ -68,7 +73,23 @@ class Catalog:
 
 
 class EventsSection(Section):
-    """The table `[events]`: which events to analyse, and their posteriors. See docs/data.md."""
+    """The table `[events]`: which events to analyse, and where their posterior samples are.
+
+    Attributes:
+        table: The event table, or several.
+        posteriors: The files or folders that hold the posterior samples.
+        ifar_threshold_yr: Events and injections are kept if their inverse false-alarm rate, in
+            years, is above this.
+        all_candidates_real: Set it to treat every candidate as a signal even though the threshold
+            is below 1 yr and there is no p_astro.
+        exclude: The names of events to leave out.
+        catalogs: For a GWOSC list, the catalogues to take events from.
+        runs: The observing runs to keep. By default, all.
+        min_secondary_mass: Keep only events whose listed lighter mass is above this, in M☉. For
+            GWOSC lists the default is 3.
+        labels: For files that hold several analyses, the ones to read, in order of preference.
+        pe_prior: The parameter-estimation prior of the files that do not record theirs.
+    """
 
     table: Paths
     posteriors: Paths
@@ -82,7 +103,7 @@ class EventsSection(Section):
     pe_prior: Annotated[PePrior, PlainValidator(parse_pe_prior)] | None = None
 
     def load(self, cosmology: Cosmology) -> Catalog:
-        """The selected events, with their samples in `cosmology`."""
+        """Read the selected events, and convert their samples to `cosmology`."""
         table, places = self._select()
         rows, by_file = table.to_dict("records"), defaultdict(list)
         for row, place in zip(rows, places, strict=True):
@@ -140,16 +161,18 @@ class EventsSection(Section):
 
 
 def _facts(row: dict) -> dict[str, Any]:
-    """What a row of the table tells of its event, by the names of `Event`'s fields."""
+    """The optional fields of an `Event`, from its row of the table."""
     fields = {key: key for key in ("ifar_yr", "p_astro", "p_astro_pipeline")}
     fields["catalog"] = "gwosc_catalog"
     return {name: row[key] for name, key in fields.items() if pd.notna(row.get(key))}
 
 
 class InjectionsSection(InjectionFacts):
-    """The table `[injections]`. See docs/data.md.
+    """The table `[injections]`: the injection files, and the keys of `InjectionFacts`.
 
-    It has one `file`, a list of files that share what is stated here, or `sets` that each state it.
+    Attributes:
+        file: One file, or a list of files to which the same keys apply.
+        sets: Instead of `file`, a table for each file, with its own keys.
     """
 
     file: Paths | None = None
@@ -170,14 +193,18 @@ class InjectionsSection(InjectionFacts):
     def load(
         self, cosmology: Cosmology, threshold_yr: float | None = None, runs: Sequence[str] = ()
     ) -> Injections:
-        """The injections found above the threshold in these `runs`, in `cosmology`.
+        """Read the files and combine them into one campaign.
 
-        Without a threshold or runs, they are all that the files hold.
+        Args:
+            cosmology: The cosmology to convert it to.
+            threshold_yr: Keep the rows whose inverse false-alarm rate, in years, is above this. By
+                default the files' own threshold is kept.
+            runs: The observing runs to keep. By default, all.
         """
         with within_memory(_named(tuple(self.files()))):
             sets = [each.load(threshold_yr) for each in self._sets()]
             for each in sets if len(sets) > 1 else ():
-                # Once they are joined, one set's rows would hide another's faults.
+                # Check each set now, since after joining, one set's rows could fill another's gaps.
                 check_campaign(each)
             if runs:
                 needed = [s for s in sets if not s.gps_spans or clip_to_runs(s.gps_spans, runs)]

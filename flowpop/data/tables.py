@@ -1,4 +1,4 @@
-"""Tables as people type and spreadsheets save them."""
+"""Reading and writing text tables, in the forms that people type and spreadsheets save."""
 
 import csv
 import re
@@ -17,20 +17,27 @@ from flowpop.errors import InputError, closest
 from flowpop.files import atomic_write
 
 MAX_TABLE_BYTES = 2_000_000_000
+"""The largest text table that is read, unless the caller sets another limit."""
+
+# The header is looked for in this many lines, none of which may be longer than `_MAX_LINE`.
 _HEAD_LINES = 1000
 _MAX_LINE = 100_000
+# Rows are converted in blocks of this size, which keeps the memory small.
 _CHUNK_ROWS = 20_000
-# In order of preference: a heading may well hold a space or a comma, but hardly a tab.
+# In order of preference: a heading may contain a space or a comma, but is unlikely to contain a
+# tab.
 _SEPARATORS = "\t;|, "
 # A line with one of these headings is the header, whatever titles and comments stand above it.
 _KEYS = ("name", "commonname", "statistic", "mass_1", "mass_1_source", "m1", "alpha")
+# These columns stay text even if every cell looks like a number.
 _TEXT = ("name", "commonname", "reference", "posterior", "pe_prior")
 _NUMBER = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity|nan)"
 _COMMA_NUMBER = r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?"
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--")
 # A spreadsheet's error values start with # too, but their rows are data.
 _COMMENT = r"\s*#(?!N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)"
-# What starts a formula, a comment or this escape itself.
+# `write_table` puts an apostrophe before text that starts with one of these characters, which would
+# be read as a formula, a comment or such an apostrophe.
 _ESCAPED = r"([=+\-@#'\t\r])"
 
 
@@ -41,12 +48,20 @@ def read_table(
     used: Collection[str] | None = None,
     max_bytes: int = MAX_TABLE_BYTES,
 ) -> pd.DataFrame:
-    """Read a UTF-8 table. Its index holds line numbers, and its headers are in lower case.
+    """Read a table from a UTF-8 text file, detecting its separator.
 
-    A column of numbers and blanks becomes numeric. Any other column, the names, and the columns
-    in `text` stay as written. The header is the line that has a heading such as `name` or
-    `statistic`, or else the first that is no comment. A heading that appears twice is an error,
-    unless `used` lists the columns that matter and it is not among them: then both are left out.
+    The header is the line that has a known heading, such as `name` or `statistic`, or else the
+    first line that is not a comment. Columns that hold only numbers and blanks become numeric.
+
+    Args:
+        path: The file.
+        text: Columns to keep as text even if they look numeric. `name` always is.
+        used: The columns that the caller needs. A heading that appears twice is an error if it is
+            one of these, and is otherwise dropped. By default any repeat is an error.
+        max_bytes: The largest file to accept.
+
+    Returns:
+        The table, with headings in lower case and the file's line numbers as its index.
     """
     path = Path(path)
     with _open_text(path) as file:
@@ -74,7 +89,7 @@ def read_table(
 
 
 def read_header(path: Path) -> list[str]:
-    """The names of the columns that `read_table` would give, without reading the rows."""
+    """The column names that `read_table` would give for `path`, without reading the rows."""
     with _open_text(path) as file:
         return [name for name in _find_header(file, path)[2] if name]
 
@@ -100,7 +115,20 @@ def numeric_column(
     allow_blank: bool = False,
     allow_infinite: bool = False,
 ) -> Array:
-    """A column as floats in [low, high], or an error that says where. Blanks become NaN."""
+    """One column of a table as floats, of shape (rows,), after checking every cell.
+
+    Args:
+        table: The table.
+        name: The column.
+        source: What error messages call the table.
+        low: The lowest value allowed.
+        high: The highest value allowed.
+        allow_blank: Whether cells may be blank. They become NaN.
+        allow_infinite: Whether values may be infinite.
+
+    Raises:
+        InputError: Naming the line of the first bad cell.
+    """
     require_columns(table, [name], source)
     cells = table[name]
     if pd.api.types.is_numeric_dtype(cells):
@@ -124,7 +152,7 @@ def numeric_column(
 
 
 def require_columns(table: pd.DataFrame, names: Iterable[str], source: str | Path) -> None:
-    """Refuse a table that lacks one of these columns."""
+    """Raise an `InputError` about `source` if `table` lacks a column among `names`."""
     for name in names:
         if name not in table:
             present = sorted(map(str, table.columns))
@@ -132,8 +160,18 @@ def require_columns(table: pd.DataFrame, names: Iterable[str], source: str | Pat
             raise InputError(f"{missing('column', name, present, str(source))}{listed}")
 
 
+def require_unique(names: pd.Series, source: str | Path) -> None:
+    """Raise an `InputError` about `source` if any of `names` appears twice."""
+    if len(twice := names[names.duplicated()]):
+        raise InputError(f"{source} lists {twice.iloc[0]} more than once.")
+
+
 def write_table(frame: pd.DataFrame, path: str | Path) -> None:
-    """Write CSV atomically, with an apostrophe before text that a spreadsheet would evaluate."""
+    """Write `frame` to `path` as CSV, completely or not at all.
+
+    Text that a spreadsheet would take for a formula gets a leading apostrophe, which `read_table`
+    removes again.
+    """
 
     def escape(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and re.match(_ESCAPED, cell) else cell
@@ -161,7 +199,7 @@ def _separator(line: str) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     try:
-        # Quotation marks would only let it take a space inside a heading for the separator.
+        # Quotation marks are removed, or the sniffer may take a space inside them as the separator.
         return sniffer.sniff(re.sub(r"[\"']", "", line).strip("# \n"), _SEPARATORS).delimiter
     except csv.Error:
         return ","  # The line has a single heading.
@@ -183,7 +221,8 @@ def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
     def rank(number: int) -> tuple[bool, bool, int]:
         separator = _separator(filled[number])
         names = _names(filled[number], separator)
-        # A title is words with spaces too, but seldom as many as the next row has cells.
+        # A title line could pass for a header separated by spaces, but it rarely has as many words
+        # as the next row has cells.
         fits = separator != " " or len(names) == len(_names(next_row(number), " "))
         return fits and any(key in names for key in _KEYS), number in plain, -number
 
@@ -234,7 +273,7 @@ def _rows(
 
 
 def _with_decimal_points(columns: dict[str, pd.Series], path: Path) -> dict[str, pd.Series]:
-    """Convert decimal commas, provided that some cell proves that they are not thousands."""
+    """Convert decimal commas to points, if some cell shows that they do not separate thousands."""
     grouped = r"[+-]?[1-9][0-9]{0,2}%s[0-9]{3}"
     commas = {name: cells.str.fullmatch(_COMMA_NUMBER) for name, cells in columns.items()}
     if not any(
@@ -251,6 +290,7 @@ def _with_decimal_points(columns: dict[str, pd.Series], path: Path) -> dict[str,
 
 
 def _typed(cells: pd.Series, may_be_numeric: bool) -> pd.Series:
+    # Digits with a leading zero, or too many for an int64, are identifiers and stay text.
     if may_be_numeric and not cells.str.fullmatch(r"0[0-9]+|[0-9]{19,}").any():
         if cells.str.fullmatch(r"-?[0-9]{1,18}").all():
             return cells.astype("int64[pyarrow]").astype("int64")

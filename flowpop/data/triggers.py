@@ -1,4 +1,9 @@
-"""A search's triggers: a ranking statistic, a weight and a template for each."""
+"""Reading and writing a search's triggers, from which p_astro is computed.
+
+A trigger is a match between the data and a template waveform. Foreground triggers come from
+injections. Background triggers come from time slides, in which one detector's data are shifted
+against another's so that only noise coincides. Equation numbers are those of arXiv:2508.15350.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,26 +21,46 @@ from flowpop.errors import InputError
 from flowpop.files import atomic_write
 
 MAX_ROWS = 50_000_000
+"""The most triggers that one file may have."""
 
 
 def injection_weight(
     rate: float, volume_gpc3: float, time_yr: float, total_generated: float
 ) -> float:
-    """Eq. 13: the signals expected per injection, with `rate` in Gpc⁻³ yr⁻¹."""
+    """The expected number of real signals that one injection stands for (Eq. 13).
+
+    Args:
+        rate: The merger rate of the injected population, in Gpc⁻³ yr⁻¹.
+        volume_gpc3: The volume that the injections fill, in Gpc³.
+        time_yr: The observing time, in years.
+        total_generated: The number of injections, whether found or missed.
+    """
     return rate * volume_gpc3 * time_yr / total_generated
 
 
 def timeslide_weight(timeslides: float) -> float:
-    """Eq. 14: the noise triggers expected per time-slide trigger."""
+    """The expected number of noise triggers that one trigger among `timeslides` stands for.
+
+    This is 1 over the number of time slides (Eq. 14).
+    """
     return 1 / timeslides
 
 
 @dataclass(frozen=True, eq=False)
 class Triggers:
-    """Rows with a `statistic` (ρ̃²), a `weight` (expected count) and template columns.
+    """A table of foreground or background triggers. Make one with `from_columns`.
 
-    A foreground's `reference` is the population that its weights stand for, as the JSON of
-    `Reference.to_json`. Errors start with `source`.
+    Attributes:
+        table: A row for each trigger, with its ranking `statistic`, its `weight`, and columns that
+            describe its template, such as `chirp_mass`.
+        reference: For a foreground, the population that the weights stand for, as the text of
+            `Reference.to_json`.
+        source: What error messages call the table.
+
+    Examples:
+        >>> columns = {"statistic": [61.0, 75.0], "chirp_mass": [20.0, 8.0]}
+        >>> Triggers.from_columns(columns, weight=timeslide_weight(200)).weight.tolist()
+        [0.005, 0.005]
     """
 
     table: pd.DataFrame
@@ -59,7 +84,15 @@ class Triggers:
         reference: str | None = None,
         source: str = "triggers",
     ) -> "Triggers":
-        """`weight` is every row's, for columns that have none: see Eqs. 13 and 14 above."""
+        """Build triggers from named columns.
+
+        Args:
+            columns: Arrays of shape (rows,) by name, or a DataFrame.
+            weight: The weight of every row, if there is no column `weight`. See `injection_weight`
+                and `timeslide_weight`.
+            reference: The foreground's population, as the text of `Reference.to_json`.
+            source: What error messages call the table.
+        """
         table = pd.DataFrame(columns)
         if weight is not None:
             if "weight" in table:
@@ -80,17 +113,17 @@ class Triggers:
 
     @property
     def statistic(self) -> Array:
-        """The ranking statistic of each row. A search may mark a vetoed row with −inf."""
+        """The ranking statistic, as (rows,). A search may mark a vetoed row with −inf."""
         return numeric_column(self.table, "statistic", self.source, allow_infinite=True)
 
     @property
     def weight(self) -> Array:
-        """The expected count that each row stands for."""
+        """The expected number of triggers in the real data that each row stands for, as (rows,)."""
         return numeric_column(self.table, "weight", self.source, low=0)
 
 
 def read_trigger_table(path: Path) -> tuple[pd.DataFrame, str | None]:
-    """The columns of a text or HDF5 file, and the reference population stored with them."""
+    """The table in the text or HDF5 file `path`, and its reference population as JSON, or None."""
     if not h5py.is_hdf5(path):
         return read_table(path), None
     with open_hdf5(path) as file:
@@ -116,13 +149,13 @@ def _column(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def read_triggers(path: str | Path, *, weight: float | None = None) -> Triggers:
-    """Read a text or HDF5 file. `weight` is every row's, for a file without that column."""
+    """Read the text or HDF5 file `path`. If it has no column of weights, give `weight`."""
     table, reference = read_trigger_table(Path(path))
     return Triggers.from_columns(table, weight=weight, reference=reference, source=str(path))
 
 
 def write_triggers(path: str | Path, triggers: Triggers) -> None:
-    """Write HDF5: a dataset per column, and the reference population as an attribute."""
+    """Write `triggers` to the HDF5 file `path`: a dataset per column, and their reference."""
     with atomic_write(Path(path)) as scratch, h5py.File(scratch, "w", track_order=True) as file:
         for name, column in triggers.table.items():
             is_number = pd.api.types.is_numeric_dtype(column)

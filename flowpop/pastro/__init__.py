@@ -1,6 +1,19 @@
-"""Reference p_astro from a search's foreground and background triggers.
+r"""Computing p_astro, the probability that a candidate is a real signal, from a search's triggers.
 
-`FlowModel` and `KdeModel` load on first use, because nflows is slow to import.
+A search compares the data with a bank of template waveforms. Each match is a trigger, with a
+template and a ranking statistic that says how much it looks like a signal. At a candidate's
+template and statistic,
+
+$$
+p_\mathrm{astro} = \frac{\text{signal rate}}{\text{signal rate} + \text{noise rate}}.
+$$
+
+The signal rate is measured from the foreground, which is the triggers of injections. The noise rate
+is measured from the background, which is the triggers of time slides. The code calls these the two
+classes. Equation numbers are those of arXiv:2508.15350.
+
+Build a `Campaign` from the triggers, fit a `FlowModel` or a `KdeModel` to it, and call `predict`.
+Those two are imported when first used, because nflows is slow to import.
 """
 
 from importlib import import_module

@@ -1,8 +1,8 @@
-"""How often each template of a discrete bank fires.
+"""Counting the triggers on each template, for a search whose bank has a discrete set of them.
 
-Neighbouring templates can have very different rates of noise, which no smooth function of their
-columns follows. The number of quiet and of loud triggers on a template tells the network about it.
-The counts ignore which file a trigger is from, so they cannot give away its class.
+Neighbouring templates can have very different noise rates, which no smooth function of their
+parameters can follow. So the network is also given the numbers of quiet and of loud triggers on
+each template. The counts pool both classes, so they cannot reveal which class a trigger belongs to.
 """
 
 from dataclasses import dataclass
@@ -12,22 +12,24 @@ from scipy.spatial import KDTree
 
 from flowpop.cosmology import Array
 
-# The bank is discrete if at most this share of the background is alone on its template, and at most
-# this share of the foreground is on none of the background's.
+# The bank counts as discrete if at most this fraction of the background is alone on its template,
 _MOST_ALONE = 0.05
+# and at most this fraction of the foreground is on a template that the background lacks.
 _MOST_OFF = 0.2
-# Files round differently, so a row is on a template within this share of the bank's spacing.
+# Files round differently, so a row is on a template if within this fraction of the bank's spacing.
 _ROUNDING = 0.02
 
 
 @dataclass(frozen=True, eq=False)
 class Bank:
-    """The distinct templates of the background. Any other template counts as the nearest of them.
+    """The distinct templates of the background, with their trigger counts.
+
+    Any other template is treated as the nearest of them.
 
     Attributes:
-        templates: Standardised templates, as (templates, columns).
-        counts: The quiet and the loud triggers on each, as (templates, 2).
-        typical: The mean of ln(1 + counts) over the triggers, as (2,).
+        templates: The standardised templates, as (templates, columns).
+        counts: The numbers of quiet and of loud triggers on each, as (templates, 2).
+        typical: The mean of ln(1 + counts) over all triggers, as (2,).
     """
 
     templates: Array
@@ -36,12 +38,14 @@ class Bank:
 
     @classmethod
     def of(cls, noise: Array, features: Array, loudness: Array) -> "Bank | None":
-        """The bank, or None if the templates do not repeat.
+        """Find the bank. Return None if the templates do not repeat, so that there is none.
 
         Args:
             noise: The background's standardised templates, as (rows, columns).
-            features: Those of the triggers of both classes.
-            loudness: For each of the latter, the share of signals among triggers of its statistic.
+            features: The standardised templates of both classes, as (triggers, columns).
+            loudness: For each of those triggers, the fraction of signals among triggers with a
+                similar statistic. It counts as that much of a loud trigger, and the rest of a quiet
+                one.
         """
         templates, repeats = np.unique(noise, axis=0, return_counts=True)
         if np.count_nonzero(repeats == 1) > _MOST_ALONE * len(noise):
@@ -49,10 +53,9 @@ class Bank:
         tree = KDTree(templates)
         distance, nearest = tree.query(features)
         spacing = np.median(tree.query(templates, k=2)[0][:, 1])
-        # Repeated background rows make no bank: the injections must fall on the same templates.
-        if np.count_nonzero(distance > _ROUNDING * spacing) > _MOST_OFF * (
-            len(features) - len(noise)
-        ):
+        # Repeats in the background alone are not enough: injections must use the same templates.
+        off_bank = np.count_nonzero(distance > _ROUNDING * spacing)
+        if off_bank > _MOST_OFF * (len(features) - len(noise)):
             return None
         counts: Array = np.column_stack(
             [np.bincount(nearest, part, len(templates)) for part in (1 - loudness, loudness)]
@@ -60,10 +63,15 @@ class Bank:
         return cls(templates, counts, np.log1p(counts[nearest]).mean(0))
 
     def activity(self, features: Array, loudness: Array | None = None) -> Array:
-        """ln of the counts on each template over the typical ones, as (rows, 2).
+        """The log of the quiet and loud counts on each row's template, relative to typical ones.
 
-        With their `loudness`, the rows are triggers, which must not count themselves: a candidate
-        is not counted either.
+        Args:
+            features: Standardised templates, as (rows, columns).
+            loudness: As in `of`, if the rows are the counted triggers themselves. Each is then
+                taken out of its own count, so that it is treated as a new candidate would be.
+
+        Returns:
+            An array of shape (rows, 2).
         """
         counts = self.counts[KDTree(self.templates).query(features)[1]]
         if loudness is not None:

@@ -1,4 +1,4 @@
-"""Foreground and background triggers, checked and brought to one threshold and template space."""
+"""Checking a search's foreground and background triggers, and preparing them to be fitted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from flowpop.population.reference import Reference
 MIN_TRIGGERS = 100
 """The fewest triggers of each class that p_astro is computed from."""
 
+# The number of bins in the histograms for plots.
 _BINS = 60
 
 
@@ -30,11 +31,12 @@ class Campaign:
     """A search's triggers, ready to be fitted. Build one with `Campaign.of`.
 
     Attributes:
-        foreground: The injection triggers that are fitted.
-        background: The time-slide triggers that are fitted.
-        coverage: Their templates and range of the statistic, and how many rows were left out.
+        foreground: The triggers of injections that are fitted.
+        background: The triggers of time slides that are fitted.
+        coverage: The range of their templates and statistics, and how many rows were left out.
         ranking: The map from the statistic to a standard scale.
-        cuts: For each row, foreground first, a statistic above which its template is not cut.
+        cuts: For each row, foreground first, a statistic above which the search is known to keep
+            the triggers of that row's template.
         reference: The population that the foreground stands for, if it is known.
     """
 
@@ -53,15 +55,18 @@ class Campaign:
         templates: Sequence[str] | None = None,
         least_statistic: float | None = None,
     ) -> "Campaign":
-        """Check the triggers, and leave out the quiet rows that cannot be fitted.
+        """Check the triggers, and leave out the quietest rows, which cannot be fitted.
 
         Args:
-            foreground: One or more sets of injection triggers. They add up (Eq. 15), as do the
+            foreground: One or more sets of injection triggers. Their rates add (Eq. 15), as do the
                 populations that they stand for.
             background: The time-slide triggers.
-            templates: The template columns. By default, those that all sets share.
-            least_statistic: Fit the triggers from here up. By default the fit starts above any
-                vetoed rows and above the cut of every set.
+            templates: The names of the template columns. By default, those that all sets share.
+            least_statistic: The lowest statistic to fit. By default the fit starts above any vetoed
+                rows, and above the threshold of every set.
+
+        Raises:
+            InputError: If there are too few triggers, or the two classes seem swapped.
         """
         signals = [foreground] if isinstance(foreground, Triggers) else list(foreground)
         sets = [*signals, background]

@@ -13,18 +13,18 @@ from flowpop.pastro.templates import TemplateSpace
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """What was fitted.
+    """The range of templates and statistics that a model was fitted to.
 
     Attributes:
         columns: The names of the template columns.
         space: The part of template space that the triggers fill.
         threshold: The lowest statistic that was fitted.
-        slack: How far below `threshold` a candidate may lie and still count as on it.
+        slack: How far below `threshold` a candidate may lie. It is then treated as lying on it.
         highest: The highest statistic that was fitted.
         fitted: The numbers of foreground and of background rows that were fitted.
         left_out: The numbers that were not.
 
-    The last three are None in a model of the first release, which did not record them.
+    The last three are None for a model saved by flowpop 0.1.0, which did not record them.
     """
 
     columns: tuple[str, ...]
@@ -46,10 +46,10 @@ class Coverage:
         )
 
     def read(self, candidates: pd.DataFrame, source: str) -> tuple[Array, Array]:
-        """The candidates' templates, as (rows, columns), and their statistics.
+        """Take the templates, (rows, columns), and the statistics, (rows,), from `candidates`.
 
         Raises:
-            InputError: A candidate is quieter than the fitted triggers. It names `source`.
+            InputError: Naming `source`, if a candidate is quieter than the fitted triggers.
         """
         statistic = numeric_column(candidates, "statistic", source)
         templates = np.column_stack(

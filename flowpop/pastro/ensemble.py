@@ -1,4 +1,4 @@
-"""From the log odds of an ensemble's members to p_astro."""
+"""Evaluating an ensemble of networks, and combining its members' log odds into p_astro."""
 
 from collections.abc import Callable
 
@@ -9,21 +9,31 @@ from torch import Tensor
 
 from flowpop.cosmology import Array
 
+# The rows that are evaluated at once, chosen to fit the processor's cache.
 _CHUNK = 2048
 
 
 def chunks(values: Array, like: Tensor) -> tuple[Tensor, ...]:
-    """The rows of `values` in pieces that fit the cache, with the device and dtype of `like`."""
+    """Split the rows of `values` into small tensors, with the device and dtype of `like`."""
     return torch.tensor(values).to(like).split(_CHUNK)
 
 
 def continued(
     log_odds: Callable[[Tensor, Tensor], Tensor], features: Tensor, excess: Tensor, end: float
 ) -> Tensor:
-    """`log_odds(features, excess)`, as (members, rows), continued as a straight line past `end`.
+    """Evaluate log odds, extrapolating them linearly past the loudest background trigger.
 
-    `end` is the excess of the loudest background, past which no trigger informs the odds. They keep
-    the slope that they have there, but at least e-fold over each further stretch as long as `end`.
+    No noise trigger constrains the odds out there. They keep the slope that they have at `end`, but
+    it is at least 1/`end`, so that they always keep rising.
+
+    Args:
+        log_odds: A function of features and excesses that returns (members, rows).
+        features: The templates' features, as (rows, inputs).
+        excess: The statistics on the scale of `Ranking`, as (rows,).
+        end: The excess of the loudest background trigger.
+
+    Returns:
+        A tensor of shape (members, rows).
     """
     values, beyond = log_odds(features, excess.clamp(max=end)), excess > end
     if beyond.any():
@@ -34,8 +44,11 @@ def continued(
 
 
 def mean_and_error(log_odds: Tensor) -> tuple[Array, Array]:
-    """p_astro from the mean of log odds (members, rows), and its error from their spread."""
+    """p_astro and its standard error, each (rows,), from an ensemble's `log_odds` (members, rows).
+
+    p_astro comes from the mean of the log odds, and the error from the members' spread.
+    """
     p_astro, error = log_odds.mean(0).sigmoid(), log_odds.sigmoid().std(0)
-    # A few members measure their spread only roughly: Student's t keeps two errors at 95%.
+    # A few members give only a rough spread. Widening it by Student's t makes ±2 errors cover 95%.
     widening = stdtrit(len(log_odds) - 1, ndtr(2)) / 2
     return p_astro.cpu().numpy(), np.minimum(widening * error.cpu().numpy(), 0.5)

@@ -1,4 +1,4 @@
-"""What every way of computing p_astro has in common."""
+"""The base class of the methods that compute p_astro."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -21,15 +21,15 @@ RESULT_COLUMNS = ["p_astro", "p_astro_error", "outside_training", "past_backgrou
 
 
 class Estimator(ABC):
-    """A fit to a search's triggers that gives p_astro.
+    """A model, fitted to a search's triggers, that gives each candidate's p_astro.
 
     Attributes:
         coverage: The templates and statistics that were fitted, and the rows left out.
         ranking: The map from the statistic to a standard scale.
-        reach: How loud the background gets in each part of the bank.
+        reach: How loud the background gets in each part of the template bank.
         reference: The population that the foreground stands for, if it is known.
-        densities: For plots: `Campaign.histograms`, and the fitted rates `foreground_fit` and
-            `background_fit` at the values of `statistic`.
+        densities: Arrays for plots: those of `Campaign.histograms`, and the fitted rates
+            `foreground_fit` and `background_fit` at the values of `statistic`.
     """
 
     coverage: Coverage
@@ -43,12 +43,12 @@ class Estimator(ABC):
         """p_astro and its error."""
 
     def _past_background(self, templates: Array, statistic: Array) -> tuple[np.ndarray, Array]:
-        """Which candidates are louder than the background near them, and their least error."""
+        """Which candidates are louder than the nearby background, and their smallest fair error."""
         louder = self.ranking.foreground[self.ranking.place(statistic)]
         return self.reach.judge(self.coverage.space.features(templates), statistic, louder)
 
     def save(self, path: str | Path) -> None:
-        """Write the model to a file, if it is of a kind that can be saved."""
+        """Write the model to the file `path`. Only flows can be saved, so here it is an error."""
         raise InputError(f"{path} cannot be written: only a flow can be saved.")
 
     def predict(self, candidates: pd.DataFrame, source: str = "candidates") -> pd.DataFrame:
@@ -59,9 +59,12 @@ class Estimator(ABC):
             source: What messages call the table.
 
         Returns:
-            The candidates' columns with `p_astro`, `p_astro_error`, `outside_training`,
-            `past_background` and, if it is known, `reference`. A catalogue's own p_astro becomes
-            `p_astro_pipeline`; values from an earlier call are replaced.
+            The same table with further columns. `p_astro` is the probability and `p_astro_error`
+            its standard error. `outside_training` marks a template unlike any trigger's, and
+            `past_background` a candidate louder than the nearby background: both values are
+            extrapolations. `reference` is the reference population, if it is known. A catalogue's
+            own `p_astro` is renamed `p_astro_pipeline`, and values from an earlier call are
+            replaced.
         """
         templates, statistic = self.coverage.read(candidates, source)
         p_astro, error = self._p_astro(templates, statistic) if len(statistic) else np.zeros((2, 0))

@@ -1,8 +1,8 @@
-"""Finding where triggers fade out below a search's working range, so they can count for less.
+"""Giving less weight to a long tail of quiet triggers, where a search has no sharp threshold.
 
-Without a hard cut, most rows can lie in a long quiet stretch over which the odds of a signal do not
-rise. They would crowd the useful rows out of the fit. Giving both classes less weight there leaves
-the odds as they are.
+Without a sharp threshold, triggers fade out gradually towards low statistics. Most rows can then
+lie in that fade, where the odds of a signal are flat, and they would dominate the fit. Lowering the
+weight of both classes there by the same factor leaves the odds unchanged.
 """
 
 import numpy as np
@@ -10,29 +10,39 @@ import numpy as np
 from flowpop.cosmology import Array
 from flowpop.pastro.rows import Rows
 
-# The noise per signal is measured in this many windows of equal noise.
+# The ratio of noise to signals is measured in this many windows, each with equal noise.
 _WINDOWS = 8
-# The odds have clearly risen when it falls to this share of its peak.
-_FALLEN = 0.7
-# The start of the rise is sought in this many bins, between these multiples of the noise that is
-# louder than that point, for these powers and first jumps of the rise.
+# The odds have clearly risen where that ratio has fallen to this fraction of its peak.
+_CLEAR_FALL = 0.7
+# The end of the fade is searched for in this many bins around that point.
 _BINS = 96
+# The range searched, as the noise louder than each end over the noise louder than that point.
 _SEARCHED = (6, 0.35)
+# After the fade, the odds are modelled as a jump followed by a power law. These values are tried.
 _POWERS = np.geomspace(0.15, 2.5, 16)
 _JUMPS = np.array([0.5, 0.63, 0.8, 1, 1.5, 2.5, 5, 15])
-# In ln likelihood: the price of a jump, the doubt about the start, and the evidence for a fade.
-_JUMP_PRICE, _DOUBT, _EVIDENCE = 2.0, 1.5, 5.0
-# A fade matters if it holds this share of the noise. It is measured on the templates that are open
-# before a smaller share, since noisy templates that start higher up would hold the odds down too.
-_LONG_STRETCH, _EARLY = 0.3, 0.2
-# Its background then counts for this share of the rest.
-_QUIET_PART = 0.03
+# All in log likelihood: the penalty for a jump, how far below the best fit an earlier end is still
+# preferred, and how much better than no fade the best fit must be.
+_JUMP_PENALTY, _START_TOLERANCE, _EVIDENCE = 2.0, 1.5, 5.0
+# A fade is reweighted only if it holds the first fraction of the noise. It is measured on templates
+# whose cut lies within the second, lowest fraction of the noise, because noisy templates that start
+# higher up would also keep the odds flat.
+_LEAST_FADE, _EARLY = 0.3, 0.2
+# After reweighting, the fade's background weighs this much relative to all the rest.
+_FADE_WEIGHT = 0.03
 
 
 def emphasis(foreground: Rows, background: Rows, cuts: Array, knots: Array) -> Array:
-    """How much the triggers count from each of the rising statistics `knots` up to the next.
+    """The weight that triggers get in the fit, between each knot and the next.
 
-    It is 1, except in a fade. `cuts` bound the cut at each row's template, foreground first.
+    Args:
+        foreground: The injection triggers.
+        background: The time-slide triggers.
+        cuts: An upper bound on the search's cut at each row's template, foreground first.
+        knots: Rising values of the statistic, as (knots,).
+
+    Returns:
+        Weights of shape (knots,). They are 1, except in a fade.
     """
     ones = np.ones_like(knots)
     early = cuts <= background.statistic[background.quantiles([_EARLY])]
@@ -43,16 +53,16 @@ def emphasis(foreground: Rows, background: Rows, cuts: Array, knots: Array) -> A
     edges = np.searchsorted(1 - louder, np.arange(1, _WINDOWS + 1) / _WINDOWS).clip(
         max=len(knots) - 1
     )
-    # One standard deviation more signals keeps chance from making the peak.
+    # Adding one standard deviation to the signal counts keeps a chance dip from setting the peak.
     counts = np.diff(found[edges]) * len(signals)
     densities = -np.diff(louder[edges]) * len(signals) / (counts + np.sqrt(counts) + 1)
     peak = edges[densities.argmax()]
-    fallen = peak + np.argmin((louder + _FALLEN * densities.max() * found)[peak:])
+    fallen = peak + np.argmin((louder + _CLEAR_FALL * densities.max() * found)[peak:])
     start = _start_of_rise(found * len(signals), louder, louder[fallen])
     kept = background.share_from(knots[start : start + 1])
-    if 1 - kept < _LONG_STRETCH:
+    if 1 - kept < _LEAST_FADE:
         return ones
-    return np.where(knots < knots[start], _QUIET_PART * kept / (1 - kept), ones)
+    return np.where(knots < knots[start], _FADE_WEIGHT * kept / (1 - kept), ones)
 
 
 def _start_of_rise(signals: Array, louder: Array, fallen: float) -> int:
@@ -75,5 +85,9 @@ def _start_of_rise(signals: Array, louder: Array, fallen: float) -> int:
     odds = _JUMPS[:, None, None, None] * ratio ** _POWERS[:, None, None]
     expected = noise * np.where(ratio > 1, odds, 1)
     fit = np.log(expected / expected.sum(-1, keepdims=True)) @ counts
-    fit = (fit - _JUMP_PRICE * (_JUMPS != 1)[:, None, None]).max((0, 1))
-    return edges[np.argmax(fit > fit.max() - _DOUBT)] if fit.max() > fit[0] + _EVIDENCE else 0
+    fit = (fit - _JUMP_PENALTY * (_JUMPS != 1)[:, None, None]).max((0, 1))
+    return (
+        edges[np.argmax(fit > fit.max() - _START_TOLERANCE)]
+        if fit.max() > fit[0] + _EVIDENCE
+        else 0
+    )

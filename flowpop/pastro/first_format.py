@@ -1,9 +1,12 @@
-"""Models that the first release saved. They can be applied, but no new one is trained.
+r"""Applying the p_astro models that flowpop 0.1.0 saved. New models are not trained in this form.
 
-    dN_c / (dT dρ̃²) = N_c · p(T) · 2 P(c | T) · p(ρ̃² | T, c)
+For a class $c$ (foreground or background), a template $T$ and a statistic $s$, the rate is
 
-for a class c, foreground or background, and a template T. The statistic is on the search's own
-scale, and its laws start at one hard threshold.
+$$
+\frac{dN_c}{dT \, ds} = N_c \, p(T) \, 2 P(c \mid T) \, p(s \mid T, c).
+$$
+
+The statistic is on the search's own scale, and its distributions start at one sharp threshold.
 """
 
 import math
@@ -25,13 +28,13 @@ from flowpop.pastro.settings import FlowSettings
 from flowpop.pastro.steps import with_steps
 from flowpop.pastro.storing import group, read_coverage, read_reference
 
-# The layout of that release's networks.
+# The sizes and scalings of that version's networks, which the stored weights rely on.
 _COMPONENTS, _BINS, _STEPS = 3, 6, 12
 _SPLINE_SCALE = 0.1
 _UNIT_SLOPE = math.log(math.expm1(1 - 1e-3))
 
 
-class _Laws(nn.Module):
+class _Networks(nn.Module):
     """An ensemble of ln p_f(T)/p_b(T), and of ln p(ρ̃² | T, c) for both classes."""
 
     excess_scale: Tensor
@@ -53,7 +56,11 @@ class _Laws(nn.Module):
         return self.odds(with_steps(features, self.step_edges))[..., 0]
 
     def forward(self, features: Tensor, excess: Tensor) -> Tensor:
-        """(class, members, rows): generalised Pareto laws, bent by a spline of their survival."""
+        """ln p(s | T, c), as (class, members, rows).
+
+        It is a mixture of generalised Pareto distributions, whose survival function is then passed
+        through a spline.
+        """
         outputs = self.laws(features).unflatten(0, (2, -1))
         mixture, heights, slopes = outputs.split([3 * _COMPONENTS, _BINS, _BINS + 1], dim=-1)
         mixture = mixture.movedim(-1, 0).unflatten(0, (3, _COMPONENTS)) + self.centre
@@ -71,10 +78,16 @@ class _Laws(nn.Module):
 
 
 class FirstFormatModel(Estimator):
-    """What `FlowModel.load` gives for such a file. It is used like a `FlowModel`.
+    """What `FlowModel.load` returns for a file of flowpop 0.1.0. Use it like a `FlowModel`.
 
-    The file knows only the loudest background of the whole bank. Candidates past it are flagged,
-    and their errors stay what they were.
+    Such a file records only the loudest background trigger of the whole bank. Louder candidates are
+    flagged as `past_background`, but their errors are not enlarged.
+
+    Args:
+        tensors: The file's tensors.
+        about: The file's description.
+        source: What error messages call the file.
+        device: Where to evaluate the networks.
     """
 
     def __init__(
@@ -87,13 +100,13 @@ class FirstFormatModel(Estimator):
         self.counts, self.loudest = tuple(about["counts"]), about["loudest"]
         space = self.coverage.space
         self._template = BoxFlow(int((space.high > space.low).sum()))
-        self._laws = _Laws(len(space.low), self.settings.members, self.settings.width)
+        self._laws = _Networks(len(space.low), self.settings.members, self.settings.width)
         networks = nn.ModuleDict({"template": self._template, "statistic": self._laws}).double()
         networks.load_state_dict({name: t for name, t in tensors.items() if "/" not in name})
         networks.requires_grad_(False).eval().to(device)
 
     def rate_densities(self, points: pd.DataFrame) -> tuple[Array, Array]:
-        """Expected foreground and background per unit of each template column and of ρ̃²."""
+        """The foreground and background rates at `points`: see `FlowModel.rate_densities`."""
         templates, statistic = self.coverage.read(points, "points")
         box, log_jacobian = self.coverage.space.unit_box(templates)
         log_template = torch.cat([self._template(part) for part in chunks(box, self._laws.centre)])
@@ -106,7 +119,7 @@ class FirstFormatModel(Estimator):
         return self.counts[0] * foreground, self.counts[1] * background
 
     def save(self, path: str | Path) -> None:
-        """Write the model in the format that it was read in."""
+        """Write the model to `path`, in the format that it was read in."""
         reference = None if self.reference is None else self.reference.to_json()
         save_tensors(Path(path), "pastro", self._tensors, self._about | {"reference": reference})
 

@@ -1,4 +1,4 @@
-"""The building blocks from nflows. This is the only module that imports it."""
+"""Normalising flows and splines, built on nflows. This is the only module that imports it."""
 
 import torch
 from nflows.transforms import (
@@ -13,16 +13,31 @@ from torch import Tensor, nn
 def spline(
     points: Tensor, log_widths: Tensor, log_heights: Tensor, slopes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A rising map of [0, 1] onto itself, and its ln slope, at `points`.
+    """Evaluate a rational-quadratic spline, which is a smooth, rising map of [0, 1] onto itself.
 
-    The other arguments have one more axis, over the spline's pieces or, for `slopes`, their ends.
-    Widths and heights are scaled to sum to 1, and a slope is 0.001 + softplus(`slopes`).
+    Args:
+        points: Where to evaluate it, of any shape (...).
+        log_widths: The logs of its pieces' widths, (..., pieces). The widths are scaled to sum to
+            1.
+        log_heights: The same for their heights.
+        slopes: Sets the slope at each end of a piece to 0.001 + softplus(`slopes`), (..., pieces +
+            1).
+
+    Returns:
+        The spline's values and the logs of its slopes, both shaped like `points`.
     """
     return rational_quadratic_spline(points, log_widths, log_heights, slopes)
 
 
 class BoxFlow(nn.Module):
-    """A density on the unit box: autoregressive splines, which keep a hard edge at its walls."""
+    """A trainable density on the unit box, made of two autoregressive spline transforms.
+
+    Unlike a flow from a normal distribution, it can stay non-zero right up to the box's edges.
+
+    Args:
+        dimensions: The number of coordinates.
+        seed: The seed of the initial weights.
+    """
 
     def __init__(self, dimensions: int, seed: int = 0) -> None:
         super().__init__()
@@ -35,10 +50,12 @@ class BoxFlow(nn.Module):
                 )
                 for _ in range(2)
             )
-        self.transform = CompositeTransform([first, ReversePermutation(dimensions), _Box(), second])
+        self.transform = CompositeTransform(
+            [first, ReversePermutation(dimensions), _ClampToBox(), second]
+        )
 
     def forward(self, points: Tensor) -> Tensor:
-        """ln density of points (rows, dimensions)."""
+        """The log density at `points` (rows, dimensions), as (rows,)."""
         return self.transform(points)[1]
 
     def sample(self, uniform: Tensor) -> Tensor:
@@ -46,8 +63,8 @@ class BoxFlow(nn.Module):
         return self.transform.inverse(uniform)[0].clamp(0, 1)
 
 
-class _Box(nn.Module):
-    """Rounding can carry a spline's output just past a wall, which the next one refuses."""
+class _ClampToBox(nn.Module):
+    """Rounding can put a spline's output just outside [0, 1], which the next one would refuse."""
 
     def forward(self, points: Tensor, context: None = None) -> tuple[Tensor, float]:
         return points.clamp(0, 1), 0.0

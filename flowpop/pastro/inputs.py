@@ -1,4 +1,4 @@
-"""The triggers as the flows see them."""
+"""Converting a campaign's triggers into the arrays that the flows are trained on."""
 
 import math
 from dataclasses import dataclass
@@ -13,20 +13,23 @@ from flowpop.pastro.ranking import Ranking
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The rows of both classes, foreground first.
+    """The triggers of both classes, foreground first. Arrays are (rows,) unless stated.
+
+    An excess is a statistic on the standard scale of `Ranking`.
 
     Attributes:
-        features: Standardised templates and, for a discrete bank, their activity: (rows, inputs).
-        position: Each excess as a fractional place on `grid`.
-        cut: A place on `grid` above which the row's template is surely not cut.
-        is_signal: Whether each row is of the foreground.
-        ranked: Whether it lies above any fade.
-        count: Weights, scaled so that each class sums to its effective number of rows, times
-            `Ranking.emphasis`.
-        loudness: The foreground's share of that count among the rows of a like statistic.
-        grid: Rising excesses, close together where the odds change.
+        features: The standardised templates and, for a discrete bank, `Bank.activity`, as (rows,
+            inputs).
+        position: Each row's excess, as a fractional index into `grid`.
+        cut: An index into `grid` above which the search keeps the triggers of the row's template.
+        is_signal: Whether each row is in the foreground.
+        ranked: Whether it lies above any fade: see `fade`.
+        count: Each row's weight, scaled so that each class sums to its effective number of rows,
+            and then multiplied by `Ranking.emphasis`.
+        loudness: The foreground's fraction of `count` among the rows with a similar statistic.
+        grid: Rising excesses, spaced most closely where the odds change, as (grid points,).
         bank: The discrete bank, if the templates repeat.
-        offset: ln of the foreground's effective number of rows over the background's.
+        offset: The log of the ratio of the foreground's effective size to the background's.
     """
 
     features: Array
@@ -42,7 +45,7 @@ class TrainingSet:
 
     @classmethod
     def of(cls, campaign: Campaign, grid_points: int) -> "TrainingSet":
-        """Prepare a campaign's triggers, on a grid of this many excesses."""
+        """Prepare the triggers of `campaign`, with a grid of `grid_points` excesses."""
         classes, ranking = campaign.classes, campaign.ranking
         grid = _grid(ranking, grid_points)
         knot = ranking.place(np.concatenate([rows.statistic for rows in classes]))
@@ -53,7 +56,7 @@ class TrainingSet:
         count, ranked = count * ranking.emphasis[knot], ranking.emphasis[knot] == 1
         offset = math.log(classes[0].effective_size / classes[1].effective_size)
         cell = position.astype(int)
-        # Half a row of each class keeps the share off 0 and 1.
+        # Adding half a row of each class keeps the fraction away from exactly 0 and 1.
         shares = (np.bincount(cell, count * is_signal) + 0.5) / (np.bincount(cell, count) + 1)
         loudness = shares[cell]
         features = campaign.coverage.space.features(np.concatenate([r.templates for r in classes]))
@@ -64,7 +67,11 @@ class TrainingSet:
 
 
 def _grid(ranking: Ranking, points: int) -> Array:
-    """Spaced by a blend of the triggers' count, the background's ln count, and ln(1 + excess)."""
+    """Excesses that resolve the bulk of the triggers, the background's tail, and loud signals.
+
+    They are evenly spaced in a weighted sum of three scales, one for each of those: the cumulative
+    count of triggers, the log of the louder background's count, and ln(1 + excess).
+    """
     signals, noise = (
         np.r_[1, ranking.thinned(s)] for s in (ranking.foreground, ranking.background)
     )

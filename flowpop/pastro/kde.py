@@ -15,19 +15,38 @@ from flowpop.pastro.reach import BackgroundReach
 from flowpop.progress import Progress, silent
 from flowpop.weights import kish_size
 
-# An outlier lies this many interquartile ranges above the upper quartile.
+# A value this many interquartile ranges above the upper quartile is an outlier.
 _FAR = 8
 
 
 class KdeModel(Estimator):
-    """Kernels in ln(1 + excess), reflected at the cut, on the triggers with similar templates.
+    """p_astro from kernel density estimates (KDEs) of the triggers near each candidate.
+
+    For each candidate it takes the smallest neighbourhood of templates that has 100 triggers of
+    each class. It estimates both classes' densities there with normal kernels in ln(1 + excess),
+    reflected at the quietest trigger. It is less accurate than `FlowModel`, and its errors are too
+    small, so use it as a cross-check.
 
     Args:
         campaign: The triggers.
-        noise_curve: A file of frequencies in Hz and noise amplitudes. With it, similar templates
-            are those of highest waveform match, and without it the nearest in standardised
-            coordinates. The neighbourhood is the tightest with 100 triggers of each class.
-        progress: Told how far `predict` is.
+        noise_curve: A file of frequencies in Hz and noise amplitudes. With it, neighbours are the
+            templates of highest waveform match. Without it, they are the nearest in standardised
+            coordinates.
+        progress: A function that is told how far `predict` is.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from flowpop.data.triggers import Triggers
+        >>> rng = np.random.default_rng(0)
+        >>> def triggers(statistic):
+        ...     columns = {"chi_eff": rng.uniform(-1, 1, 1000), "statistic": statistic}
+        ...     return Triggers.from_columns(columns, weight=0.01)
+        >>> signals = triggers(60 * (1 + rng.pareto(1.5, 1000)))
+        >>> noise = triggers(60 + rng.exponential(2, 1000))
+        >>> model = KdeModel(Campaign.of(signals, noise))
+        >>> candidates = pd.DataFrame({"chi_eff": [0.1, 0.1], "statistic": [61, 90]})
+        >>> (model.predict(candidates)["p_astro"] > 0.5).tolist()
+        [False, True]
     """
 
     def __init__(
@@ -64,7 +83,7 @@ class KdeModel(Estimator):
             )
             log_odds[row], variance[row] = signal[0] - noise[0], signal[1] + noise[1]
             self._progress("Kernel densities", (row + 1) / len(statistic))
-        # Past the loudest background, only the tails of two sets of kernels are left to compare.
+        # Past the loudest background the ratio would depend only on the kernels' tails, so use 1.
         p_astro = np.where(statistic > self._loudest, 1.0, expit(log_odds))
         return p_astro, p_astro * (1 - p_astro) * np.sqrt(variance)
 
@@ -98,7 +117,7 @@ class KdeModel(Estimator):
 
 
 def _bandwidth(points: Array, weight: Array) -> float:
-    """Scott's rule, with far outliers moved in so that a stray row cannot widen the kernels."""
+    """The kernels' width by Scott's rule. Outliers are clipped, so that one cannot inflate it."""
     low, high = np.quantile(points, [0.25, 0.75])
     points = points.clip(max=high + _FAR * (high - low)) if high > low else points
     spread = np.sqrt(np.cov(points, aweights=weight, ddof=0))

@@ -1,22 +1,38 @@
-"""Matches between (2,2) templates, fast enough to compare every candidate with every trigger."""
+"""The match between template waveforms, which measures how alike they look to a detector.
+
+It is approximated well enough to choose neighbours, and fast enough to compare every candidate with
+every trigger. Only the dominant (2,2) harmonic is used.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from scipy.integrate import cumulative_trapezoid
 
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.progress import Progress
 
+# The frequencies over which waveforms are compared, and the number of bins that they are split
+# into.
 _BAND_HZ = (15.0, 1024.0)
 _FREQUENCIES = 96
+# The step in frequency with which the slope of the phase is measured.
 _NUDGE_HZ = 1e-4
+# How many pairs of templates are compared at once, which bounds the memory.
 _PAIRS = 1_000_000
 
 
 class Waveforms:
-    """IMRPhenomD amplitudes and phases on a coarse grid, whitened by a noise curve."""
+    """IMRPhenomD waveforms on a coarse frequency grid, whitened by a detector's noise.
+
+    Args:
+        noise_curve: A text or .npy file of frequencies in Hz and the noise's amplitude or power
+            spectral density.
+        columns: The names of the template columns. They must include detector-frame `chirp_mass`
+            and `mass_ratio`, or `mass_1` and `mass_2`.
+    """
 
     def __init__(self, noise_curve: Path, columns: Sequence[str]) -> None:
         try:
@@ -39,15 +55,20 @@ class Waveforms:
         self.frequency = np.sqrt(edges[1:] * edges[:-1])
         # ∫ df / S over each bin, so that a narrow line costs only its own width.
         inverse = (asd.min() / asd) ** 2
-        integral = np.cumsum([0, *(np.diff(frequency) * (inverse[1:] + inverse[:-1]) / 2)])
+        integral = cumulative_trapezoid(inverse, frequency, initial=0)
         self.whitening = np.sqrt(np.diff(np.interp(edges, frequency, integral)))
 
     def distances(self, templates: Array, others: Array, progress: Progress) -> Iterator[Array]:
-        """−ln match between each template and all the `others`.
+        """For each of `templates` in turn, yield −ln(match) with all the `others`, as (others,).
 
-        The match is the amplitudes' overlap times exp(−σ²/2), where σ² is the variance of the phase
-        difference that no shift in time and phase removes. That is exact to second order, and
-        every sum in it is a matrix product.
+        The match is the overlap of the amplitudes times exp(−σ²/2), where σ² is the variance of the
+        phase difference that is left after the best shift in time and phase. That is exact to
+        second order in the difference, and every sum in it is a matrix product.
+
+        Args:
+            templates: Templates, as (rows, columns).
+            others: Templates, as (others, columns).
+            progress: A function that is told how many waveforms have been computed.
         """
         ours = self._tabulate(templates, progress)
         distinct, rows = np.unique(others, axis=0, return_inverse=True)
@@ -98,6 +119,7 @@ class Waveforms:
             masses = named["chirp_mass"] * (1 + q) ** 0.2 / q**0.6 * np.array([q**0, q])
         chi_eff = named.get("chi_eff", np.zeros(len(templates)))
         spins = np.array([named.get(name, chi_eff) for name in ("spin1z", "spin2z")])
+        # IMRPhenomD ends at about 4e4 Hz M☉ / total mass, so a heavier one has nothing in band.
         heaviest = 3e4 / self.frequency[0]
         good = (masses.min(0) >= 0.5) & (masses.sum(0) <= heaviest) & (np.abs(spins).max(0) <= 1)
         if not good.all():

@@ -1,4 +1,4 @@
-"""Flow p_astro: train once on a search's triggers, save, and apply to any candidates."""
+"""p_astro from normalising flows: train once on a search's triggers, save, and apply."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.optimize import brentq
+from scipy.special import logsumexp, softmax
 from torch import Tensor
 
 from flowpop.cosmology import Array
@@ -31,29 +33,33 @@ from flowpop.population.reference import Reference
 from flowpop.progress import Progress, silent
 
 FORMAT = 2
-"""The layout of a saved model. A file that states none is of the first."""
+"""The version of the file format of a saved model. A file that states none has version 1."""
 
+# The triggers of each class that are evaluated in each bin of the fitted histograms.
 _ROWS_PER_BIN = 32
+# The draws from which `FlowModel.tilt` is found.
 _BALANCING_DRAWS = 8192
+# Pulls the tilt's slope towards 0. It matters only if the classes are so alike that no tilt helps.
+_TILT_DAMPING = 2e-4
 
 
 @dataclass(eq=False)
 class FlowModel(Estimator):
     """p_astro from an ensemble of flows. Make one with `train` or `load`, and call `predict`.
 
+    It also has the attributes of `Estimator`.
+
     Attributes:
         odds: The ensemble, which gives the ratio of the two classes' densities.
         settings: The ensemble's size and training.
-        bank: The discrete bank, if the templates repeat.
+        bank: The discrete template bank, if the templates repeat.
         counts: The expected numbers of foreground and background triggers in the fitted range.
         loudest: The statistic of the loudest background trigger.
         fingerprint: A hash of the fitted triggers.
         density: The mean of the two classes' densities in template and statistic. It cancels in
             p_astro, so only `rate_densities` needs it.
-        tilt: (a, b) such that `density` · exp(a + b · (P(foreground) − 1/2)) gives both classes
-            their full counts.
-
-    `Estimator` describes the others.
+        tilt: A small correction (a, b) to `density`, which is multiplied by exp(a + b ·
+            (P(foreground) − 1/2)) so that each class's rate integrates to its count.
     """
 
     odds: OddsFlows
@@ -86,12 +92,15 @@ class FlowModel(Estimator):
 
         Args:
             campaign: The triggers.
-            settings: The ensemble's size and training.
-            seed: Seed of the first weights and of the batches.
+            settings: The ensemble's size and training. By default, those of `FlowSettings()`.
+            seed: The seed of the initial weights and of the batches.
             device: Where to train. By default CUDA, if present.
-            rates: Whether to call `train_rates` too. p_astro is the same without.
-            state_folder: A training that was killed continues from what it left here.
-            progress: Told how far the training is.
+            rates: Whether to call `train_rates` too. It does not affect p_astro.
+            state_folder: Where the training saves its state, so that it can resume if killed.
+            progress: A function that is told how far the training is.
+
+        Returns:
+            The trained model.
         """
         from flowpop.pastro.training import fit_odds
 
@@ -128,7 +137,10 @@ class FlowModel(Estimator):
         state_folder: Path | None = None,
         progress: Progress = silent,
     ) -> None:
-        """Fit the flow that `rate_densities` needs, to the same campaign and as in `train`."""
+        """Fit the further flow that `rate_densities` needs.
+
+        The arguments are as for `train`, and `campaign` must be the same.
+        """
         from flowpop.pastro.training import fit_density
 
         points = np.concatenate([self._box(r.templates, r.statistic)[0] for r in campaign.classes])
@@ -141,10 +153,14 @@ class FlowModel(Estimator):
         self.tilt = self._balancing_tilt(self.density)
 
     def rate_densities(self, points: pd.DataFrame) -> tuple[Array, Array]:
-        """Expected foreground and background per unit of each template column and of the statistic.
+        """The expected numbers of signal and of noise triggers, as densities.
 
         Args:
             points: A table with `statistic` and the template columns.
+
+        Returns:
+            The foreground's and the background's expected count per unit of the statistic and of
+            each template column, each as (rows,).
         """
         if self.density is None:
             raise InputError("This model was trained without rate densities: call train_rates.")
@@ -165,18 +181,21 @@ class FlowModel(Estimator):
         return np.column_stack([box, quantile]), jacobian
 
     def _balancing_tilt(self, density: BoxFlow) -> tuple[float, float]:
+        """The `tilt` with which `density` integrates to 1, and holds as much of each class."""
         sobol = torch.quasirandom.SobolEngine(density.dimensions, True, seed=0)
         uniform = chunks(sobol.draw(_BALANCING_DRAWS, dtype=torch.float64).numpy(), self.odds.grid)
         points = torch.cat([density.sample(part) for part in uniform]).cpu().numpy()
         knots = np.searchsorted(self.ranking.quantiles[:-1], points[:, -1])
         templates = self.coverage.space.from_unit_box(points[:, :-1])
-        lean = self._log_ratio(templates, self.ranking.knots[knots]).mean(0).sigmoid() - 0.5
-        slope = 0.0
-        for _ in range(5):
-            weight = (slope * lean).softmax(0)
-            # Damped Newton steps: where the classes are alike, no tilt would help.
-            slope -= float(weight @ lean / (weight @ lean**2 + 1e-3))
-        return -float((slope * lean).exp().mean().log()), slope
+        log_ratio = self._log_ratio(templates, self.ranking.knots[knots]).mean(0)
+        surplus = log_ratio.sigmoid().cpu().numpy() - 0.5
+
+        def imbalance(slope: float) -> float:
+            return softmax(slope * surplus) @ surplus + _TILT_DAMPING * slope
+
+        # |surplus| is at most 1/2, so the imbalance has opposite signs at these ends.
+        slope = brentq(imbalance, -1 / _TILT_DAMPING, 1 / _TILT_DAMPING)
+        return math.log(len(surplus)) - float(logsumexp(slope * surplus)), slope
 
     def _log_ratio(self, templates: Array, statistic: Array) -> Tensor:
         """ln of the foreground's density over the background's, as (members, rows)."""
@@ -207,7 +226,7 @@ class FlowModel(Estimator):
         return {"foreground_fit": fits[0], "background_fit": fits[1]}
 
     def save(self, path: str | Path) -> None:
-        """Write the model, with its reference population, as a safetensors file."""
+        """Write the model, with its reference population, to the safetensors file `path`."""
         facts = dict(vars(self.coverage))
         tensors = flatten(
             # They were trained in single precision, so this loses nothing.
@@ -233,7 +252,7 @@ class FlowModel(Estimator):
 
     @classmethod
     def load(cls, path: str | Path, device: Device = None) -> "FlowModel | FirstFormatModel":
-        """Read a model that any release saved, onto `device` (by default CUDA, if present)."""
+        """Read the model that any release saved at `path`, onto `device` (CUDA, if present)."""
         tensors, about = load_tensors(Path(path), "pastro")
         device = resolve_device(device)
         if about.get("format", 1) > FORMAT:
@@ -254,10 +273,8 @@ class FlowModel(Estimator):
             network.double().requires_grad_(False).eval().load_state_dict(weights)
             return network.to(device)
 
-        settings, coverage = (
-            FlowSettings.parse(about["settings"], source),
-            read_coverage(tensors, about),
-        )
+        settings = FlowSettings.parse(about["settings"], source)
+        coverage = read_coverage(tensors, about)
         inputs, varying = len(tensors["odds/step_edges"]), coverage.space.high > coverage.space.low
         bank, has_density = group(tensors, "bank"), bool(group(tensors, "density"))
         return cls(

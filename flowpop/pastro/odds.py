@@ -1,4 +1,4 @@
-"""The ensemble of conditional flows that gives the odds of a signal."""
+"""The neural model of the odds that a trigger is a signal: an ensemble of conditional flows."""
 
 import torch
 from torch import Tensor, nn
@@ -8,40 +8,46 @@ from flowpop.learning.mlp import MLP
 from flowpop.pastro.flows import spline
 from flowpop.pastro.steps import STEPS, ColumnTerms, look_up, step_edges, with_steps
 
+# The spline's number of pieces, and the grid points within each.
 _PIECES, _POINTS_PER_PIECE = 24, 4
 
 GRID = _PIECES * _POINTS_PER_PIECE + 1
-"""The spline is evaluated at this many excesses and interpolated, which is far cheaper."""
+"""The number of excesses at which the spline is evaluated. In between it is interpolated."""
 
-# Where the prior centres the background's three generalised Pareto laws: a nearly exponential core
-# and two slower parts for glitches. Rows: ln weight, ln scale, ln tail index.
+# The initial values of the background's three generalised Pareto distributions: a nearly
+# exponential core, and two heavier tails for glitches. The rows are ln weight, ln scale and ln tail
+# index.
 _NOISE_CENTRE = ((0.0, -2.0, -4.0), (0.3, 1.3, 2.3), (-4.0, -3.0, -2.3))
-# The density of signals falls as (ρ̃²)^−5/2, which is (1 + excess)^−5/2.
+# For sources spread evenly in space, the density of signals falls as (1 + excess)^−5/2.
 _SIGNAL_POWER = 2.5
-# Below 1, these make the laws' shapes and the spline stiffer than the classes' shares.
+# These scale the network's outputs for the distributions' shapes, and the spline's parameters.
+# Being below 1, they make those vary less freely than the ratio of the two classes.
 _SHAPE_SCALE = 0.7
 _CURVE_SCALE = 0.3
 
 
 class OddsFlows(nn.Module):
-    """An ensemble for the density of each class in template and excess.
+    """An ensemble of models of each class's density in template and excess.
 
-    Each class has a conditional flow in the excess. A spline, which the two share, carries it to a
-    base law: a power law for signals, and a mixture of generalised Pareto laws for noise. A network
-    of the template sets the laws' parameters and the classes' shares.
+    An excess is a statistic on the standard scale of `Ranking`. For each class, its distribution at
+    a given template is a one-dimensional flow. A spline, which both classes share, maps the excess
+    to a base distribution: a power law for signals, and a mixture of generalised Pareto
+    distributions for noise. A network of the template sets their parameters and the ratio of the
+    two classes.
 
     Args:
         inputs: The number of features of a template.
         members: The size of the ensemble.
         width: The width of the network's two hidden layers.
-        seed: Seed of the first weights.
+        seed: The seed of the initial weights.
 
     Attributes:
-        network: From a template to the foreground's share and power, and the noise's parameters.
-        columns: A further term of the foreground's share, which can be sharp in any one column.
-        curves: For each member, the change from knot to knot of the spline's ln slope, and of a
-            term of the foreground's ln density that lets the odds take any course.
-        grid: The excesses at which the curves are evaluated.
+        network: Maps a template to the log ratio of the classes, the signals' power-law slope, and
+            the parameters of the noise.
+        columns: A further term of that log ratio, which can change sharply along any one column.
+        curves: For each member, two functions of the excess, stored as steps from knot to knot: the
+            log of the spline's slope, and a free term in the foreground's log density.
+        grid: The excesses at which those are evaluated.
     """
 
     step_edges: Tensor
@@ -77,16 +83,17 @@ class OddsFlows(nn.Module):
         self.unit.fill_(unit)
 
     def forward(self, features: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-        """ln of the foreground's and of the background's density, each shaped like `position`.
+        """The log densities of the foreground and of the background, each shaped like `position`.
 
-        Both lack the same two terms, which cancel in p_astro: one of the template, and one of the
-        excess, which includes the spline's Jacobian.
+        Both omit the same two terms, which cancel in p_astro. One depends only on the template, and
+        the other, which includes the spline's Jacobian, only on the excess.
 
         Args:
-            features: Templates, as ([members,] rows, inputs).
-            position: For each, one or more fractional places on `grid`: (places, members, rows).
+            features: Templates, as (rows, inputs) or (members, rows, inputs).
+            position: For each, one or more fractional indices into `grid`, as (places, members,
+                rows).
         """
-        # Parameters lead, because reductions over a short last axis are slow.
+        # Put the axis of the outputs first, because sums over a short last axis are slow.
         outputs = self.network(with_steps(features, self.step_edges)).movedim(-1, 0).contiguous()
         share, shapes = outputs[0] + self.columns(features), _SHAPE_SCALE * outputs[1:]
         log_weight, log_scale, log_index = shapes[1:].unflatten(0, (3, -1, 1)) + self.centre
@@ -101,7 +108,10 @@ class OddsFlows(nn.Module):
         return share + added - (_SIGNAL_POWER + shapes[0]) * excess.log1p(), noise
 
     def log_ratio(self, features: Tensor, excess: Tensor) -> Tensor:
-        """ln foreground over background density, (members, rows), at features and excesses."""
+        """The log of the foreground's density over the background's, as (members, rows).
+
+        `features` is (rows, inputs), and `excess` is (rows,).
+        """
         cell = torch.searchsorted(self.grid, excess).clamp(1, GRID - 1) - 1
         position = cell + (excess - self.grid[cell]) / self.grid.diff()[cell]
         signal, noise = self(features, position.expand(1, self.members, -1))

@@ -1,4 +1,4 @@
-"""The statistic on a standard scale, which depends only on the order of the triggers."""
+"""Putting any ranking statistic on one standard scale, using only the order of the triggers."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,12 @@ from flowpop.pastro.rows import Rows
 
 # The number of signals louder than ρ̃² falls as (ρ̃²)^−3/2, since volume grows as distance³.
 _SIGNAL_SLOPE = 1.5
-# The background's part in the count keeps apart quiet triggers that have no signal between them.
+# The background's weight in the count of louder triggers. It separates quiet triggers that have no
+# signal between them.
 _BACKGROUND_PART = 0.03
-# The weight of a signal at statistics where its template is not known to be open.
+# The small weight that a signal has at statistics where the search may have cut its template.
 _ANY_TEMPLATE = 0.02
+# The number of knots from each class, on each of a linear and a logarithmic scale.
 _KNOTS = 1024
 # Knots are merged in groups of this many to measure a density.
 _GROUP = 32
@@ -21,18 +23,22 @@ _GROUP = 32
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """Maps a statistic to its *excess*, S^−2/3 − 1, where S is the share of louder signals.
+    r"""The map from a search's ranking statistic to a standard scale, called the *excess*.
 
-    The excess is close to ρ̃²/threshold − 1, whichever rising function of ρ̃² the search wrote. It
-    is constant from one knot to the next, since interpolating would bring that function back.
+    $$
+    \text{excess} = S^{-2/3} - 1
+    $$
+
+    $S$ is the fraction of signals that are louder. For sources spread evenly in space, the excess
+    is SNR² / threshold − 1, whichever rising function of SNR² the search reports. It is constant
+    between knots, because interpolating would make it depend on that function again.
 
     Attributes:
-        knots: The statistics of a few thousand triggers, rising.
-        foreground: The share of the foreground that is at least as loud as each knot.
+        knots: The statistics of a few thousand triggers, rising. The other arrays have its shape.
+        foreground: The fraction of the foreground that is at least as loud as each knot.
         background: The same for the background.
-        emphasis: How much the triggers at each knot count in a fit. It is 1, but less where they
-            fade out below the search's working range, so that those cannot crowd out the others.
-        uncut: What `foreground` would be if all templates had the same cut.
+        emphasis: The weight that the triggers at each knot get in a fit: see `fade`.
+        uncut: What `foreground` would be if the search had the same threshold at every template.
     """
 
     knots: Array
@@ -43,7 +49,10 @@ class Ranking:
 
     @classmethod
     def of(cls, foreground: Rows, background: Rows, cuts: Array) -> "Ranking":
-        """Rank the triggers. `cuts` bound the cut at each row's template, foreground first."""
+        """Build the map from the `foreground` and `background` triggers.
+
+        `cuts` is an upper bound on the search's cut at each row's template, foreground first.
+        """
         # Knots lie evenly in each class's count, and evenly in its logarithm for the tails.
         knots = []
         for rows in foreground, background:
@@ -57,36 +66,36 @@ class Ranking:
 
     @property
     def excesses(self) -> Array:
-        """The excess from each knot up to the next."""
+        """The excess between each knot and the next, as (knots,)."""
         signals = self.thinned(self.uncut)
         louder = (1 - _BACKGROUND_PART) * signals + _BACKGROUND_PART * self.thinned(self.background)
         return _middles(louder) ** (-1 / _SIGNAL_SLOPE) - 1
 
     @property
     def quantiles(self) -> Array:
-        """The share of quieter triggers at each knot, with the two classes counting equally."""
+        """The fraction of triggers that are quieter than each knot, both classes counting equally."""
         return 1 - _middles((self.foreground + self.background) / 2)
 
     @property
     def unit(self) -> float:
-        """The background's median excess."""
+        """The background's median excess, which sets the scale of the noise."""
         return float(self.excesses[np.count_nonzero(self.thinned(self.background) > 0.5) - 1])
 
     def thinned(self, louder: Array) -> Array:
-        """What shares from each knot up become once the triggers are weighted by `emphasis`."""
+        """Recompute the fractions `louder` than each knot, with triggers weighted by `emphasis`."""
         weighted = (-np.diff(louder, append=0) * self.emphasis)[::-1].cumsum()[::-1]
         return weighted / weighted[0]
 
     def place(self, statistic: Array) -> np.ndarray:
-        """The number of the knot at or below each statistic; 0 below the first."""
+        """The index of the knot at or below each `statistic`. It is 0 below the first knot."""
         return np.maximum(np.searchsorted(self.knots, statistic, "right") - 1, 0)
 
     def excess(self, statistic: Array) -> Array:
-        """The excess of each statistic. Past either end of the triggers, it is that end's."""
+        """The excess of each `statistic`. It stays constant beyond the range of the triggers."""
         return self.excesses[self.place(statistic)]
 
     def density(self, statistic: Array) -> Array:
-        """d quantile / d statistic, as a histogram. It is zero past the loudest trigger."""
+        """The slope of `quantiles` at each `statistic`. It is zero past the loudest trigger."""
         last = len(self.knots) - 1
         kept = np.append(np.arange(0, max(1, last - _GROUP // 2), _GROUP), last)
         louder = np.append((self.foreground + self.background)[kept[:-1]] / 2, 0)
@@ -95,13 +104,14 @@ class Ranking:
 
 
 def _without_cuts(signals: Rows, cuts: Array, knots: Array) -> Array:
-    """The share of signals from each knot up, had no template been cut (Lynden-Bell's estimator).
+    """The fraction of signals louder than each knot, had no template been cut.
 
-    From one knot to the next, it falls as it does among the signals whose templates were open.
+    This is Lynden-Bell's estimator for truncated data. From one knot to the next, the fraction
+    falls as it does among those signals whose templates' cuts lie below the knot.
     """
     last = np.searchsorted(knots, signals.statistic, "right") - 1
     first = np.searchsorted(knots, cuts)
-    # Near the threshold few templates are known to be open, so all signals count a little.
+    # Near the threshold few templates are known to be uncut, so every signal counts a little.
     weight = signals.weight * (first <= last), signals.weight * _ANY_TEMPLATE
     leaving = np.bincount(last, weight[0] + weight[1], len(knots))
     entering = np.bincount(first, weight[0], len(knots) + 1)[:-1]

@@ -1,4 +1,7 @@
-"""How loud the background gets in each part of the bank, and what that leaves unknown."""
+"""How loud the background gets in each part of the template bank.
+
+For a candidate louder than that, the noise rate was not measured, and p_astro is less certain.
+"""
 
 from dataclasses import dataclass
 
@@ -10,23 +13,27 @@ from flowpop.cosmology import Array
 from flowpop.pastro.rows import Rows
 from flowpop.pastro.templates import TemplateSpace
 
-# A part of the bank holds this share of the background's rows, but at least this many.
+# A part of the bank holds this fraction of the background's rows, but at least `_LEAST_ROWS`.
 _PART = 0.02
 _LEAST_ROWS = 200
+# The parts are centred on up to this many each of signals, noise triggers and loud noise triggers.
 _CENTRES = 512
+# The number of triggers of each class from which the parts are measured.
 _SAMPLE = 4096
-# Where none was seen, a Poisson mean is below 3 with 95% confidence.
+# If no event is seen, the mean of a Poisson distribution is below 3 with 95% confidence.
 _UNSEEN = 3
 
 
 @dataclass(frozen=True, eq=False)
 class BackgroundReach:
-    """Overlapping parts of the bank, each a ball in standardised template coordinates.
+    """The loudest background in overlapping parts of the bank.
+
+    Each part is a ball in standardised template coordinates.
 
     Attributes:
-        centres: The balls' centres, as (parts, columns).
-        loudest: The statistic of each part's second loudest background trigger. The loudest of all
-            might be a stray row.
+        centres: The balls' centres, as (parts, columns). The other arrays are (parts,).
+        loudest: The statistic of each part's second loudest background trigger. The very loudest is
+            ignored, since it could be an outlier.
         row_weight: The expected count that one of its background rows stands for.
         signals: Its expected number of signals.
     """
@@ -38,7 +45,10 @@ class BackgroundReach:
 
     @classmethod
     def of(cls, foreground: Rows, background: Rows, space: TemplateSpace) -> "BackgroundReach":
-        """Measure the parts on samples of the triggers, which include all the loudest noise."""
+        """Measure the parts from the `foreground` and `background`, standardised by `space`.
+
+        It uses a sample of the triggers, which includes all of the loudest noise.
+        """
         signals = space.features(
             foreground.templates[foreground.quantiles((np.arange(_SAMPLE) + 0.5) / _SAMPLE)]
         )
@@ -63,15 +73,18 @@ class BackgroundReach:
         )
 
     def judge(self, features: Array, statistic: Array, louder: Array) -> tuple[np.ndarray, Array]:
-        """Whether each candidate is past the background, and the least error of its p_astro.
+        """Find the candidates that are louder than the background, and a floor for their errors.
 
-        There, up to three rows' worth of noise could have gone unseen. Two errors span the share
-        that they would make up of the triggers at least as loud as the candidate.
+        Up to three rows' worth of noise could have gone unseen there. The floor is half of the
+        fraction that they would make up of all triggers as loud as the candidate.
 
         Args:
             features: The candidates' standardised templates, as (rows, columns).
-            statistic: Their statistics.
-            louder: The share of all signals that are at least as loud as each.
+            statistic: Their statistics, as (rows,).
+            louder: The fraction of all signals that are at least as loud as each.
+
+        Returns:
+            Whether each is past the background, and the smallest error of its p_astro (0 if not).
         """
         part = KDTree(self.centres).query(features)[1]
         past, unseen = statistic > self.loudest[part], _UNSEEN * self.row_weight[part]

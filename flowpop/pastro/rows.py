@@ -13,12 +13,12 @@ from flowpop.weights import kish_size
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Triggers from the quietest to the loudest.
+    """The triggers of one class, sorted from the quietest to the loudest. It can be indexed.
 
     Attributes:
         templates: The template columns, as (rows, columns).
-        statistic: The ranking statistic.
-        weight: The expected count that each row stands for.
+        statistic: The ranking statistic, as (rows,).
+        weight: The expected count that each row stands for, as (rows,).
     """
 
     templates: Array
@@ -27,7 +27,10 @@ class Rows:
 
     @classmethod
     def of(cls, sets: Sequence[Triggers], columns: Sequence[str]) -> "Rows":
-        """The rows of all `sets` that have a positive weight and a finite statistic."""
+        """The rows of all `sets` with a positive weight and a finite statistic.
+
+        `columns` names the template columns.
+        """
         templates = [
             np.concatenate([numeric_column(part.table, name, part.source) for part in sets])
             for name in columns
@@ -50,15 +53,15 @@ class Rows:
         return kish_size(self.weight)
 
     def starting_at(self, statistic: float) -> "Rows":
-        """The rows that are at least this loud."""
+        """The rows whose statistic is at least `statistic`."""
         return self[np.searchsorted(self.statistic, statistic) :]
 
     def share_from(self, statistic: Array) -> Array:
-        """The share of the weight that is at least as loud as each statistic."""
+        """The fraction of the total weight in rows at least as loud as each `statistic`."""
         louder = np.append(np.cumsum(self.weight[::-1])[::-1], 0)
         return louder[np.searchsorted(self.statistic, statistic)] / louder[0]
 
     def quantiles(self, shares: Array | Sequence[float]) -> np.ndarray:
-        """The numbers of the rows below which these shares of the weight lie."""
+        """The indices of the rows below which the fractions `shares` of the total weight lie."""
         cumulative = np.cumsum(self.weight)
         return np.searchsorted(cumulative, np.multiply(shares, cumulative[-1]))

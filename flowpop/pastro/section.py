@@ -1,4 +1,4 @@
-"""The [triggers] table of a configuration: from a search's files to the events' p_astro."""
+"""The [triggers] table of a configuration, and computing the events' p_astro from it."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ import pandas as pd
 from pydantic import BeforeValidator, FiniteFloat, PositiveFloat, model_validator
 
 from flowpop.cosmology import Array
-from flowpop.data.tables import numeric_column, require_columns
+from flowpop.data.tables import numeric_column, require_columns, require_unique
 from flowpop.data.triggers import (
     Triggers,
     injection_weight,
@@ -41,12 +41,13 @@ _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tup
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
-    """The events' p_astro, the population that they assume, and the densities to plot.
+    """The result of `TriggersSection.evaluate`.
 
     Attributes:
-        table: `name`, `p_astro`, `p_astro_error`, `outside_training` and `past_background`.
-        reference: The population, if it is known.
-        densities: `Estimator.densities`, and the events' statistics as `candidates`.
+        table: A row for each event, with `name`, `p_astro`, `p_astro_error`, `outside_training` and
+            `past_background`.
+        reference: The population that those p_astro assume, if it is known.
+        densities: For plots: `Estimator.densities`, and the events' statistics as `candidates`.
     """
 
     table: pd.DataFrame
@@ -55,7 +56,18 @@ class Assessment:
 
 
 class ForegroundSet(Section):
-    """A file of injection triggers, with the terms of Eq. 13 if it has no `weight` column."""
+    """One file of injection triggers.
+
+    If it has no `weight` column, the four numbers must be given, and the weight is rate · volume ·
+    time / total_generated (Eq. 13).
+
+    Attributes:
+        file: The file, as CSV or HDF5.
+        rate: The merger rate of the injected population, in Gpc⁻³ yr⁻¹.
+        volume_gpc3: The volume that the injections fill, in Gpc³.
+        time_yr: The observing time, in years.
+        total_generated: The number of injections, whether found or missed.
+    """
 
     file: RelativePath
     rate: PositiveFloat | None = None
@@ -88,7 +100,7 @@ class ForegroundSet(Section):
 
 
 class TriggersSection(Section):
-    """Where a search's triggers are, and how p_astro is computed from them.
+    """The table `[triggers]`: a search's trigger files, and how p_astro is computed from them.
 
     Attributes:
         foreground: Files of injection triggers.
@@ -144,7 +156,16 @@ class TriggersSection(Section):
         device: Device = None,
         progress: Progress = silent,
     ) -> Assessment:
-        """p_astro for the events named in `table`, whose file is `source`."""
+        """Compute p_astro for the events of an analysis.
+
+        Args:
+            table: The events, with a column `name`. Unless `candidates` is set, it must also have
+                `statistic` and the template columns.
+            source: What error messages call the table.
+            seed: The seed of the training.
+            device: Where to train. By default CUDA, if present.
+            progress: A function that is told how far the work is.
+        """
         if self.candidates:
             table, source = _look_up(table["name"], self.candidates), str(self.candidates)
         model = self.estimator(table, source, seed=seed, device=device, progress=progress)
@@ -165,10 +186,15 @@ class TriggersSection(Section):
         rates: bool = False,
         progress: Progress = silent,
     ) -> Estimator:
-        """Load or train the model, and log what it was fitted to.
+        """Load the model, or train it and cache it, and log what it was fitted to.
 
-        Faults in `candidates`, whose file is `source`, are reported before any training. With
-        `rates`, a flow that is trained here can give `rate_densities` too.
+        Args:
+            candidates: If given, they are checked before any training, so that errors come early.
+            source: What error messages call them.
+            seed: The seed of the training.
+            device: Where to train. By default CUDA, if present.
+            rates: Whether a flow that is trained here should also give `rate_densities`.
+            progress: A function that is told how far the work is.
         """
         device, stated = resolve_device(device), self._stated_reference()
         if self.checkpoint:
@@ -226,8 +252,7 @@ def _look_up(names: pd.Series, path: Path) -> pd.DataFrame:
     candidates, _ = read_trigger_table(path)
     require_columns(candidates, ["name"], path)
     listed = candidates[candidates["name"].isin(names)]
-    if len(twice := listed["name"][listed["name"].duplicated()]):
-        raise InputError(f"{path} lists {twice.iloc[0]} more than once.")
+    require_unique(listed["name"], path)
     rows = pd.Index(listed["name"]).get_indexer(names)
     if len(missing := names[rows < 0]):
         raise InputError(f"{path} lacks {missing.iloc[0]} ({len(missing)} events are missing).")

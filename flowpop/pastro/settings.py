@@ -1,4 +1,4 @@
-"""How much work goes into training the flows."""
+"""The size of the flows that give p_astro, and the length of their training."""
 
 from pydantic import Field
 
@@ -6,12 +6,13 @@ from flowpop.sections import Section
 
 
 class FlowSettings(Section):
-    """The size and training of the ensemble.
+    """The size and training of the ensemble of flows: the table `[triggers.flow]`.
 
     Attributes:
-        members: The number of flows. Their spread gives the error.
-        steps: The steps of the optimiser.
-        batch: Half the triggers that a member sees in a step. It grows past 100,000 triggers.
+        members: The number of flows, which must be even. Their spread gives the error of p_astro.
+        steps: The number of steps of the optimiser.
+        batch: The number of pairs of triggers that a member sees in a step. It is raised
+            automatically for more than 100,000 triggers.
         width: The width of each network's hidden layers.
     """
 
@@ -22,4 +23,4 @@ class FlowSettings(Section):
 
 
 QUICK = FlowSettings(members=4, steps=300, batch=384, width=16)
-"""For tests and first looks."""
+"""Settings for a smaller, rougher model, which suit tests and first looks."""

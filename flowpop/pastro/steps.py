@@ -1,4 +1,7 @@
-"""Smooth steps along each template column, which let the odds follow peaks and cut-offs."""
+"""Smooth step functions along each template column, as extra inputs to the network.
+
+They let a small network follow narrow peaks and sharp edges in the odds of a signal.
+"""
 
 import numpy as np
 import torch
@@ -7,8 +10,9 @@ from torch import Tensor, nn
 from flowpop.cosmology import Array
 
 STEPS = 12
-"""The steps along each column that a network is given as inputs."""
+"""The number of steps along each column that the network is given."""
 
+# Each step runs from minus this value to plus it.
 _HEIGHT = 0.3
 # `ColumnTerms` has this many steps at each of its resolutions, tabulated at this many points.
 _RESOLUTIONS = (6, 12, 24, 48)
@@ -16,7 +20,12 @@ _TABLE = 192
 
 
 def step_edges(features: Array, steps: int) -> Tensor:
-    """Edges (columns, steps + 1), halfway between even spacing and equal counts of `features`."""
+    """The ranges of `steps` steps along each column of `features` (rows, columns).
+
+    Returns:
+        Edges of shape (columns, steps + 1). They lie halfway between even spacing and the spacing
+        that gives each step an equal number of rows.
+    """
     quantiles = np.quantile(features, np.linspace(0, 1, steps + 1), axis=0)
     even = np.linspace(quantiles[0], quantiles[-1], steps + 1)
     return torch.tensor((quantiles + even).T / 2)
@@ -31,21 +40,28 @@ def _steps(features: Tensor, edges: Tensor) -> Tensor:
 
 
 def with_steps(features: Tensor, edges: Tensor) -> Tensor:
-    """Features (..., columns), followed by the values of the steps between `edges`."""
+    """`features` (..., columns), with the values of the steps between `edges` appended."""
     return torch.cat([features, _steps(features, edges).flatten(-2)], dim=-1)
 
 
 def look_up(tables: Tensor, place: Tensor) -> Tensor:
-    """Interpolate along the last axis of `tables`, at fractional places; other axes match."""
+    """Interpolate linearly along the last axis of `tables`, at the fractional indices `place`.
+
+    The other axes of the two must match. The result is shaped like `place`.
+    """
     cell = place.long().clamp(max=tables.shape[-1] - 2)
     return tables.gather(-1, cell).lerp(tables.gather(-1, cell + 1), place - cell)
 
 
 class ColumnTerms(nn.Module):
-    """For each member of an ensemble, a sum of one free function of each column.
+    """A trainable sum of one function of each template column, for each member of an ensemble.
 
-    Each function is a sum of steps at several resolutions. With a prior that favours few steps, it
-    is sharp where the triggers insist and smooth elsewhere.
+    Each function is a sum of steps at several resolutions. Training penalises their heights, so a
+    function is sharp only where the triggers require it.
+
+    Args:
+        columns: The number of columns.
+        members: The size of the ensemble.
     """
 
     basis: Tensor
@@ -58,9 +74,9 @@ class ColumnTerms(nn.Module):
         self.register_buffer("limits", torch.zeros(2, columns))
 
     def set_scales(self, features: Array) -> None:
-        """Spread the steps over these features, (rows, columns)."""
+        """Spread the steps over the range of `features` (rows, columns), before training."""
         points = torch.tensor(np.linspace(features.min(0), features.max(0), _TABLE))
-        # Finer steps are lower, so the prior asks more evidence for them.
+        # Narrower steps are scaled down, so that using one takes more evidence.
         parts = [
             _steps(points, step_edges(features, steps)) * (_RESOLUTIONS[0] / steps) ** 0.5
             for steps in _RESOLUTIONS
@@ -69,7 +85,7 @@ class ColumnTerms(nn.Module):
         self.limits.copy_(points[[0, -1]])
 
     def forward(self, features: Tensor) -> Tensor:
-        """The sums, (members, rows), at features ([members,] rows, columns)."""
+        """The sums, (members, rows), at `features` (rows, columns) or (members, rows, columns)."""
         tables = torch.einsum("mcs,tcs->mct", self.heights, self.basis)
         low, high = self.limits
         place = ((features - low) / (high - low + 1e-6)).clamp(0, 1) * (_TABLE - 1)

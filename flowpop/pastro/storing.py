@@ -1,4 +1,4 @@
-"""The parts of a saved p_astro model that all its formats share."""
+"""Helpers for saving and loading p_astro models, shared by all versions of the file format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from flowpop.population.reference import Reference
 
 
 def flatten(**groups: Mapping[str, Tensor | np.ndarray]) -> dict[str, Tensor]:
-    """Groups of arrays as tensors named 'group/name'."""
+    """Merge `groups` of named arrays into one dictionary of tensors named "group/name"."""
     return {
         f"{prefix}/{name}": values if isinstance(values, Tensor) else torch.tensor(values.copy())
         for prefix, members in groups.items()
@@ -22,7 +22,7 @@ def flatten(**groups: Mapping[str, Tensor | np.ndarray]) -> dict[str, Tensor]:
 
 
 def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Any]:
-    """One of the groups that `flatten` made, as arrays."""
+    """The arrays of the group `prefix` in `tensors`: the inverse of `flatten` for one group."""
     return {
         name.removeprefix(f"{prefix}/"): values.numpy()
         for name, values in tensors.items()
@@ -31,7 +31,7 @@ def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Any]:
 
 
 def read_coverage(tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> Coverage:
-    """The coverage, from a saved model's tensors and description."""
+    """Rebuild the `Coverage` from a saved model's `tensors` and its description, `about`."""
     return Coverage(
         tuple(about["columns"]),
         TemplateSpace(**group(tensors, "space")),
@@ -43,5 +43,8 @@ def read_coverage(tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> Co
 
 
 def read_reference(about: Mapping[str, Any], source: str) -> Reference | None:
-    """The reference population in a saved model's description, if it has one."""
+    """The reference population in a saved model's description `about`, or None.
+
+    Errors call the file `source`.
+    """
     return None if about["reference"] is None else Reference.from_json(about["reference"], source)

@@ -27,16 +27,26 @@ _NOT_TEMPLATE = re.compile(
     r"ifos?|t?gps\w*|(?<!chirp_)time|tc|\w*slides?|lag|shift|i?far|fap|p_?astro|snr\w*|rho\w*|"
     r"chisq|chi2|score|rank\w*|likelihood|lnl|inj\w*|true|distance|redshift)($|_)"
 )
+# A column whose values all exceed this, a GPS time in 1999, is taken to hold times.
 _EARLIEST_GPS = 6e8
+# A column whose rank correlation with the statistic exceeds this is a measure of loudness.
 _MAX_CORRELATION = 0.9
+# The most templates that are kept to mark where the triggers lie.
 _ANCHORS = 20_000
-# A stray value lies this many times further out than all but this share of a column's values.
-_STRAY_FACTOR = 5
-_STRAY_SHARE = 1e-3
+# A value is an outlier if it lies this many times the column's range beyond that range, which is
+# measured without the fraction `_OUTLIER_QUANTILE` at each end.
+_OUTLIER_FACTOR = 5
+_OUTLIER_QUANTILE = 1e-3
 
 
 def template_columns(sets: Sequence[Triggers]) -> tuple[str, ...]:
-    """The numeric columns that all sets share, less those that cannot be a template's."""
+    """Choose the template columns: the numeric ones that all trigger `sets` share.
+
+    Times, counters and measures of loudness are left out.
+
+    Raises:
+        InputError: If there are none, or a set seems to lack or misspell one.
+    """
     eligible = [[name for name in s.table if _may_be_template(s.table[name])] for s in sets]
     shared = tuple(name for name in eligible[-1] if all(name in names for names in eligible))
     others = sorted({name for names in eligible for name in names} - set(shared))
@@ -84,11 +94,19 @@ def _refuse_loudness(triggers: Triggers, names: Sequence[str]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class TemplateSpace:
-    """Smooth coordinates for templates, and a test for those unlike any trigger's.
+    """The region that the triggers' templates fill, with standardised coordinates on it.
 
-    `logarithmic` columns are taken in logs. In those terms, `low` and `high` bound the triggers,
-    and `mean` and `scale` standardise them. `anchors` are standardised templates of triggers,
-    and a template further than `reach` from all of them lies in a gap.
+    Its methods take templates as (rows, columns). Its arrays are (columns,) unless stated.
+
+    Attributes:
+        logarithmic: Which columns are replaced by their logarithms. The next four refer to the
+            values after that.
+        low: The lowest value of each column among the triggers.
+        high: The highest.
+        mean: The mean, which standardising subtracts.
+        scale: The standard deviation, which standardising divides by.
+        anchors: A sample of the triggers' standardised templates, as (anchors, columns).
+        reach: One number. A template farther than this from every anchor lies in a gap.
     """
 
     logarithmic: NDArray[np.bool_]
@@ -101,8 +119,8 @@ class TemplateSpace:
 
     @classmethod
     def covering(cls, *classes: Array) -> "TemplateSpace":
-        """The space of these arrays of templates, each (rows, columns)."""
-        templates = _without_strays(np.concatenate(classes))
+        """The space that covers the templates of all `classes`, each (rows, columns)."""
+        templates = _clip_outliers(np.concatenate(classes))
         positive = templates.min(0) > 0
         logs = np.log(np.where(positive, templates, 1))
         logarithmic = positive & (_skewness(logs) < _skewness(templates))
@@ -122,11 +140,15 @@ class TemplateSpace:
         return np.where(self.logarithmic, logs, templates)
 
     def features(self, templates: Array) -> Array:
-        """Standardised coordinates. A template past the triggers' range moves to its edge."""
+        """Standardise `templates`. One beyond the triggers' range is moved to its edge."""
         return (self._values(templates).clip(self.low, self.high) - self.mean) / self.scale
 
     def unit_box(self, templates: Array) -> tuple[Array, Array]:
-        """Points in the unit box, and ln |d point / d template|, which is −inf outside it."""
+        """Map `templates` to the unit box, leaving out columns that never vary.
+
+        Returns:
+            The points, and the log of the map's Jacobian, (rows,), which is −inf outside the box.
+        """
         values, varies = self._values(templates), self.high > self.low
         span = np.where(varies, self.high - self.low, 1.0)
         points = ((values - self.low) / span)[:, varies]
@@ -135,29 +157,29 @@ class TemplateSpace:
         return points.clip(0, 1), np.where(inside, log_jacobian, -np.inf)
 
     def from_unit_box(self, points: Array) -> Array:
-        """The templates at these points of the unit box."""
+        """The templates at `points` of the unit box: the inverse of `unit_box`."""
         values, varies = np.tile(self.low, (len(points), 1)), self.high > self.low
         values[:, varies] += points * (self.high - self.low)[varies]
         return np.exp(values, out=values, where=self.logarithmic)
 
     def outside(self, templates: Array) -> NDArray[np.bool_]:
-        """Past a column's range, or in a gap wider than the triggers leave among themselves."""
+        """Which `templates` lie beyond a column's range or in a gap, as (rows,) booleans."""
         values, margin = self._values(templates), 1e-3 * (self.high - self.low) + 1e-6
         beyond = ((values < self.low - margin) | (values > self.high + margin)).any(1)
         return beyond | (KDTree(self.anchors).query(self.features(templates))[0] > self.reach)
 
 
-def _without_strays(templates: Array) -> Array:
+def _clip_outliers(templates: Array) -> Array:
     """Move to the edge of each column the few values that would spoil its scale."""
-    low, high = np.quantile(templates, [_STRAY_SHARE, 1 - _STRAY_SHARE], axis=0)
-    # A positive column may span decades, and a stray zero must not keep it from being a logarithm.
-    floor = np.where(low > 0, low / _STRAY_FACTOR, low - _STRAY_FACTOR * (high - low))
-    sound = (templates >= floor) & (templates <= high + _STRAY_FACTOR * (high - low)) | (
+    low, high = np.quantile(templates, [_OUTLIER_QUANTILE, 1 - _OUTLIER_QUANTILE], axis=0)
+    # A positive column may span decades, and an outlying zero must not rule out its logarithm.
+    floor = np.where(low > 0, low / _OUTLIER_FACTOR, low - _OUTLIER_FACTOR * (high - low))
+    is_usual = (templates >= floor) & (templates <= high + _OUTLIER_FACTOR * (high - low)) | (
         high == low
     )
     lowest, highest = (
-        np.where(sound, templates, high).min(0),
-        np.where(sound, templates, low).max(0),
+        np.where(is_usual, templates, high).min(0),
+        np.where(is_usual, templates, low).max(0),
     )
     return templates.clip(lowest, highest)
 

@@ -1,8 +1,8 @@
-"""Where the fit starts: above vetoed and stray rows, and above the cut of every file.
+"""Choosing the lowest statistic to fit: above vetoed rows, and above the cut of every file.
 
-The fit needs no hard cut, but it does need the odds of a signal to change smoothly with the
-statistic. This module finds the places where they jump. It looks only at the order of the triggers,
-so it chooses the same rows on any scale of the statistic.
+The fit does not need a sharp threshold, but it does need the odds of a signal to change smoothly
+with the statistic. This module finds the places where they jump. It looks only at the order of the
+triggers, so it chooses the same rows on any scale of the statistic.
 """
 
 from collections.abc import Sequence
@@ -14,36 +14,44 @@ from scipy.special import xlogy
 from flowpop.cosmology import Array
 from flowpop.pastro.rows import Rows
 
-STRAYS = 10
-"""This many of the quietest triggers are always left out: so few cannot be told from strays."""
+# This many of the quietest triggers are always left out, since so few could be outliers.
+_ALWAYS_LEFT_OUT = 10
 
 # A jump is sought between windows of this many foreground triggers on either side of it.
 _WINDOWS = (10, 40, 160, 640)
-# The odds must fall by this factor, with a log likelihood ratio that amounts to 5.7 deviations.
+# For a jump, the odds must fall by this factor, with this log likelihood ratio, which is 5.7σ.
 _LEAST_JUMP = 1.5
 _SIGNIFICANT = 16.0
 # A jump may lie wherever the log likelihood ratio is within this of its peak.
 _PLAUSIBLE = 6.0
-# Higher up than this share of the background from the top, a jump is a family of glitches.
+# No jump is looked for in this loudest fraction of the background, where it would be glitches.
 _LEAST_KEPT = 0.1
-# A file starts late if it skips this many times more background than its next rows span.
+# A foreground file was cut higher than the background if the noise that lies below one of its first
+# rows is `_LATE` times more than the noise among its `_NEXT_ROWS` following ones.
 _LATE = 3
 _NEXT_ROWS = 10
+# The most jumps that are examined.
 _MOST_TRIES = 20
 
 
 def find_threshold(
     foreground: Rows, background: Rows, sets: Sequence[Array]
 ) -> tuple[float, float]:
-    """The lowest statistic to fit, and how far below it sound triggers may still lie.
+    """Choose the lowest statistic to fit.
 
     Args:
         foreground: The injection triggers of all files.
         background: The time-slide triggers.
         sets: The sorted statistics of each foreground file.
+
+    Returns:
+        That threshold, and how far below it a candidate may lie and still be treated as on it.
     """
     quietest = np.sort(
-        np.r_[foreground.statistic[: STRAYS + 1], background.statistic[: STRAYS + 1]]
+        np.r_[
+            foreground.statistic[: _ALWAYS_LEFT_OUT + 1],
+            background.statistic[: _ALWAYS_LEFT_OUT + 1],
+        ]
     )
     threshold, slack = -np.inf, 0.0
     for _ in range(_MOST_TRIES):
@@ -53,16 +61,19 @@ def find_threshold(
         if found is None or found[0] <= threshold:
             break
         threshold, slack = found
-    threshold = max(threshold, float(quietest[: STRAYS + 1][-1]))
+    threshold = max(threshold, float(quietest[: _ALWAYS_LEFT_OUT + 1][-1]))
     return threshold, max(slack, least_slack(foreground, background, threshold))
 
 
 def least_slack(foreground: Rows, background: Rows, threshold: float) -> float:
-    """How far below `threshold` a candidate counts as on it: the span of 1% of the triggers."""
+    """The smallest margin below `threshold` in which a candidate is still accepted.
+
+    It is the range of statistics that the quietest 1% of `foreground` and `background` span.
+    """
     pooled = np.concatenate([r.starting_at(threshold).statistic for r in (foreground, background)])
     if not len(pooled):
         return 0.0
-    row = min(max(6 * STRAYS, len(pooled) // 100), len(pooled) - 1)
+    row = min(max(6 * _ALWAYS_LEFT_OUT, len(pooled) // 100), len(pooled) - 1)
     return float(np.partition(pooled, row)[row] - pooled.min())
 
 
@@ -74,11 +85,11 @@ def _noise_below(signals: Array, noise: Array) -> Array:
 
 
 def _late_start(signals: Array, noise: Array) -> tuple[float, float] | None:
-    """Where a foreground file starts, strays aside, if it was cut higher than the background."""
-    if len(signals) <= 2 * (STRAYS + _NEXT_ROWS):
+    """If a foreground file was cut higher than the background, its start and the margin below it."""
+    if len(signals) <= 2 * (_ALWAYS_LEFT_OUT + _NEXT_ROWS):
         return None
     below = np.r_[0, _noise_below(signals, noise)]
-    rows = np.arange(STRAYS + 1)
+    rows = np.arange(_ALWAYS_LEFT_OUT + 1)
     skipped, following = (
         below[rows + 1] - below[rows],
         below[rows + 1 + _NEXT_ROWS] - below[rows + 1],
@@ -93,8 +104,9 @@ def _late_start(signals: Array, noise: Array) -> tuple[float, float] | None:
 def _end_of_unranked_rows(foreground: Rows, background: Rows) -> tuple[float, float] | None:
     """The top of a block of quiet rows that is richer in signals than the rows just above it.
 
-    A ranking statistic ranks, so such rows did not get theirs in the usual way: they were vetoed,
-    or the background was cut higher than the foreground.
+    The odds of a signal should rise with the statistic. Such a block therefore consists of vetoed
+    rows, or shows that the background was cut higher than the foreground. The second number is the
+    uncertainty of its top.
     """
     below = np.r_[0, _noise_below(foreground.statistic, background.statistic)]
     # Row j is the first foreground trigger above the jump.
@@ -121,8 +133,8 @@ def _end_of_unranked_rows(foreground: Rows, background: Rows) -> tuple[float, fl
             before = inner - low, below[inner] - below[low]
             profile = _drop_in_odds(*before, high - inner, below[high] - below[inner])
             plausible = inner[profile > profile.max() - _PLAUSIBLE]
-            top, doubt = plausible[-1], 2 * (_NEXT_ROWS + plausible[-1] - plausible[0])
-            start, further = foreground.statistic.take([top, top + doubt], mode="clip")
+            top, uncertain_rows = plausible[-1], 2 * (_NEXT_ROWS + plausible[-1] - plausible[0])
+            start, further = foreground.statistic.take([top, top + uncertain_rows], mode="clip")
             return float(start), float(further - start)
         evidence[:, np.abs(rows - row) <= window] = 0
     return None

@@ -17,28 +17,32 @@ from flowpop.pastro.odds import OddsFlows
 from flowpop.pastro.settings import FlowSettings
 from flowpop.progress import Progress
 
-# The strengths of the priors, whose pull fades as the triggers grow in number: Gaussian for the
-# network's weights, and Laplace, which allows a few large values, for the steps and the curves.
+# The strengths of the priors that regularise the fit, which matter less the more triggers there
+# are. The network's weights have a normal prior. The steps and the curves have Laplace priors,
+# which allow a few large values.
 _NETWORK_PRIOR = 1.0
 _STEP_PRIOR = 6.0
 _CURVE_PRIORS = (4.0, 20.0)
-# The templates of a discrete bank are few, so a network would learn them by heart.
+# A discrete bank has few templates, which invites overfitting, so its prior is this much stronger.
 _BANK_FACTOR = 3.0
 # With fewer triggers than this the network's prior grows stronger, and with more the batch grows.
 _USUAL_ROWS = 100_000
-# The members' priors differ by this factor either way, so their spread includes that doubt.
+# The members' priors range from this much weaker to this much stronger, so that the ensemble's
+# spread includes the uncertainty of that choice.
 _PRIOR_RANGE = 4.0
 _LEARNING_RATE = 4e-2
-# Each class is allowed this many stray rows, and this share of the pairs may be misjudged as
-# exchangeable, so that no one row or pair can bend the fit.
-_STRAY_ROWS = 0.3
-_STRAY_PAIRS = 1e-3
-# At 1, the pairs would count as much as the full likelihood of the statistic if it depended only
-# weakly on the template. It depends strongly, and then a pair tells less.
+# The likelihood allows for this many rows in the wrong class, and for this fraction of pairs
+# wrongly taken as exchangeable, so that no single row or pair can distort the fit.
+_MISLABELLED_ROWS = 0.3
+_MISJUDGED_PAIRS = 1e-3
+# The weight of the pairs' term. At 1 it would match the full likelihood of the statistic, if that
+# depended only weakly on the template. It depends strongly, and then each pair tells less.
 _PAIR_WEIGHT = 1.4
-# Keeps the rows whose class is obvious in the batches, since the pairs need them.
-_LEAST_DOUBT = 0.12
+# Makes sure that rows whose class is obvious are still drawn, since the pairs need them.
+_LEAST_BOOST = 0.12
+# How many times the state is saved during training.
 _SAVES = 5
+# The batch size for the flow behind `FlowModel.rate_densities`.
 _RATE_BATCH = 768
 
 
@@ -46,38 +50,38 @@ def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Te
     """Row numbers, one from each of `size` equal slices of the cumulative chance."""
     device, dtype = cumulative.device, cumulative.dtype
     shape = (*cumulative.shape[:-1], size)
-    lots = torch.rand(shape, generator=generator, device=device, dtype=dtype)
-    lots = (lots + torch.arange(size, device=device)) / size
-    return torch.searchsorted(cumulative, lots * cumulative[..., -1:])
+    uniform = torch.rand(shape, generator=generator, device=device, dtype=dtype)
+    uniform = (uniform + torch.arange(size, device=device)) / size
+    return torch.searchsorted(cumulative, uniform * cumulative[..., -1:])
 
 
 def _halves(rows: int, members: int, seed: int) -> np.ndarray:
-    """Deal the rows at random between the two members of each pair: (members, rows) of booleans.
+    """Split the rows at random between the two members of each pair: (members, rows) booleans.
 
-    A fit to half of the data strays from the fit to all of it as far as that strays from the truth,
-    so the members' spread is the statistical error, and their mean wastes no trigger.
+    A fit to half of the data differs from the fit to all of it by as much as that differs from the
+    truth. So the members' spread is the statistical error, while their mean uses every trigger.
     """
     first = np.random.default_rng(seed).integers(2, size=(members // 2, rows), dtype=bool)
     return np.stack([first, ~first], axis=1).reshape(members, rows)
 
 
-def _misfit(flows: OddsFlows, rows: Tensor, offset: float) -> Tensor:
-    """The mean −ln likelihood of a batch, in a form that no cut on the statistic can change.
+def _negative_log_likelihood(flows: OddsFlows, rows: Tensor, offset: float) -> Tensor:
+    """The mean loss of a batch, in a form that no cut on the statistic can change.
 
-    Its first part is the chance of each row's class, given its template and statistic. Its second
-    is the chance that a pair of rows has its two statistics this way round rather than exchanged,
-    which lets loud signals show where in the bank the quiet ones lie. A pair counts only if both
-    statistics would have passed the cuts of both templates.
+    Its first term is the probability of each row's class, given its template and statistic. Its
+    second is the probability that a pair of rows has its two statistics this way round rather than
+    exchanged, which lets loud signals show where in the bank the quiet ones lie. A pair counts only
+    if both statistics would have passed the cuts of both templates.
     """
-    position, cut, sign, log_stray, weight = rows[..., :5].unbind(-1)
+    position, cut, sign, log_floor, weight = rows[..., :5].unbind(-1)
     # A row's partner is the one at the mirrored place in the batch.
     positions = torch.stack([position, position.flip(-1)])
     signal, noise = flows(rows[..., 5:], positions)
     signal = signal + offset
-    classes = torch.logaddexp(logsigmoid(sign * (signal[0] - noise[0])), log_stray)
+    classes = torch.logaddexp(logsigmoid(sign * (signal[0] - noise[0])), log_floor)
     own, exchanged = torch.logaddexp(signal, noise)
     gain = own - exchanged
-    pairs = torch.log(torch.sigmoid(gain + gain.flip(-1)) + _STRAY_PAIRS)
+    pairs = torch.log(torch.sigmoid(gain + gain.flip(-1)) + _MISJUDGED_PAIRS)
     exchangeable = positions.amin(0) > torch.maximum(cut, cut.flip(-1))
     return -(weight * (classes + _PAIR_WEIGHT * exchangeable * weight.flip(-1) * pairs)).mean()
 
@@ -109,22 +113,30 @@ def fit_odds(
     state_file: Path | None,
     progress: Progress,
 ) -> None:
-    """Train `flows` in place, on their own device.
+    """Train the ensemble in place, on its own device.
 
-    A killed training continues from `state_file` if the triggers' fingerprint, `key`, is the same.
+    Args:
+        flows: The ensemble.
+        triggers: The training data.
+        settings: The number of steps and the batch size.
+        seed: The seed of the batches, and of the split of the rows between members.
+        key: A hash of the triggers. A saved state is used only if it has the same one.
+        state_file: Where the state is saved, so that a killed training can resume.
+        progress: A function that is told how far the training is.
     """
     device, is_signal, total = flows.grid.device, triggers.is_signal, float(triggers.count.sum())
     signals = triggers.count[is_signal].sum()
-    # Rows among the other class teach the most, so they are drawn more often and count for less.
-    boost = (np.where(is_signal, 1 - triggers.loudness, triggers.loudness) + _LEAST_DOUBT) ** 0.5
+    # A row at a statistic where the other class dominates is the most informative. Such rows are
+    # drawn more often, and weighted down to compensate.
+    boost = (np.where(is_signal, 1 - triggers.loudness, triggers.loudness) + _LEAST_BOOST) ** 0.5
     chance = triggers.count * boost
-    dealt = _halves(len(chance), flows.members, seed)
-    cumulative = torch.as_tensor(np.cumsum(chance * dealt, axis=1), device=device)
+    is_used = _halves(len(chance), flows.members, seed)
+    cumulative = torch.as_tensor(np.cumsum(chance * is_used, axis=1), device=device)
     columns = [
         triggers.position,
         triggers.cut,
         np.where(is_signal, 1, -1),
-        np.log(_STRAY_ROWS / np.where(is_signal, total - signals, signals)),
+        np.log(_MISLABELLED_ROWS / np.where(is_signal, total - signals, signals)),
         chance.sum() / total / boost,
         triggers.features,
     ]
@@ -139,7 +151,7 @@ def fit_odds(
         order = torch.randperm(batch, generator=generator, device=device)
         drawn = rows[_stratified(cumulative, batch, generator)[:, order]]
         prior = strength * _penalty(flows, network_prior)
-        return _misfit(flows, drawn, triggers.offset) + prior.mean() / total
+        return _negative_log_likelihood(flows, drawn, triggers.offset) + prior.mean() / total
 
     fit(
         flows,
@@ -163,9 +175,18 @@ def fit_density(
     state_file: Path | None,
     progress: Progress,
 ) -> None:
-    """Train `flow` in place on the campaign's `points` in the unit box, foreground first.
+    """Train a flow in place on the density of the triggers, both classes counting equally.
 
-    The two classes count equally. A tenth of the points is held out, to choose the best weights.
+    A tenth of the points is held out, to choose the best weights.
+
+    Args:
+        flow: The flow.
+        points: The triggers in the unit box, foreground first, as (rows, dimensions).
+        campaign: The campaign that they come from, which has their weights.
+        settings: Sets the number of steps.
+        seed: The seed of the batches.
+        state_file: Where the state is saved, so that a killed training can resume.
+        progress: A function that is told how far the training is.
     """
     device = next(flow.parameters()).device
     box = torch.as_tensor(points, dtype=torch.float32, device=device)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flowpop.cosmology import Array
+from flowpop.data import draws
 from flowpop.data.samples import SPINS
 
 MASSES = ("mass_1_source", "mass_2_source", "mass_ratio")
@@ -28,7 +29,7 @@ OWN_AXES = {"redshift": ("redshift",), "mass": MASSES, "spin": (*SPINS, *EFFECTI
 EARLIER_AXES = {"redshift": (), "mass": ("redshift",), "spin": ("redshift", *MASSES)}
 """For each role of a model, the coordinates on which its distribution may depend."""
 
-MAX_SPIN = 0.998
+MAX_SPIN = draws.MAX_SPIN
 """The largest magnitude of isotropic spins, as in LVK's injections."""
 
 Numbers = TypeVar("Numbers", Array, Tensor)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowpop.data.prior_files import NORMAL_CUT
 from flowpop.errors import InputError, suggestion
 
 Hyper = Mapping[str, Tensor]
@@ -31,10 +32,6 @@ Box = Mapping[str, tuple[float, float]]
 
 Values = Mapping[str, Any]
 """Hyper-parameters by name, in any form that a user may give: numbers, arrays or tensors."""
-
-
-# A normal prior is truncated this many standard deviations from its mean, which drops 6e-7 of it.
-_NORMAL_CUT = 5
 
 
 def as_hyper(values: Values, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -234,19 +231,19 @@ class Normal(Prior):
     deviation: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "low", self.mean - _NORMAL_CUT * self.deviation)
-        object.__setattr__(self, "high", self.mean + _NORMAL_CUT * self.deviation)
+        object.__setattr__(self, "low", self.mean - NORMAL_CUT * self.deviation)
+        object.__setattr__(self, "high", self.mean + NORMAL_CUT * self.deviation)
 
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
         """The values below which a fraction `unit` of the prior lies, as (batch,)."""
-        tail = NormalDist().cdf(-_NORMAL_CUT)
+        tail = NormalDist().cdf(-NORMAL_CUT)
         return self.mean + self.deviation * torch.special.ndtri(tail + (1 - 2 * tail) * unit)
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
         """The log of the truncated normal density at `values`, as (batch,)."""
         score = (values - self.mean) / self.deviation
-        area = self.deviation * math.sqrt(2 * math.pi) * (1 - 2 * NormalDist().cdf(-_NORMAL_CUT))
-        return _between(score, -_NORMAL_CUT, _NORMAL_CUT, -0.5 * score.square() - math.log(area))
+        area = self.deviation * math.sqrt(2 * math.pi) * (1 - 2 * NormalDist().cdf(-NORMAL_CUT))
+        return _between(score, -NORMAL_CUT, NORMAL_CUT, -0.5 * score.square() - math.log(area))
 
     def to_spec(self) -> dict[str, list[float]]:
         """The entry `{"normal": [mean, deviation]}`."""

@@ -148,7 +148,7 @@ def test_cogwheels_comoving_prior_and_the_parts_stated_apart(tmp_path):
         assert_rows(load(tmp_path, pe_prior=stated), expected)
     for keys, cause in (
         ({"pe_prior": "ias"}, "folder named for the prior 'ias_cosmo'"),
-        ({}, "does not settle the prior.*named for 'ias_cosmo'"),
+        ({}, "does not say which prior.*named for 'ias_cosmo'"),
         ({"pe_prior": {"distance": "euclidian"}}, "Did you mean 'euclidean'"),
     ):
         with pytest.raises(InputError, match=cause):
@@ -259,7 +259,9 @@ def test_pycbc_inference(tmp_path, is_source_frame):
         assert_rows(load(tmp_path), MASS * VOLUME, tolerance=2e-3)
     else:
         assert_rows(load(tmp_path, pe_prior="cosmo"), FLAT_IN_DETECTOR_MASSES * VOLUME / (1 + Z))
-    with pytest.raises(InputError, match="contradicts" if is_source_frame else "does not settle"):
+    with pytest.raises(
+        InputError, match="contradicts" if is_source_frame else "does not say which prior"
+    ):
         load(tmp_path, **({"pe_prior": "nocosmo"} if is_source_frame else {}))
 
 

@@ -204,7 +204,7 @@ def test_posterior_layouts(
     # The stored prior was computed in astropy's Planck15, which moves it by up to 0.3%.
     assert_same_shape(log_likelihood(posteriors=tmp_path, **keys), expected, 0.02)
     if keys:
-        with pytest.raises(InputError, match="does not settle the prior"):
+        with pytest.raises(InputError, match="does not say which prior"):
             section.model_copy(update={"pe_prior": None}).load(COSMOLOGY)
 
 
