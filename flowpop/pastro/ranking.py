@@ -73,7 +73,7 @@ class Ranking:
 
     @property
     def quantiles(self) -> Array:
-        """The fraction of triggers that are quieter than each knot, both classes counting equally."""
+        """The fraction of triggers quieter than each knot, with both classes counting equally."""
         return 1 - _middles((self.foreground + self.background) / 2)
 
     @property

@@ -85,7 +85,7 @@ def _noise_below(signals: Array, noise: Array) -> Array:
 
 
 def _late_start(signals: Array, noise: Array) -> tuple[float, float] | None:
-    """If a foreground file was cut higher than the background, its start and the margin below it."""
+    """The start of a foreground file, and the margin below it, if it was cut above the noise."""
     if len(signals) <= 2 * (_ALWAYS_LEFT_OUT + _NEXT_ROWS):
         return None
     below = np.r_[0, _noise_below(signals, noise)]
