@@ -73,7 +73,7 @@ class Analysis(Inputs):
         arguments |= {"device": device, "progress": progress}
         stated = loading.stated_reference(config, path)
         if config.triggers is None:
-            stored = loading.travelling_reference(catalog)
+            stored = loading.stored_reference(catalog)
         else:
             if "p_astro" in catalog.table:
                 raise InputError(

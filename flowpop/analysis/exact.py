@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flowpop.analysis.audit import Audited, listing
+from flowpop.analysis.audit import Audited
 from flowpop.data.samples import Event, Injections
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
 from flowpop.files import fingerprint
 from flowpop.integrals.direct import Direct
 from flowpop.integrals.integrand import Integrand, SampleSet
