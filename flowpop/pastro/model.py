@@ -60,6 +60,22 @@ class FlowModel(Estimator):
             p_astro, so only `rate_densities` needs it.
         tilt: A small correction (a, b) to `density`, which is multiplied by exp(a + b ·
             (P(foreground) − 1/2)) so that each class's rate integrates to its count.
+
+    Examples:
+        A toy search, with a training that is far too short for real use:
+
+        >>> from flowpop.data.triggers import Triggers
+        >>> rng = np.random.default_rng(0)
+        >>> def triggers(statistic):
+        ...     columns = {"chi_eff": rng.uniform(-1, 1, 1000), "statistic": statistic}
+        ...     return Triggers.from_columns(columns, weight=0.01)
+        >>> signals = triggers(60 * (1 + rng.pareto(1.5, 1000)))
+        >>> noise = triggers(60 + rng.exponential(2, 1000))
+        >>> settings = FlowSettings(members=2, steps=30, batch=64)
+        >>> model = FlowModel.train(Campaign.of(signals, noise), settings, rates=False)
+        >>> candidates = pd.DataFrame({"chi_eff": [0.1, 0.1], "statistic": [61, 90]})
+        >>> (model.predict(candidates)["p_astro"] > 0.5).tolist()
+        [False, True]
     """
 
     odds: OddsFlows

@@ -1,18 +1,8 @@
-r"""The built-in models of the two black holes' masses.
+"""The built-in models of the two black holes' masses.
 
 Masses are in the source frame, in M☉. $m_1$ is the heavier mass (the primary), $m_2$ the lighter
-(the secondary), and $q = m_2 / m_1$. Every model ends at $M$, the largest mass of the support.
-
-All models but `LogUniformPair` share the mass-ratio distribution and the low-mass taper $S$:
-
-$$
-p(q \mid m_1) \propto q^\beta \, S(q m_1), \qquad
-S(m) = \left[ 1 + \exp\left( \frac{\delta_m}{m - m_\min} + \frac{\delta_m}{m - m_\min - \delta_m}
-\right) \right]^{-1}
-$$
-
-between $m_\min$ and $m_\min + \delta_m$. $S$ is 0 below that range and 1 above it. The parameters
-are `beta` ($\beta$), `mmin` ($m_\min$) and `delta_m` ($\delta_m$).
+(the secondary), and $q = m_2 / m_1$. Every model ends at the largest mass of the support. All but
+`LogUniformPair` have the mass-ratio distribution and the low-mass taper of `PowerLawPeak`.
 """
 
 import math
@@ -48,20 +38,27 @@ def _peak_breaks(mean: Tensor, width: Tensor) -> list[Tensor]:
 
 
 class PowerLawPeak(PairedMass):
-    r"""Power Law + Peak: a power law in the primary mass, plus a normal peak.
+    r"""Power Law + Peak: a power law in the primary (heavier) mass, plus a normal peak.
 
     $$
-    p(m_1) \propto \left[ (1 - \lambda) \, P(m_1) + \lambda \, N(m_1; \mu, \sigma) \right] S(m_1)
+    p(m_1) \propto \left[ (1 - \lambda) \, P(m_1) + \lambda \, N(m_1; \mu, \sigma) \right] S(m_1),
+    \qquad p(q \mid m_1) \propto q^\beta \, S(q m_1)
     $$
 
-    $P \propto m_1^{-\alpha}$ is normalised from $m_\min$ to $m_\max$ and is zero above that. The
-    normal density $N$ is normalised from $m_\min$ to the largest mass of the support. The taper $S$
-    and the mass ratio are described at the top of this module.
+    $q = m_2 / m_1$ is the mass ratio. $P \propto m_1^{-\alpha}$ is normalised from $m_{\min}$ to
+    $m_{\max}$ and is zero above that. The normal density $N$ is normalised from $m_{\min}$ to the
+    largest mass of the support. The taper $S$ is 0 up to $m_{\min}$ and 1 from
+    $m_{\min} + \delta_m$ on. In between, it is
+
+    $$
+    S(m) = \left[ 1 + \exp\left( \frac{\delta_m}{m - m_{\min}}
+    + \frac{\delta_m}{m - m_{\min} - \delta_m} \right) \right]^{-1}.
+    $$
 
     | Parameter | Symbol | Meaning |
     |---|---|---|
     | `alpha` | $\alpha$ | Minus the slope of the power law |
-    | `mmin`, `mmax` | $m_\min$, $m_\max$ | The ends of the power law, in M☉ |
+    | `mmin`, `mmax` | $m_{\min}$, $m_{\max}$ | The ends of the power law, in M☉ |
     | `lam` | $\lambda$ | The fraction of mergers in the peak, before the taper |
     | `mpp`, `sigpp` | $\mu$, $\sigma$ | The peak's mean and standard deviation, in M☉ |
     | `delta_m` | $\delta_m$ | The width of the taper, in M☉ |
@@ -186,7 +183,7 @@ class BrokenPowerLawTwoPeaks(PairedMass):
     | Parameter | Symbol | Meaning |
     |---|---|---|
     | `alpha_1`, `alpha_2` | $\alpha_1$, $\alpha_2$ | Minus the slopes below and above the break |
-    | `break_mass`, `mmax` | $m_b$, $m_\max$ | The power law's break and its end, in M☉ |
+    | `break_mass`, `mmax` | $m_b$, $m_{\max}$ | The power law's break and its end, in M☉ |
     | `lam_0`, `lam_1` | $\lambda_0$, $\lambda_1$ | Fractions in the power law and the first peak |
     | `mpp_1`, `mpp_2` | $\mu_1$, $\mu_2$ | The means of the peaks, in M☉ |
     | `sigpp_1`, `sigpp_2` | $\sigma_1$, $\sigma_2$ | Their standard deviations, in M☉ |
@@ -275,8 +272,8 @@ class SplineMass(PairedMass):
 
     The $B_k$ are cubic B-splines, whose knots are evenly spaced in $\ln m_1$ from `start` to the
     largest mass of the support. Below `start` the sum is constant. The parameters are `alpha`
-    ($\alpha$), the coefficients `f_0`, `f_1`, ... ($f_k$), and `beta`, `mmin` and `delta_m` as at
-    the top of this module.
+    ($\alpha$) and the coefficients `f_0`, `f_1`, ... ($f_k$). The taper $S$ and the mass ratio,
+    with `mmin`, `delta_m` and `beta`, are those of `PowerLawPeak`.
 
     Source: it follows Power Law + Spline of Edelman et al., arXiv:2109.06137, with B-splines in
     place of an interpolating spline.
@@ -344,10 +341,11 @@ class LogUniformPair(Component):
 
     $$
     p(m_1, m_2) \propto \frac{1}{m_1 m_2},
-    \qquad m_{1,\min} \le m_1 \le m_\max, \quad m_\min \le m_2 \le m_1
+    \qquad m_{1,\min} \le m_1 \le m_{\max}, \quad m_{\min} \le m_2 \le m_1
     $$
 
-    The parameters are `m1_min` ($m_{1,\min}$), `mmax` ($m_\max$) and `mmin` ($m_\min$), all in M☉.
+    The parameters are `m1_min` ($m_{1,\min}$), `mmax` ($m_{\max}$) and `mmin` ($m_{\min}$), all in
+    M☉.
 
     Source: the note that describes those injections, LIGO-T2100113.
     """

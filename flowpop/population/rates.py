@@ -95,7 +95,7 @@ def volume(model: PopulationModel, values: Values) -> Tensor:
     r"""The number of mergers per year of observation, per unit `rate`, in Gpc³.
 
     $$
-    V = \int_0^{z_\max} \frac{R(z)}{R(0)} \, \frac{dV_c}{dz} \, \frac{dz}{1 + z}
+    V = \int_0^{z_{\max}} \frac{R(z)}{R(0)} \, \frac{dV_c}{dz} \, \frac{dz}{1 + z}
     $$
 
     Returns:

@@ -21,7 +21,7 @@ class Isotropic(Component):
     r"""Spins point in random directions, and their magnitudes are uniform.
 
     $$
-    p(a_1, a_2, \cos t_1, \cos t_2) = \frac{1}{(2 a_\max)^2}, \qquad a_1, a_2 \le a_\max = 0.998
+    p(a_1, a_2, \cos t_1, \cos t_2) = \frac{1}{(2 a_{\max})^2}, \qquad a_1, a_2 \le a_{\max} = 0.998
     $$
 
     It has no parameters. Source: the spins of LVK's O3 injections, LIGO-T2100113.
