@@ -1,1 +1,1 @@
-"""The one way to train a network and the one way to store it."""
+"""Training and storing neural networks: the emulators and the p_astro flows all use this."""

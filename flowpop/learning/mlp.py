@@ -1,4 +1,4 @@
-"""A stack of independent multilayer perceptrons, evaluated together."""
+"""Multilayer perceptrons: plain, fully connected neural networks."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,18 +10,23 @@ from flowpop.devices import full_precision
 
 
 class MLP(nn.Module):
-    """Maps (batch, inputs) or (members, batch, inputs) to (members, batch, outputs).
+    """An ensemble of independent multilayer perceptrons of one size, with SiLU activations.
+
+    The members' weights are stacked, so that one matrix product evaluates a layer of them all.
 
     Args:
         widths: The sizes of the input, of each hidden layer and of the output.
-        members: How many perceptrons there are.
-        seed: Seed of the first weights.
+        members: The number of perceptrons. It is also the `len` of the ensemble.
+        seed: Seed of the random starting weights.
+
+    Attributes:
+        layers: Each layer's weights, as (members, inputs + 1, outputs). The last row is the bias.
     """
 
     def __init__(self, widths: Sequence[int], members: int = 1, seed: int = 0) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
-        # The last row is the bias: preconditioned with the weights, it trains several times faster.
+        # With the bias in the same matrix as the weights, SOAP trains it several times faster.
         self.layers = nn.ParameterList(
             torch.randn(members, inputs + 1, outputs, generator=generator) / (inputs + 1) ** 0.5
             for inputs, outputs in pairwise(widths)
@@ -31,18 +36,26 @@ class MLP(nn.Module):
         return len(self.layers[0])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Every member's outputs. All members see the same batch unless each is given its own."""
+        """Evaluate every member.
+
+        Args:
+            inputs: One batch for all members, (batch, inputs), or a batch for each,
+                (members, batch, inputs).
+
+        Returns:
+            The outputs, (members, batch, outputs).
+        """
         return self.last_layer(self.hidden(inputs))
 
     def hidden(self, inputs: Tensor) -> Tensor:
-        """The values of each member's last hidden layer, (members, batch, width)."""
+        """The last hidden layer's values, (members, batch, width), for `inputs` as in `forward`."""
         values = inputs.expand(len(self), -1, -1)
         for index in range(len(self.layers) - 1):
             values = nn.functional.silu(self._apply_layer(index, values))
         return values
 
     def last_layer(self, hidden: Tensor) -> Tensor:
-        """The outputs that follow from the values that `hidden` gave."""
+        """The outputs, (members, batch, outputs), given the last hidden layer's values."""
         return self._apply_layer(-1, hidden)
 
     def _apply_layer(self, index: int, values: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
-"""Training in the several processes of a `torchrun` launch, through Lightning Fabric.
+"""Data-parallel training in the processes of a `torchrun` launch, through Lightning Fabric.
 
-Importing Lightning takes seconds, and one process needs nothing of it, so only this module does.
-Lightning's `Trainer` is not used: it turns SIGTERM into exit status 0, and its state is a pickle.
+Lightning takes seconds to import, so this module is imported only when there are several processes.
 """
 
 import logging
@@ -16,13 +15,22 @@ from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from torch import Tensor, nn
 
 
-def sharing_gradients(
+def with_averaged_gradients(
     network: nn.Module, loss: Callable[[torch.Generator], Tensor], ranks: int
 ) -> Callable[[torch.Generator], Tensor]:
-    """`loss`, made so that its gradients for `network` are averaged over all `ranks` processes."""
+    """Wrap a loss so that its `backward` averages the gradients over all processes.
+
+    Args:
+        network: The network that is being trained, on this process's device.
+        loss: Draws a batch with a random generator, and returns the network's loss on it.
+        ranks: The total number of processes, on all nodes.
+
+    Returns:
+        A function to call in place of `loss`.
+    """
     device, per_node = next(network.parameters()).device, int(os.environ["LOCAL_WORLD_SIZE"])
     with _quiet():
-        # The environment is stated, or Lightning would act on a SLURM launch that it detects.
+        # Without this plug-in, Lightning would follow SLURM's variables instead of torchrun's.
         fabric = Fabric(
             accelerator=device.type,
             strategy="ddp",
@@ -35,7 +43,7 @@ def sharing_gradients(
 
 
 class _LossModule(nn.Module):
-    """The loss as a module, since data-parallel training shares the gradients of `forward`."""
+    """The loss as a module. Lightning averages only gradients that pass through a `forward`."""
 
     def __init__(self, network: nn.Module, loss: Callable[[torch.Generator], Tensor]) -> None:
         super().__init__()
@@ -47,7 +55,7 @@ class _LossModule(nn.Module):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hold back Lightning's advice about hardware and launchers."""
+    """Silence Lightning's advice about hardware and launchers."""
     loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():

@@ -1,37 +1,48 @@
-"""Adam in the eigenbasis of each layer's gradient covariance (SOAP, arXiv:2409.11321).
+"""The SOAP optimiser (Vyas et al., arXiv:2409.11321).
 
-Small networks fitted to high precision are badly conditioned, which this removes.
+Adam scales each weight's step by the typical size of its gradient. SOAP does the same after
+rotating a layer's gradient G onto the eigenvectors of the running averages of G Gᵀ and Gᵀ G. That
+undoes the correlations between weights, which otherwise keep a small network from becoming precise.
 """
+
+# pytorch-optimizer's SOAP is as accurate, but makes a training about half as long again. It also
+# cannot take a stack of independent matrices: it would couple the members of an ensemble.
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-# The share that each running average keeps at a step: of the gradient, and of its squares.
-_MOMENTUM = 0.95
-_MEMORY = 0.95
+# The decay per step of the running averages: of the gradient (Adam's β₁), and of its squares and
+# covariances (β₂). These and the steps between updates of the eigenvectors are the paper's values.
+_MEAN_DECAY = 0.95
+_SQUARE_DECAY = 0.95
 _STEPS_PER_BASIS = 10
+# Added to a denominator, to avoid dividing by zero.
+_EPSILON = 1e-12
 
 
 class Soap:
-    """The optimiser. Matrices, or stacks of them, are rotated along their last two axes.
+    """The SOAP optimiser, whose learning rate is given at each step.
 
-    Other parameters get plain Adam.
+    Args:
+        parameters: The tensors to optimise. One with more than two axes is taken as a stack of
+            independent matrices, in its last two. A vector or a scalar is optimised by plain Adam.
 
     Attributes:
-        steps: How many steps it has taken.
-        states: Each parameter's running averages and bases. `mean` and `square` are of the
-            rotated gradient.
+        steps: The number of steps taken so far.
+        states: A dict for each parameter. `mean` and `square` are the running averages of the
+            rotated gradient and of its square. `left_covariance` and `right_covariance` are those
+            of G Gᵀ and Gᵀ G, and `left` and `right` hold their eigenvectors, the *bases*.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0.0) -> None:
-        self.parameters, self.weight_decay, self.steps = list(parameters), weight_decay, 0
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters, self.steps = list(parameters), 0
         self.states: list[dict[str, Tensor]] = [{} for _ in self.parameters]
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        """Move each parameter against its gradient, and clear the gradient."""
+        """Take one step downhill, of about `learning_rate` at most, and clear the gradients."""
         self.steps += 1
         for parameter, state in zip(self.parameters, self.states, strict=True):
             if parameter.grad is not None:
@@ -46,7 +57,7 @@ class Soap:
         if gradient.ndim < 2:
             parameter.add_(self._adam(gradient, state), alpha=-learning_rate)
             return
-        # As stacks of matrices, each product below is one fused call.
+        # With exactly three axes, each product below is a single batched call.
         shape = (-1, *gradient.shape[-2:])
         gradient = gradient.reshape(shape)
         if "left" not in state:
@@ -54,19 +65,19 @@ class Soap:
         else:
             for side, factor in (("left", gradient), ("right", gradient.mT)):
                 covariance = state[f"{side}_covariance"]
-                covariance.baddbmm_(factor, factor.mT, beta=_MEMORY, alpha=1 - _MEMORY)
+                covariance.baddbmm_(factor, factor.mT, beta=_SQUARE_DECAY, alpha=1 - _SQUARE_DECAY)
             if self.steps % _STEPS_PER_BASIS == 0:
-                _turn_bases(state)
+                _update_bases(state)
         left, right = state["left"], state["right"]
         direction = left.bmm(self._adam(left.mT.bmm(gradient).bmm(right), state))
-        kept = 1 - learning_rate * self.weight_decay
-        parameter.view(shape).baddbmm_(direction, right.mT, beta=kept, alpha=-learning_rate)
+        parameter.view(shape).baddbmm_(direction, right.mT, alpha=-learning_rate)
 
     def _adam(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-        mean = state["mean"].lerp_(gradient, 1 - _MOMENTUM)
-        spread = state["square"].lerp_(gradient.square(), 1 - _MEMORY).sqrt().add_(1e-12)
-        debias = (1 - _MEMORY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
-        # Just after the basis turns, old momentum can dwarf an axis's recorded spread.
+        mean = state["mean"].lerp_(gradient, 1 - _MEAN_DECAY)
+        spread = state["square"].lerp_(gradient.square(), 1 - _SQUARE_DECAY).sqrt().add_(_EPSILON)
+        # Both averages start from zero. This is Adam's correction for that.
+        debias = (1 - _SQUARE_DECAY**self.steps) ** 0.5 / (1 - _MEAN_DECAY**self.steps)
+        # Just after the bases change, `mean` can far exceed `spread`, so the step is limited.
         return (mean / spread).mul_(debias).clamp_(-1, 1)
 
 
@@ -78,8 +89,11 @@ def _start_bases(state: dict[str, Tensor], gradient: Tensor) -> None:
         state[side] = basis.to(gradient.dtype).contiguous()
 
 
-def _turn_bases(state: dict[str, Tensor]) -> None:
-    """One power iteration turns the axes smoothly, so their recorded spreads stay valid."""
+def _update_bases(state: dict[str, Tensor]) -> None:
+    """Bring the eigenvectors up to date, by one step of the power method.
+
+    Unlike a new decomposition, this keeps each axis near where it was, so `square` stays valid.
+    """
     mean = state["left"] @ state["mean"] @ state["right"].mT
     for side in ("left", "right"):
         basis = torch.linalg.qr(state[f"{side}_covariance"].double() @ state[side].double()).Q

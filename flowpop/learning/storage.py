@@ -1,4 +1,8 @@
-"""Tensors with a JSON description in one safetensors file: checkpoints and resumable state."""
+"""Saving and loading checkpoints, and the state of jobs that can be resumed.
+
+Each is one safetensors file, which holds named tensors and a description in JSON. Unlike a pickle,
+such a file cannot run code when it is opened.
+"""
 
 import json
 import logging
@@ -17,12 +21,20 @@ from flowpop.files import atomic_write, fingerprint
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+"""The version of the layout that is written. A file with a higher one is refused."""
 
 
 def save_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]
 ) -> None:
-    """Write atomically. `kind` says what the file holds, such as 'vt', 'pdet' or 'pastro'."""
+    """Write a file. If that is interrupted, an older file at `path` is left as it was.
+
+    Args:
+        path: Where to write.
+        kind: What the file holds, such as 'vt', 'pdet' or 'pastro'.
+        tensors: The tensors by name, on any device.
+        description: Anything else to keep, as values that JSON can hold.
+    """
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "kind": kind,
@@ -35,7 +47,7 @@ def save_tensors(
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
-    """safetensors notices a file that is cut short, but not one whose bytes have changed."""
+    """A hash of the contents. safetensors itself notices a cut file, but not changed bytes."""
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
     contents = (tensors[name].reshape(-1).numpy().view("uint8") for name in sorted(tensors))
     return fingerprint(metadata, layout, *contents)
@@ -45,7 +57,8 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            # Copies are aligned in memory like fresh tensors, so resumed arithmetic rounds alike.
+            # Rounding can depend on a tensor's alignment in memory. A copy is aligned like a new
+            # tensor, so a resumed job gets the same numbers to the last bit.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise DamagedFile(f"{path} cannot be read as a checkpoint: {error}") from None
@@ -53,19 +66,30 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise InputError(f"{path} is not a flowpop checkpoint.")
     if metadata["format_version"].isdecimal() and int(metadata["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{path} was written by a newer flowpop. Upgrade to read it.")
-    # The first release stored no checksum.
+    # Files from flowpop 0.1.0 have no checksum.
     if "checksum" in metadata and metadata.pop("checksum") != _checksum(tensors, metadata):
         raise DamagedFile(f"{path} is damaged: its contents do not match their checksum.")
     return tensors, metadata
 
 
 def stored_kind(path: Path) -> str:
-    """The `kind` that the file was saved with."""
+    """What the file at `path` holds: the `kind` that was given to `save_tensors`."""
     return _read(path)[1]["kind"]
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, on the CPU, and the description of a file of this kind."""
+    """Read a file that `save_tensors` wrote.
+
+    Args:
+        path: The file.
+        kind: What it must hold.
+
+    Returns:
+        The tensors by name, on the CPU, and the description.
+
+    Raises:
+        InputError: If the file is damaged, of another kind, or from a newer flowpop.
+    """
     tensors, metadata = _read(path)
     if metadata["kind"] != kind:
         raise InputError(f"{path} is a '{metadata['kind']}' checkpoint, but '{kind}' is needed.")
@@ -73,10 +97,18 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def load_state(path: Path | None, kind: str, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """What an interrupted job saved with this `key` in its description, as `load_tensors` gives it.
+    """Read the state that an interrupted job saved, if there is any.
 
-    Both parts are empty if there is no such state or it is damaged: the job then starts afresh.
-    Resuming and damage are each reported in the log.
+    A message is logged when a job resumes, and when a damaged file is ignored.
+
+    Args:
+        path: The state file, or None if the job keeps no state.
+        kind: What the file must hold.
+        key: A hash of the job's inputs and settings. The description's entry "key" must equal it.
+
+    Returns:
+        The tensors and the description, as from `load_tensors`. Both are empty if the file is
+        missing, damaged or another job's, and the job should then start from the beginning.
     """
     if path is None or not path.exists():
         return {}, {}
