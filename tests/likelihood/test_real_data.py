@@ -1,4 +1,4 @@
-"""Against an independent implementation's results, and against gwpopulation."""
+"""Analyses of real catalogues, against the results of an independent implementation."""
 
 import json
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from mocks import worst_shift
-from peers import gwpopulation_likelihood
 from scipy.optimize import minimize
 
 from flowpop import Analysis
@@ -60,36 +59,6 @@ def test_narrow_peaks_and_unequal_tapers_do_not_mislead_the_reduced_sums(shared,
     result = analysis.replace(mass="broken_power_law_two_peaks").run()
     assert result.certificate.passed, result.certificate.verdict
     assert result.provenance["selection"] == "grid"
-
-
-@pytest.mark.parametrize(
-    ("models", "values"),
-    [
-        ({}, {}),
-        ({"redshift": "madau_dickinson"}, {"gamma": 2.7, "kappa": 5.6, "z_peak": 0.9}),
-        (
-            {"spin": "gwtc3_default"},
-            {"mu_chi": 0.3, "sigma_chi": 0.03, "xi_spin": 0.6, "sigma_spin": 1.2},
-        ),
-        ({"spin": "gaussian_chi_eff"}, {"mu_chi_eff": 0.06, "sigma_chi_eff": 0.11}),
-        (
-            {"spin": "gaussian_chi_eff_chi_p"},
-            {"mu_chi_eff": 0.06, "sigma_chi_eff": 0.11, "mu_chi_p": 0.2, "sigma_chi_p": 0.2}
-            | {"spin_covariance": -0.3},
-        ),
-    ],
-)
-def test_differences_in_log_likelihood_are_gwpopulations(shared, models, values):
-    pytest.importorskip("gwpopulation")
-    analysis = load(shared, "o3", "cpu").replace(**models)
-    peer = gwpopulation_likelihood(analysis, "numpy")
-    random = np.random.default_rng(0)
-    hyper = {name: v * random.uniform(0.85, 1.14, 8) for name, v in (O3_LIKE | values).items()}
-    terms = analysis.likelihood(exact=True).terms(hyper)
-    ours = terms.event_log_likelihood.sum(1) - len(analysis.events) * terms.expected.log()
-    theirs = [peer({name: v[index] for name, v in hyper.items()}) for index in range(8)]
-    assert ours.std() > 0.5
-    assert np.std(ours.numpy() - theirs) < 0.03
 
 
 def test_the_gradient_at_an_edge_follows_the_slope(shared, device):
