@@ -1,3 +1,5 @@
+"""The fast integrators against the exact sums: values, gradients and the evidence."""
+
 import math
 
 import numpy as np
@@ -11,6 +13,9 @@ from flowpop.integrals.reduction import thinned
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.priors import as_hyper
 from flowpop.samplers.smc import SMC
+
+# A sum that lies this far below its largest value in the batch, in ln, rules its point out.
+NEGLIGIBLE_NATS = 30
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -34,7 +39,7 @@ def test_the_tables_follow_the_exact_sums_over_the_prior(variation, pairs, devic
         fast, exact = (integrate(one, hyper) for one in sums)
         assert not fast.log_value.isnan().any()
         assert not fast.variance.isnan().any()
-        # A sum that rests on a handful of samples is noise in either evaluator.
+        # These sums rest on 50 effective samples or more.
         resolved = exact.variance < 0.02
         errors = (fast.log_value - exact.log_value)[resolved].abs()
         assert resolved.double().mean() > 0.3
@@ -42,6 +47,14 @@ def test_the_tables_follow_the_exact_sums_over_the_prior(variation, pairs, devic
         assert errors.quantile(0.98) < 0.03
         assert errors.max() < 0.1
         assert (fast.variance / exact.variance - 1)[resolved].abs().nanmedian() < 0.03
+        # The noisier sums may be off by no more than their own Monte Carlo error.
+        best = exact.log_value.amax(0)
+        negligible = ~(exact.log_value > best - NEGLIGIBLE_NATS)
+        noise_units = (fast.log_value - exact.log_value).abs() / exact.variance.sqrt()
+        assert (noise_units[~resolved & ~negligible] < 1).all()
+        # Single precision cannot follow the rest, but it must not make them count.
+        assert (fast.log_value <= best - NEGLIGIBLE_NATS + 1)[negligible].all()
+        assert fast.log_value[exact.log_value.isneginf()].isneginf().all()
 
 
 def test_the_kernel_and_its_torch_twin_agree(variation, pairs, device):
