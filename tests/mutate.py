@@ -1,127 +1,309 @@
-"""Break a copy of the package where a wrong answer would be silent. A test must notice each time.
+"""Put deliberate faults into a copy of the package, and check that a test notices each one.
 
-FLOWPOP_DATA=... python tests/mutate.py
+    FLOWPOP_DATA=... python tests/mutate.py [WORD ...]
+
+Each fault would give a wrong answer with no error message: most drop a Jacobian or a normalising
+constant. With words, only the faults whose descriptions contain one of them are tried. The exit
+status is 1 if a fault goes unnoticed. It needs `fork`, so it does not run on Windows.
 """
 
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-EQUATION, CERTIFICATE = "likelihood/test_equation.py", "analysis/test_certificate.py"
-RICHER, NORMALISED = "likelihood/test_richer_models.py", "population/test_normalisation.py"
-READERS = "data/test_data_releases.py -k layouts"
+# These are imported once, before the forks, since that takes longer than most of the tests do.
+LIBRARIES = ("torch", "numba", "pandas", "h5py", "scipy.stats", "astropy.cosmology", "pytest")
 
-# The fault, its file, the text replaced and its replacement, and the tests that should notice.
+
+class Fault(NamedTuple):
+    """The text `old`, in a `file` under flowpop/, becomes `new`. Then `test` must fail."""
+
+    description: str
+    file: str
+    old: str
+    new: str
+    test: str
+
+
+def noticed_by(file, test, *faults):
+    """Faults, each a (description, file, old, new), that one test in a `file` of tests/ notices."""
+    return [Fault(*fault, f"tests/{file}::{test}") for fault in faults]
+
+
+EQUATION, RICHER = "likelihood/test_equation.py", "likelihood/test_richer_models.py"
+COSMOLOGY, BINNED = "likelihood/test_free_cosmology.py", "likelihood/test_binned.py"
+DENSITIES, SPINS = "population/test_densities.py", "population/test_effective_spins.py"
+NORMALISED, CONSTANTS = "population/test_normalisation.py", "population/test_constants.py"
+CERTIFICATE, READERS = "analysis/test_certificate.py", "data/test_data_releases.py"
+
+FRAME, FUNCTIONS = "population/frame.py", "population/functions.py"
+PAIRING, ISOTROPIC = "population/pairing.py", "population/isotropic_spins.py"
+BINS, LATTICE = "population/binned.py", "population/lattice.py"
+ARRAYS, REWEIGHTING = "population/array_priors.py", "validation/reweighting.py"
+EFFECTIVE, TRENDS = "population/effective_spins.py", "population/trends.py"
+
+# fmt: off
 FAULTS = [
-    (
-        "The Jacobian from m2 to q",
-        "population/pairing.py",
-        "return mass * (height",
-        "return (height",
-        EQUATION,
+    *noticed_by(
+        EQUATION, "test_the_exact_path_against_plain_numpy[1.0]",
+        ("Likelihood: time dilation",
+         "population/model.py", "(redshift) / (1 + redshift)", "(redshift)"),
+        ("Likelihood: the reference's rate", "analysis/exact.py", ' + hyper["rate"].log()', ""),
+        ("Likelihood: the injections' threshold",
+         "data/samples.py", "_yr > threshold_yr", "_yr > 0"),
+        ("Likelihood: the events' threshold",
+         "analysis/audit.py", "_yr > threshold_yr]", "_yr > 0]"),
+        ("Likelihood: p_astro in the variance", "likelihood.py", "p_astro.square() * ", ""),
     ),
-    ("Time dilation", "population/model.py", "(redshift) / (1 + redshift)", "(redshift)", EQUATION),
-    (
-        "The 1 − p_astro term",
-        "likelihood.py",
-        "log1p(-self.p_astro)",
-        "log(0 * self.p_astro)",
-        EQUATION,
+    *noticed_by(
+        EQUATION, "test_equation_5",
+        ("Likelihood: the 1 − p_astro term",
+         "likelihood.py", "log1p(-self.p_astro)", "log(0 * self.p_astro)"),
     ),
-    ("The reference's rate", "analysis/exact.py", ' + hyper["rate"].log()', "", EQUATION),
-    (
-        "total_generated",
-        "integrals/integrand.py",
-        "_yr / injections.total_generated",
-        "_yr / len(injections.samples)",
-        EQUATION,
+    *noticed_by(
+        EQUATION, "test_the_selection_term_counts_the_missed_injections",
+        ("Likelihood: total_generated", "integrals/integrand.py",
+         "_yr / injections.total_generated", "_yr / len(injections.samples)"),
     ),
-    ("The injections' threshold", "data/samples.py", "_yr > threshold_yr", "_yr > 0", EQUATION),
-    ("The events' threshold", "analysis/audit.py", "_yr > threshold_yr]", "_yr > 0]", EQUATION),
-    ("p_astro in the variance", "likelihood.py", "p_astro.square() * ", "", EQUATION),
-    ("The rate's Jacobian", "posterior.py", " + log_jacobian", "", "likelihood -k evidence"),
-    (
-        "The certificate's weights",
-        "validation/reweighting.py",
-        "kept, error + fast",
-        "kept, -error + fast",
-        CERTIFICATE,
+    *noticed_by(
+        "likelihood/test_evaluators.py", "test_the_evidence_is_the_integral_over_the_stated_prior",
+        ("Posterior: the rate's Jacobian", "posterior.py", " + log_jacobian", ""),
     ),
-    (
-        "The exact variance limit",
-        "validation/reweighting.py",
-        "kept = terms.variance <= exact.max_variance",
-        "kept = terms.variance >= 0",
-        CERTIFICATE,
+    *noticed_by(
+        COSMOLOGY, "test_the_likelihood_is_that_of_each_fixed_cosmology[plain]",
+        ("Cosmology: the redshifted mass's Jacobian", FRAME, "log() - 3 *", "log() - 2 *"),
+        ("Cosmology: the distance's Jacobian", FRAME, "/ (distance + slope)", "/ slope"),
+        ("Cosmology: H0 in the volume element",
+         FRAME, '(distance / cosmology["H0"]).square()', "distance.square()"),
+        ("Cosmology: the source-frame masses", FRAME, "[axis] / (1 + growth)", "[axis]"),
+        ("Cosmology: dark energy", FRAME, '3 * cosmology["w0"]', '0 * cosmology["w0"] - 3'),
+        ("Cosmology: the Jacobian between two fixed ones",
+         "data/frames.py", "stretch * new.distance_derivative", "new.distance_derivative"),
     ),
-    ("Emptied regions", "validation/reweighting.py", "_NATS = 2.0", "_NATS = 200.0", CERTIFICATE),
-    (
-        "The isotropic χ_eff's (1 + q)",
-        "population/isotropic_spins.py",
-        "* (1 + ratio) / MAX",
-        "/ MAX",
-        RICHER,
+    *noticed_by(
+        COSMOLOGY, "test_a_stated_redshift_max_ends_the_population_in_every_cosmology",
+        ("Cosmology: the volume within a redshift", FRAME, '["H0"] ** 3', '["H0"] ** 2'),
+        ("Cosmology: samples that leave the support", FRAME, " * (held == shift)", ""),
     ),
-    ("A trend's pivot", "population/trends.py", "coordinate - self.pivot", "coordinate", RICHER),
-    ("The main population's share", "population/shapes.py", "(1 - sum(", "(1 - 0 * sum(", RICHER),
-    (
-        "A function's Jacobian from m2 to q",
-        "population/functions.py",
-        "density * first if",
-        "density if",
-        NORMALISED,
+    *noticed_by(
+        SPINS, "test_the_isotropic_density_at_its_peak",
+        ("Spins: 1 + q in the isotropic χ_eff", ISOTROPIC, "* (1 + ratio) / MAX", "/ MAX"),
     ),
-    (
-        "The tilts that a function leaves out",
-        "population/functions.py",
-        " * 2 ** len(left_out)",
-        "",
-        NORMALISED,
+    *noticed_by(
+        SPINS, "test_the_isotropic_density_against_direct_sampling[axes1-0.6]",
+        ("Spins: the Jacobian in the isotropic χ_p", ISOTROPIC, ".acos() / weight", ".acos()"),
     ),
-    ("The samples' (1 + z)", "data/pe_samples.py", "*= mass * (1 + redshift)", "*= mass", READERS),
-    (
-        "The injections' spin Jacobian",
-        "data/releases.py",
-        '["a_2"]) ** 2',
-        '["a_2"])',
-        READERS,
+    *noticed_by(
+        SPINS, "test_the_isotropic_density_against_direct_sampling[axes2-0.6]",
+        ("Spins: the Jacobian in the joint isotropic density",
+         ISOTROPIC, "second_p / weight / ", "second_p / "),
+    ),
+    *noticed_by(
+        SPINS, "test_the_bivariate_normal_against_scipy",
+        ("Spins: the bivariate normal's truncation", EFFECTIVE, "inside * torch.exp", "torch.exp"),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_a_skew_normal_that_reaches_its_bounds_is_normalised",
+        ("Spins: the skew-normal's truncation", EFFECTIVE, "(1 - peak) / above", "9 / above"),
+    ),
+    *noticed_by(
+        RICHER, "test_the_exact_path_against_plain_numpy[chi_eff]",
+        ("Spins: dividing by the isotropic density",
+         "population/model.py", "divide(isotropic, effective,", "divide(isotropic, 1,"),
+    ),
+    *noticed_by(
+        NORMALISED, "test_a_joint_function_of_both_masses_and_their_ratio",
+        ("Functions: the Jacobian from m2 to q", FUNCTIONS, "density * first if", "density if"),
+        ("Functions: the Jacobian of ln m2",
+         FUNCTIONS, "log_first.exp(), second) * second", "log_first.exp(), second)"),
+    ),
+    *noticed_by(
+        NORMALISED, "test_the_unit_of_a_mass_function_does_not_matter[1.0]",
+        ("Functions: the Jacobian of ln m1", FUNCTIONS, "(mass) * mass", "(mass)"),
+    ),
+    *noticed_by(
+        NORMALISED, "test_a_step_in_the_spins_with_or_without_unused_arguments",
+        ("Functions: the tilts that one leaves out", FUNCTIONS, " * 2 ** len(left_out)", ""),
+    ),
+    *noticed_by(
+        NORMALISED, "test_a_condition_that_switches_the_density_is_followed_at_every_sample",
+        ("Functions: one normalisation for every value of a condition",
+         "population/part.py", "if not reads and self", "if not (reads and factor.axes) and self"),
+        ("Functions: interpolating a normalisation across a step",
+         "population/normalisers.py", "_EXACT_ROUGHNESS = 2e-3", "_EXACT_ROUGHNESS = 2e3"),
+    ),
+    *noticed_by(
+        RICHER, "test_the_exact_path_against_plain_numpy[two trends in chi_eff]",
+        ("Trends: the pivot", TRENDS, "coordinate - self.pivot", "coordinate"),
+        ("Trends: the exponential form", TRENDS, "torch.exp(change)", "(1 + change)"),
+    ),
+    *noticed_by(
+        RICHER, "test_the_exact_path_against_plain_numpy[a drifting peak]",
+        ("Trends: one normalisation for every redshift",
+         "population/part.py", "if not reads and self", "if not (reads and factor.axes) and self"),
+    ),
+    *noticed_by(
+        RICHER, "test_the_exact_path_against_plain_numpy[a mixture with a trend]",
+        ("Shares: the main population's", "population/shapes.py", "(1 - sum(", "(1 - 0 * sum("),
+        ("Shares: their trend", "population/shares.py", "hyper[trend.slope]", "0 * hyper[name]"),
+    ),
+    *noticed_by(
+        RICHER, "test_the_default_shares_are_flat_on_the_simplex",
+        ("Shares: their flat prior", "population/priors.py", "len(names) - index", "len(names)"),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_the_prior_density_of_three_shares_is_dirichlets",
+        ("Shares: their prior's normalisation", "population/priors.py", " + simplexes", ""),
+    ),
+    *noticed_by(
+        DENSITIES, "test_mass_ratio_is_normalised_inside_the_taper_and_above_it",
+        ("Pairing: the Jacobian from m2 to q", PAIRING, "return mass * (height", "return (height"),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_two_different_tapers_leave_the_masses_normalised",
+        ("Pairing: two different tapers", PAIRING, " * reciprocal(second(m))", ""),
+    ),
+    *noticed_by(
+        RICHER, "test_the_exact_path_against_plain_numpy[a pairing function]",
+        ("Pairing: a function's Jacobian", FUNCTIONS, " * second / first", " * second"),
+    ),
+    *noticed_by(
+        BINNED, "test_the_likelihood_with_marginal_events_is_the_plain_sum",
+        ("Bins: the half cells at m2 = m1", LATTICE, " - np.eye(count) / 2", ""),
+        ("Bins: dividing by a cell's volume", BINS, " / volumes.clamp(min=1e-30)", ""),
+        ("Bins: the Jacobian from ln m2 to q",
+         BINS, '"mass_2_source" if "mass_2_source" in axes else ', ""),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_cells_in_mass_and_mass_ratio_have_their_areas",
+        ("Bins: the cells that the least mass cuts", LATTICE, " + np.expm1(-reach)", ""),
+    ),
+    *noticed_by(
+        BINNED, "test_bins_with_a_redshift_axis_are_one_joint_rate",
+        ("Bins: the normalisation of q^β", BINS, "-torch.expm1(-power * heights)", "heights**0"),
+        ("Bins: the rate at z = 0", BINS, "rates / rates[..., :1]", "rates / rates[..., -1:]"),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_spins_that_are_not_binned_are_uniform",
+        ("Bins: the spins that they leave out", BINS, "high - low for", "1 for"),
+    ),
+    *noticed_by(
+        BINNED, "test_the_autoregressive_prior_penalises_the_differences_between_neighbours",
+        ("CAR prior: the widths of its modes", ARRAYS, "**-0.5", "**-1.0"),
+        ("CAR prior: the scale in its normalisation",
+         ARRAYS, "math.pi) * scale)", "math.pi) * scale**0)"),
+    ),
+    *noticed_by(
+        CONSTANTS, "test_the_autoregressive_prior_is_normalised",
+        ("CAR prior: its determinant", ARRAYS, "self._widths.log().sum().item()", "0.0"),
+    ),
+    *noticed_by(
+        CERTIFICATE, "test_a_small_error_is_reweighted_away",
+        ("Certificate: its weights", REWEIGHTING, "kept, error + fast", "kept, -error + fast"),
+    ),
+    *noticed_by(
+        CERTIFICATE, "test_a_limit_that_shapes_the_answer_is_applied_exactly_and_reported",
+        ("Certificate: the exact variance limit", REWEIGHTING,
+         "kept = terms.variance <= exact.max_variance", "kept = terms.variance >= 0"),
+    ),
+    *noticed_by(
+        CERTIFICATE, "test_an_emptied_region_fails_though_the_weights_are_even[0.5]",
+        ("Certificate: a region wrongly ruled out", REWEIGHTING, "_NATS = 2.0", "_NATS = 200.0"),
+    ),
+    *noticed_by(
+        READERS, "test_dividing_by_the_ias_prior_leaves_flat_coordinates",
+        ("Readers: 1 + z in the samples' prior",
+         "data/pe_samples.py", "*= mass * (1 + redshift)", "*= mass"),
+    ),
+    *noticed_by(
+        READERS, "test_injection_layouts[write_o3-options0]",
+        ("Readers: the injections' spin Jacobian", "data/releases.py", '["a_2"]) ** 2', '["a_2"])'),
     ),
 ]
+# fmt: on
 
 
-def is_noticed(file, old, new, tests):
-    with tempfile.TemporaryDirectory() as name:
-        copy = Path(name)
-        for part in ("flowpop", "tests", "benchmarks"):
-            shutil.copytree(ROOT / part, copy / part)
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        source = (copy / "flowpop" / file).read_text()
-        if source.count(old) != 1:
-            raise SystemExit(f"{file} no longer holds {old!r} exactly once.")
-        (copy / "flowpop" / file).write_text(source.replace(old, new))
-        pytest = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
-        environment = os.environ | {"PYTHONPATH": name}
-        ran = subprocess.run(pytest, cwd=copy, env=environment, capture_output=True)
-    return ran.returncode == 1
+def with_fault(fault):
+    """The source of the fault's file, with the fault in it."""
+    source = (ROOT / "flowpop" / fault.file).read_text()
+    if source.count(fault.old) != 1:
+        raise ValueError(f"{fault.file} does not hold {fault.old!r} exactly once: update FAULTS.")
+    return source.replace(fault.old, fault.new)
 
 
-def main():
-    for file, old, tests in {
-        tests: (file, old, tests) for _, file, old, _, tests in FAULTS
-    }.values():
-        if is_noticed(file, old, old, tests):
-            raise SystemExit(f"tests/{tests} fails with nothing broken.")
+class Outcomes:
+    """A pytest plug-in that notes why tests failed, and which were skipped."""
+
+    def __init__(self):
+        self.failures, self.skipped = [], []
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self.failures.append(report.longrepr.reprcrash.message.strip().splitlines()[0])
+        elif report.skipped:
+            self.skipped.append(report.nodeid)
+
+
+def run_pytest(folder, tests):
+    """Run tests on the package in `folder`. It imports flowpop, so call it in a new process."""
+    import pytest
+
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    outcomes = Outcomes()
+    with (folder / "pytest.log").open("w") as sys.stdout:
+        status = pytest.main(["--tb=line", *tests], plugins=[outcomes])
+    if status and not outcomes.failures:
+        raise RuntimeError((folder / "pytest.log").read_text())
+    return outcomes
+
+
+def outcomes_of(folder, *tests):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(run_pytest, folder, tests).result()
+
+
+def count_missed(faults, copy):
+    """Try each fault in the `copy` of the repository, and return how many went unnoticed."""
+    sound = outcomes_of(copy, *dict.fromkeys(fault.test for fault in faults))
+    if sound.failures:
+        raise SystemExit(f"With nothing broken:\n{(copy / 'pytest.log').read_text()}")
+    # Otherwise Python could take one fault's bytecode for that of the next in the same file.
+    sys.dont_write_bytecode = True
     missed = 0
-    for fault, *change in FAULTS:
-        noticed = is_noticed(*change)
-        missed += not noticed
-        print(f"{'noticed' if noticed else 'MISSED ':8} {fault}", flush=True)
-    return int(missed > 0)
+    for fault in faults:
+        if fault.test in sound.skipped:
+            print(f"skipped  {fault.description}, whose test needs FLOWPOP_DATA")
+            continue
+        broken = copy / "flowpop" / fault.file
+        broken.write_text(with_fault(fault))
+        failures = outcomes_of(copy, fault.test).failures
+        shutil.copy2(ROOT / "flowpop" / fault.file, broken)
+        missed += not failures
+        verdict = f"noticed  {fault.description}" if failures else f"MISSED   {fault.description}"
+        print(verdict, *(f"({reason[:70]})" for reason in failures[:1]), flush=True)
+    return missed
+
+
+def main(words):
+    faults = [f for f in FAULTS if not words or any(word in f.description for word in words)]
+    if not faults:
+        raise SystemExit("No fault's description contains any of these words.")
+    for library in LIBRARIES:
+        import_module(library)
+    with tempfile.TemporaryDirectory() as name:
+        for part in ("flowpop", "tests", "benchmarks"):
+            shutil.copytree(ROOT / part, Path(name, part))
+        shutil.copy(ROOT / "pyproject.toml", name)
+        return int(count_missed(faults, Path(name)) > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
