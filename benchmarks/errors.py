@@ -16,6 +16,7 @@ from flowpop.analysis.exact import reference_integrals
 from flowpop.analysis.inference import infer
 from flowpop.analysis.uncertainty import errors_of
 from flowpop.integrals.integrand import Integrand, SampleSet
+from flowpop.integrals.integrator import batches
 from flowpop.population.priors import select
 from flowpop.results.statistics import quantiles
 from flowpop.simulation.posteriors import draw_posterior
@@ -47,15 +48,49 @@ class Run:
         )
 
     @torch.no_grad()
-    def under(self, other, draws):
-        """The change of ln Z, and then the medians, under the `other` likelihood."""
-        judged, hyper = self.judged, select(self.judged.fast.hyper, slice(draws))
-        change = other.terms(hyper).log_likelihood - judged.terms.log_likelihood[:draws]
-        before = judged.weights[:draws] / judged.weights[:draws].sum()
-        log_weights = (before.log() + change).nan_to_num(-1e9)
-        weights = log_weights.softmax(0).cpu().numpy()
-        medians = [quantiles(own[:draws], weights, 0.5) for own in self.values.values()]
-        return [log_weights.logsumexp(0).item(), *medians]
+    def change_under(self, likelihood, draws):
+        """How ln L changes at the first `draws` draws, under another `likelihood`."""
+        other = likelihood.terms(select(self.judged.fast.hyper, slice(draws)))
+        return (other.log_likelihood - self.judged.terms.log_likelihood[:draws]).cpu()
+
+    @torch.no_grad()
+    def bootstrap_changes(self, copies):
+        """The same for bootstrap copies of a catalogue with no marginal events, (copies, draws).
+
+        Each copy counts every row a Poisson number of times, so all copies are one matrix product.
+        """
+        random, (events, injections, _) = np.random.default_rng(0), self.analysis.data
+        full, terms, sets = self.judged.likelihood, self.judged.terms, []
+        for index, owner in enumerate([*events, injections]):
+            sums, own = (full.selection, 0) if owner is injections else (full.events, index)
+            rows = slice(*map(int, sums.integrand.starts[own : own + 2]))
+            counts = random.poisson(1.0, (copies, len(owner.samples))).astype(np.float32)
+            if owner is not injections:
+                counts /= np.average(counts, axis=1, weights=owner.samples.weight)[:, None]
+            sets.append((sums, rows, torch.tensor(counts[:, sums.integrand.rows[rows]])))
+        changes, hyper = [], self.judged.fast.hyper
+        for batch, expected in zip(batches(hyper, 192), terms.expected.split(192), strict=True):
+            summands = (sums.summands(batch, rows).cpu() for sums, rows, _ in sets)
+            *ratios, vt = (own[2] @ x / x.sum(0) for own, x in zip(sets, summands, strict=True))
+            changes.append(sum(map(torch.log, ratios)) - (vt - 1) * expected.cpu())
+        return torch.cat(changes, dim=1)
+
+    def reweighted(self, changes):
+        """The change of ln Z, and then the medians, as (2, copies, 1 + parameters).
+
+        They are found twice, from the even and from the odd draws. `changes` is (copies, draws).
+        """
+        halves = []
+        for start in (0, 1):
+            rows = slice(start, changes.shape[1], 2)
+            before = self.judged.weights[rows].cpu()
+            log_weights = ((before / before.sum()).log() + changes[:, rows]).nan_to_num(-1e9)
+            medians = [
+                [quantiles(own[rows], weights, 0.5) for own in self.values.values()]
+                for weights in log_weights.softmax(1).numpy()
+            ]
+            halves.append(np.column_stack([log_weights.logsumexp(1), medians]))
+        return np.array(halves)
 
 
 def bootstrap(analysis, seed):
@@ -80,24 +115,39 @@ def fresh(catalog, settings, seed):
     return events, simulate_search(settings, seed).injections
 
 
-def stated_over_scatter(first, second, copies, draws):
-    """For ln Z, the Bayes factor over `second` and each median: the error over the scatter."""
-    own, other = np.zeros((0, len(first.values) + 1)), []
+def changes_under(runs, copies, draws):
+    """For runs of one model, the change of ln L under each copy, (runs, copies, draws)."""
+    rows = []
     for data in copies:
-        likelihood = first.likelihood_of(*data)
-        own = np.vstack([own, first.under(likelihood, draws)])
-        # Runs that differ only in their priors can share the sums.
-        if second.analysis.model.describe() != first.analysis.model.describe():
-            likelihood = second.likelihood_of(*data)
-        other.append(second.under(likelihood, draws)[0])
+        likelihood = runs[0].likelihood_of(*data)
+        rows.append(torch.stack([run.change_under(likelihood, draws) for run in runs]))
+    return torch.stack(rows, dim=1)
+
+
+def scatter(halves):
+    """The standard deviation over copies, from two estimates (2, copies, ...) of each.
+
+    Reweighting finitely many draws adds a scatter of its own, which for the Bayes factor of similar
+    models is larger than the true one. It is independent between the halves, so their covariance is
+    free of it.
+    """
+    first, second = halves - halves.mean(1, keepdims=True)
+    return np.sqrt(((first * second).sum(0) / (len(first) - 1)).clip(min=1e-300))
+
+
+def stated_over_scatter(first, second, changes):
+    """For ln Z, each median and the Bayes factor over `second`: the error over the scatter."""
+    own, other = first.reweighted(changes[0]), second.reweighted(changes[1])
     stated = {"ln Z": first.error.log_evidence, **first.error.medians}
-    ratios = dict(zip(stated, np.array([*stated.values()]) / own.std(0, ddof=1), strict=True))
-    scatter = np.std(own[:, 0] - other, ddof=1)
-    return ratios | {"ln Bayes factor": first.error.of_bayes_factor(second.error) / scatter}
+    ratios = dict(zip(stated, np.array([*stated.values()]) / scatter(own), strict=True))
+    factors = own[..., 0] - other[..., 0]
+    return ratios | {
+        "ln Bayes factor": first.error.of_bayes_factor(second.error) / scatter(factors)
+    }
 
 
-def _figures(label, first, second, copies, draws=3000):
-    for name, ratio in stated_over_scatter(first, second, copies, draws).items():
+def _figures(label, first, second, changes):
+    for name, ratio in stated_over_scatter(first, second, changes).items():
         yield Figure(f"{label}: error over scatter, {name}", ratio, 0.7, 1.3)
     yield Figure(f"{label}: error of ln Z", first.error.log_evidence)
     yield Figure(f"{label}: error of ln Bayes factor", first.error.of_bayes_factor(second.error))
@@ -112,18 +162,25 @@ def _simulated(bench, settings, seed=0, **keywords):
     )
 
 
-def errors(bench, copies=150):
-    """With 150 copies, the scatter itself is known to 6%."""
+def errors(bench, copies=400):
+    """Bootstrap copies of GWTC-3. With 400 of them, the scatter itself is known to 4%."""
     analysis = bench.analysis("gwtc3")
-    runs = Run(analysis), Run(analysis.replace(redshift="madau_dickinson"))
-    yield from _figures("GWTC-3", *runs, (bootstrap(analysis, seed) for seed in range(copies)))
+    spinning = analysis.replace(spin="gwtc3_default", inference={"max_variance": 4.0})
+    runs = [Run(one) for one in (analysis, analysis.replace(redshift="madau_dickinson"), spinning)]
+    plain, similar, spins = (run.bootstrap_changes(copies) for run in runs)
+    yield from _figures("GWTC-3, over Madau-Dickinson", runs[0], runs[1], (plain, similar))
+    yield from _figures("GWTC-3 with Default spins, over none", runs[2], runs[0], (spins, plain))
 
+
+def errors_simulated(bench, copies=100):
+    """Fresh samples and injections. With 100 sets, the scatter itself is known to 7%."""
     settings = RunSettings(years=0.5, injections=20_000, samples=500, least_ifar_yr=0.05)
     settings = settings.model_copy(update={"background_triggers": 1000})
     catalog, analysis = _simulated(bench, settings, inference={"max_variance": 4.0})
-    runs = Run(analysis), Run(analysis.replace(redshift="madau_dickinson"))
+    runs = Run(analysis), Run(analysis.replace(priors={"lam": 0.0, "mpp": 35.0, "sigpp": 4.0}))
     others = (fresh(catalog, settings, seed) for seed in range(1, copies + 1))
-    yield from _figures("Simulated, with marginal events", *runs, others)
+    label = "Simulated with marginal events, over no peak"
+    yield from _figures(label, *runs, changes_under(runs, others, 1536))
 
 
 def errors_at_scale(bench):

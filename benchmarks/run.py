@@ -38,7 +38,7 @@ PARTS = {
         *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large, scaling.gwtc5_size),
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
-        *(errors.errors, errors.errors_at_scale, errors.advice),
+        *(errors.errors, errors.errors_simulated, errors.errors_at_scale, errors.advice),
         *(binned.binned_gradient, binned.binned_likelihood),
         *(binned.binned_gwtc3, binned.binned_correlation),
         *(reading.audit_cost, reading.conversion),

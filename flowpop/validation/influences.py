@@ -1,4 +1,9 @@
-"""Each sample's and each injection's first-order term u_j(λ) in ln L. See `propagation.py`."""
+"""The term u_j(λ) that each posterior sample and each injection adds to ln L.
+
+`propagation.py` defines these terms, and turns them into Monte Carlo errors. There are too many of
+them to keep at every posterior draw, so `Influences` offers two summaries: random projections of
+all the terms at a few draws, and a weighted choice of the terms at many draws.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,43 +21,42 @@ from flowpop.integrals.integrator import Batch, SampleSum, batches
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper, batch_size, select
 
-# A variance from this many random projections is good to 4%.
+# A standard deviation that is estimated from this many random projections is good to 2%.
 _PROJECTIONS = 1024
-# About this many rows of each kind stand for all of them in `project`.
+# `Influences.chosen_terms` takes at most this many of the events' samples, and as many injections.
 _CHOSEN_ROWS = 4096
-# This share of them is chosen evenly, for the sake of draws that the survey did not see.
+# Most of those are chosen for how much they vary. This share is chosen evenly instead, since a
+# sample may matter only at draws that the survey did not include.
 _EVEN_SHARE = 0.2
 
 
 class Survey(NamedTuple):
-    """What one pass over every sample gives.
+    """What one pass over every sample and injection gives.
 
     Attributes:
-        means: ⟨u_j⟩ from each half of the draws, (2, samples).
-        sketch: Its random projections, (2, projections).
-        spreads: For the events and for the selection, each row's variance over the draws.
+        projections: Random projections of the terms, (projections, draws).
+        spreads: For the events and then for the selection, each term's variance over the draws.
     """
 
-    means: Array
-    sketch: Array
+    projections: Tensor
     spreads: list[Array]
 
 
 class _Draws(NamedTuple):
-    """Some draws' indices, and their parameters in batches whose tables all sums share."""
+    """The indices of some draws, and their parameters in batches whose tables all sums share."""
 
     indices: Tensor
     batches: list[Batch]
 
 
 class Influences:
-    """The terms u_j of the events' samples and of the selection, at some draws.
+    """The terms u_j of the events' samples and of the selection, at posterior draws.
 
     Args:
-        likelihood: One that sums over every sample.
-        quick: Any sum of the same model. Its kind, with coarser tables, is used by `project`.
-        hyper: The draws.
-        terms: The parts of `likelihood` there.
+        likelihood: A likelihood that sums over every sample.
+        quick: Any sum of the same model. `chosen_terms` uses its tables, which are coarser.
+        hyper: The posterior draws.
+        terms: The parts of `likelihood` at those draws.
         events: Each event's samples.
         injections: The found injections.
         reference_shares: For each marginal event, by its index, each sample's share of E(λ0).
@@ -75,58 +79,53 @@ class Influences:
         self._hyper, self._quick = hyper, quick
         log_rate = hyper["rate"].log()[:, None]
         log_odds = likelihood.p_astro.log() - likelihood.log_reference
-        # An event's sum is divided by another over the same samples, whose noise cancels its own:
-        # by E(λ0) for a marginal event, and otherwise by the sum of the weights.
+        # An event's sum is divided by a second sum over the same samples, which cancels some of its
+        # noise. That is E(λ0) for a marginal event, and otherwise the sum of the samples' weights.
         divisors = [reference_shares.get(n, _weight_shares(own)) for n, own in enumerate(events)]
         slopes = log_rate + log_odds - terms.event_log_likelihood
-        self._kinds: list[_Sums | _Emulated] = [
-            _Sums(likelihood.events, events, slopes, terms.p_astro, divisors)
+        self._kinds: list[_SampleTerms | _EmulatorTerms] = [
+            _SampleTerms(likelihood.events, events, slopes, terms.p_astro, divisors)
         ]
         selection = likelihood.selection
         if isinstance(selection, SampleSum):
-            # Each of the many injections that were not found has a share of the draw too.
+            # The injections' sum is divided by the number that were made, found or not.
             shares = [np.full(len(injections), 1 / selection.integrand.draws[0])]
             expected = terms.expected[:, None]
-            self._kinds.append(_Sums(selection, [injections], log_rate, expected, shares))
+            self._kinds.append(_SampleTerms(selection, [injections], log_rate, expected, shares))
         else:
             assert isinstance(selection, PDetSums)
-            self._kinds.append(_Emulated(selection, terms.expected))
+            self._kinds.append(_EmulatorTerms(selection, terms.expected))
         self.rows = sum(kind.rows for kind in self._kinds)
+
+    def survey(self, draws: Tensor) -> Survey:
+        """Visit every term at the draws that have these indices."""
+        chosen = self._draws(draws)
+        projections, spreads = zip(*(kind.survey(chosen) for kind in self._kinds), strict=True)
+        return Survey(torch.stack(projections).sum(0), list(spreads))
+
+    def chosen_terms(self, survey: Survey, draws: Tensor) -> Tensor:
+        """Some thousands of the terms, as float32 (terms, draws), at the draws with these indices.
+
+        Each term is divided by the root of its chance of being chosen. So a sum of squares over
+        the chosen terms estimates the same sum over all of them.
+        """
+        chosen, pairs = self._draws(draws), zip(self._kinds, survey.spreads, strict=True)
+        return torch.cat([kind.chosen(self._quick, spread, chosen) for kind, spread in pairs])
 
     def _draws(self, indices: Tensor) -> _Draws:
         hyper = select(self._hyper, indices.to(self._quick.device))
         return _Draws(indices, list(batches(hyper, self._quick.most_points)))
 
-    def survey(self, draws: Tensor, halves: Tensor) -> Survey:
-        """The means of all terms over these `draws`, under two sets of weights (draws, 2)."""
-        chosen = self._draws(draws)
-        parts = [kind.survey(chosen, halves) for kind in self._kinds]
-        return Survey(
-            np.concatenate([part.means for part in parts], axis=1),
-            np.sum([part.sketch for part in parts], axis=0),
-            [spread for part in parts for spread in part.spreads],
-        )
 
-    def project(self, survey: Survey, draws: Tensor, weights: Tensor) -> Array:
-        """Sums of u_j over `draws` under `weights` (2, draws, quantities), as (2, j, quantities).
-
-        Only some j are chosen, and they are scaled to keep the sum of squares over j.
-        """
-        chosen, flat = self._draws(draws), weights.movedim(0, 1).flatten(1)
-        pairs = zip(self._kinds, survey.spreads, strict=True)
-        sums = np.concatenate([kind.project(self._quick, own, chosen, flat) for kind, own in pairs])
-        return sums.reshape(len(sums), 2, -1).swapaxes(0, 1)
-
-
-class _Sums:
+class _SampleTerms:
     """The terms of one sum over samples, up to their sign.
 
     Args:
         sums: The integrator.
         sets: The samples of each of its sets.
         log_slopes: ln |d ln L / d(a set's sum)|, (draws, sets).
-        totals: What a set's terms add up to, (draws, sets).
-        divisors: For each set, each sample's share of what its sum is divided by.
+        totals: What a set's terms add up to before the divisor's part is taken off, (draws, sets).
+        divisors: For each set, each sample's share of what the set's sum is divided by.
     """
 
     def __init__(
@@ -137,97 +136,119 @@ class _Sums:
         totals: Tensor,
         divisors: Sequence[Array],
     ) -> None:
-        self.sums, self.sets, self.totals = sums, sets, totals.cpu()
-        self.divisors, integrand = np.concatenate(divisors), sums.integrand
+        self.sums, self.sets, self.totals, self.divisors = sums, sets, totals.cpu(), divisors
+        integrand = sums.integrand
         log_scale = torch.tensor(integrand.log_scale, device=sums.device)
         self.scales = (log_slopes + log_scale).exp().nan_to_num(0, 0).cpu()
-        self.firsts = np.cumsum([0, *map(len, sets)])
         self.owners, self.rows = integrand.owners, len(integrand)
-        # Where each row of the integrand lies among the samples of all sets.
-        self.places = self.firsts[self.owners] + integrand.rows
+        # Where each row of the integrand lies among the samples of all sets, laid end to end.
+        self.places = np.cumsum([0, *map(len, sets)])[self.owners] + integrand.rows
 
-    def _terms(
-        self, sums: SampleSum, owners: Indices, draws: _Draws
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Pieces (rows, draws) of the terms, each after its rows and its place among `draws`."""
-        sets, done = torch.tensor(owners, device=sums.device), 0
-        scales = (self.scales[draws.indices] / sums.unit).clamp(max=1e37).float().to(sums.device)
-        for batch in draws.batches:
-            columns = slice(done, done := done + batch_size(batch))
-            own = scales[columns].T.contiguous()
-            for rows in sums.chunks(batch):
-                summands = sums.summands(batch, rows)
-                yield rows, columns, own.index_select(0, sets[rows]).mul_(summands)
+    def survey(self, draws: _Draws) -> tuple[Tensor, Array]:
+        count, device = len(draws.indices), self.sums.device
+        slots = [_slots(len(own), _seed(own)) for own in self.sets]
+        row_slots = torch.tensor(np.concatenate(slots)[self.places], device=device)
+        means, squares = torch.zeros(2, self.rows, device=device)
+        parts = []
+        for pieces in self._pieces(self.sums, self.owners, draws):
+            in_slots = torch.zeros(2 * _PROJECTIONS, pieces.width, device=device)
+            for rows, terms in pieces.chunks:
+                in_slots.index_add_(0, row_slots[rows], terms)
+                means[rows] += terms.sum(1) / count
+                squares[rows] += torch.linalg.vector_norm(terms, dim=1).square() / count
+            parts.append(in_slots.cpu())
+        pairs = zip(slots, self.divisors, strict=True)
+        divisors = np.stack([np.bincount(*pair, 2 * _PROJECTIONS) for pair in pairs], axis=1)
+        cancelled = torch.from_numpy(divisors) @ self.totals[draws.indices].T
+        # The floor keeps rounding errors from ruling out a large term that hardly varies.
+        spread = (squares - means.square()).clamp(min=0.01 * squares)
+        return _signed(torch.cat(parts, dim=1) - cancelled), spread.double().cpu().numpy()
 
-    def survey(self, draws: _Draws, halves: Tensor) -> Survey:
-        weights = halves.to(self.sums.device, torch.float32)
-        means, squares = weights.new_zeros(self.rows, 2), weights.new_zeros(self.rows)
-        for rows, columns, terms in self._terms(self.sums, self.owners, draws):
-            means[rows] += terms @ weights[columns]
-            squares[rows] += torch.linalg.vector_norm(terms, dim=1).square() / len(halves)
-        spread = (squares - means.mean(1).square()).clamp(min=0.01 * squares)
-        totals = (halves.T @ self.totals[draws.indices]).numpy()
-        centred = -np.repeat(totals, np.diff(self.firsts), axis=1) * self.divisors
-        for own, half in zip(centred, means.T.cpu().numpy(), strict=True):
-            own += np.bincount(self.places, half, len(own))
-        slots = np.concatenate([_slots(len(own), _seed(own)) for own in self.sets])
-        return Survey(centred, _sketch(centred, slots), [spread.double().cpu().numpy()])
-
-    def project(self, quick: SampleSum, spread: Array, draws: _Draws, weights: Tensor) -> Array:
+    def chosen(self, quick: SampleSum, spread: Array, draws: _Draws) -> Tensor:
         integrand = self.sums.integrand
         share = (1 - _EVEN_SHARE) * spread / (spread.sum() or 1) + _EVEN_SHARE / max(self.rows, 1)
         chance = np.minimum(_CHOSEN_ROWS * share * (integrand.weights > 0), 1)
+        # Systematic sampling: a row is taken each time the running sum passes a whole number.
         chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0))
         if not len(chosen):
-            return weights[:0].numpy()
+            return torch.zeros(0, len(draws.indices))
         rows = np.pad(chosen, (0, -len(chosen) % GRAIN), mode="edge")
         sums = quick.on(integrand.take(rows, np.ones(len(rows)), np.array([0, len(rows)])))
-        single = weights.to(sums.device, torch.float32)
-        totals = single.new_zeros(len(rows), weights.shape[1])
-        for own, columns, terms in self._terms(sums, self.owners[rows], draws):
-            totals[own] += terms @ single[columns]
-        of_sets = (self.totals[draws.indices].T @ weights).numpy()[self.owners[chosen]]
-        cancelled = self.divisors[self.places[chosen], None] * of_sets
-        return (totals[: len(chosen)].cpu().numpy() - cancelled) / np.sqrt(chance[chosen, None])
+        parts = [
+            torch.cat([terms for _, terms in pieces.chunks])[: len(chosen)].cpu()
+            for pieces in self._pieces(sums, self.owners[rows], draws)
+        ]
+        totals = self.totals[draws.indices].T.float()[torch.from_numpy(self.owners[chosen])]
+        divisors, scales = (
+            torch.from_numpy(x[:, None]).float()
+            for x in (np.concatenate(self.divisors)[self.places[chosen]], chance[chosen] ** -0.5)
+        )
+        return torch.cat(parts, dim=1).addcmul_(divisors, totals, value=-1).mul_(scales)
+
+    def _pieces(self, sums: SampleSum, owners: Indices, draws: _Draws) -> Iterator["_Pieces"]:
+        """The terms of `sums`, whose rows belong to the sets `owners`, for each batch of draws."""
+        sets = torch.tensor(owners, device=sums.device)
+        scales = (self.scales[draws.indices] / sums.unit).clamp(max=1e37).float().to(sums.device)
+
+        def chunks(batch: Batch, own: Tensor) -> Iterator[tuple[slice, Tensor]]:
+            for rows in sums.chunks(batch):
+                yield rows, own.index_select(0, sets[rows]).mul_(sums.summands(batch, rows))
+
+        widths = list(map(batch_size, draws.batches))
+        for batch, own in zip(draws.batches, scales.split(widths), strict=True):
+            yield _Pieces(len(own), chunks(batch, own.T.contiguous()))
 
 
-class _Emulated:
-    """The terms of a p_det emulator: its independent errors take the place of the injections."""
+class _Pieces(NamedTuple):
+    """The terms at `width` draws, in chunks: some rows, and their terms as (rows, width)."""
+
+    width: int
+    chunks: Iterator[tuple[slice, Tensor]]
+
+
+class _EmulatorTerms:
+    """The terms of a p_det emulator. Its independent errors take the place of the injections."""
 
     rows = 0
 
     def __init__(self, selection: PDetSums, expected: Tensor) -> None:
         self.selection, self.expected = selection, expected.cpu()
 
-    def _terms(self, selection: PDetSums, draws: _Draws) -> Tensor:
-        """(errors, draws), whose squares add up to the emulator's variance of ln L."""
-        errors = torch.cat([selection.errors(batch) for batch in draws.batches]).cpu()
+    def survey(self, draws: _Draws) -> tuple[Tensor, Array]:
+        terms = self._terms(draws)
+        in_slots = terms.new_zeros(2 * _PROJECTIONS, terms.shape[1])
+        in_slots.index_add_(0, torch.from_numpy(_slots(len(terms), 0)), terms)
+        return _signed(in_slots), np.zeros(0)
+
+    def chosen(self, quick: SampleSum, spread: Array, draws: _Draws) -> Tensor:
+        """All of the terms, since there are only about a hundred."""
+        return self._terms(draws).float()
+
+    def _terms(self, draws: _Draws) -> Tensor:
+        """(errors, draws), whose squares add up to the emulator's part of the variance of ln L."""
+        errors = torch.cat([self.selection.errors(batch) for batch in draws.batches]).cpu()
         return (errors * self.expected[draws.indices, None]).T
-
-    def survey(self, draws: _Draws, halves: Tensor) -> Survey:
-        means = (self._terms(self.selection, draws) @ halves).T.numpy()
-        return Survey(means, _sketch(means, _slots(means.shape[1], 0)), [np.zeros(0)])
-
-    def project(self, quick: SampleSum, spread: Array, draws: _Draws, weights: Tensor) -> Array:
-        return (self._terms(self.selection, draws) @ weights).numpy()
 
 
 def _weight_shares(samples: Samples) -> Array:
-    """Each sample's share of the weights. A lone one cannot show its scatter: none cancels."""
+    """Each sample's share of the weights.
+
+    It is zero for an event whose samples are worth only one independent draw. Their scatter cannot
+    be measured, so none of it is taken to cancel.
+    """
     return samples.weight / samples.weight.sum() * np.isfinite(samples.independent_draws)
 
 
 def _seed(samples: Samples) -> int:
-    """A number that the samples decide, whatever their event's name or place in the list."""
+    """A number that depends only on the samples, and not on their event's name or position."""
     return int(fingerprint(samples["mass_ratio"][:64], samples.prior[:64]), 16)
 
 
 def _slots(count: int, seed: int) -> Indices:
-    """For each of `count` terms, a random projection and a sign, as one number."""
+    """A random slot for each of `count` terms. Every projection has a + slot and a − slot."""
     return np.random.default_rng(seed).integers(2 * _PROJECTIONS, size=count)
 
 
-def _sketch(halves: Array, slots: Indices) -> Array:
-    """Terms added into projections with random signs, which keeps sums of squares on average."""
-    sums = np.stack([np.bincount(slots, half, 2 * _PROJECTIONS) for half in halves], dtype=float)
-    return sums[:, :_PROJECTIONS] - sums[:, _PROJECTIONS:]
+def _signed(in_slots: Tensor) -> Tensor:
+    """The projections, from the sums in the slots. They keep sums of squares on average."""
+    return in_slots[:_PROJECTIONS] - in_slots[_PROJECTIONS:]

@@ -7,7 +7,7 @@ signals that it stands for. The samples are independent, so with ⟨·⟩ a mean
     var(ln Z) = Σ ⟨u_j⟩²,   var(ln Z − ln Z′) = Σ (⟨u_j⟩ − ⟨u_j⟩′)²,   var(⟨f⟩) = Σ cov(f, u_j)².
 
 A mean over finitely many draws has noise of its own, which a square would add to the answer. So
-each square is the product of two estimates, from two halves of the draws.
+each square is the product of two estimates, one from the even draws and one from the odd draws.
 """
 
 import math
@@ -22,42 +22,53 @@ from flowpop.population.priors import Hyper
 from flowpop.validation.errors import MonteCarloError, sum_of_squares
 from flowpop.validation.influences import Influences
 
-# The pass over every sample takes this many pairs of a sample and a draw, within these numbers of
-# draws. The medians need more draws, and so take only a weighted choice of the samples.
-_PAIRS, _LEAST_DRAWS, _MOST_DRAWS = 2e7, 96, 512
-_MEDIAN_DRAWS = 1536
+# The pass over every sample evaluates about this many pairs of a sample and a draw. It takes an
+# even number of draws, between these two numbers.
+_PAIRS, _LEAST_DRAWS, _MOST_DRAWS = 1.6e7, 96, 512
+# A weighted choice of the samples is evaluated at this many draws.
+_MANY_DRAWS = 1536
 # A median's shift is taken as the mean shift of the quantiles between these levels.
 _WINDOW = (0.4, 0.6)
+# How strongly fitted weights of draws are held to their plain values, relative to the fit itself.
+_RIDGE = 1e-3
+# Weights are adjusted to reproduce the parameters' means only with this many draws for each.
+_DRAWS_PER_PARAMETER = 6
 
 
 @torch.no_grad()
 def monte_carlo_error(
     influences: Influences, hyper: Hyper, weights: Tensor, values: Mapping[str, Array]
 ) -> MonteCarloError:
-    """The errors of a posterior.
+    """The Monte Carlo errors of a posterior's ln Z and medians.
 
     Args:
         influences: The terms u_j at the draws.
         hyper: The draws, in random order.
         weights: Their weights, (draws,).
-        values: The quantities whose medians are wanted, at each draw.
+        values: The quantities whose medians are wanted, each (draws,).
     """
     weights = weights.cpu()
-    weighted = (weights > 0).nonzero()[:, 0]
-    count = int(np.clip(_PAIRS / influences.rows, _LEAST_DRAWS, _MOST_DRAWS))
-    few, many = weighted[:count], weighted[:_MEDIAN_DRAWS]
-    survey = influences.survey(few, _calibrated(hyper, weights, few))
+    many = (weights > 0).nonzero()[:_MANY_DRAWS, 0]
+    few = many[: 2 * int(np.clip(_PAIRS / influences.rows, _LEAST_DRAWS, _MOST_DRAWS) / 2)]
+    survey = influences.survey(few)
+    terms = influences.chosen_terms(survey, many)
 
-    low, high = _WINDOW
-    columns = []
-    for own in values.values():
-        ends = np.quantile(own, _WINDOW, weights=weights.numpy(), method="inverted_cdf")
-        columns.append(torch.from_numpy(own.clip(*ends) / (high - low)))
-    ramps, halves = torch.stack(columns, dim=1)[many], _halves(weights[many])
-    centred = ramps - (halves.T @ ramps)[:, None]
-    covariances = influences.project(survey, many, halves.T[..., None] * centred)
+    means = terms @ _matching_parameter_means(hyper, weights, many).float()
+    fitted = _matching_terms(terms[:, : len(few)], means, _halves(weights[few]))
+    sketch = (survey.projections @ fitted).T.numpy()
+
+    ramps = torch.stack([_ramp(own, weights) for own in values.values()], dim=1)[many]
+    halves = _halves(weights[many]).T
+    centred = halves[..., None] * (ramps - (halves @ ramps)[:, None])
+    covariances = (terms @ centred.float()).double().numpy()
     medians = dict(zip(values, np.sqrt(sum_of_squares(covariances)).tolist(), strict=True))
-    return MonteCarloError(math.sqrt(sum_of_squares(survey.means)), medians, survey.sketch)
+    return MonteCarloError(math.sqrt(sum_of_squares(sketch)), medians, sketch)
+
+
+def _ramp(values: Array, weights: Tensor) -> Tensor:
+    """A function of `values` whose mean shifts as their median does, but has less noise."""
+    ends = np.quantile(values, _WINDOW, weights=weights.numpy(), method="inverted_cdf")
+    return torch.from_numpy(values.clip(*ends) / (_WINDOW[1] - _WINDOW[0]))
 
 
 def _halves(weights: Tensor) -> Tensor:
@@ -67,18 +78,40 @@ def _halves(weights: Tensor) -> Tensor:
     return halves / halves.sum(0)
 
 
-def _calibrated(hyper: Hyper, weights: Tensor, draws: Tensor) -> Tensor:
+def _matching_parameter_means(hyper: Hyper, weights: Tensor, draws: Tensor) -> Tensor:
     """`_halves` of some `draws`, adjusted to give each parameter the mean that all draws give it.
 
-    Most of a term's change over the posterior is linear, so this removes most of its mean's noise.
+    Much of a term's change over the posterior is linear, so this removes much of its mean's noise.
     """
     table = torch.stack([values for values in hyper.values() if values.ndim == 1], dim=1).cpu()
     table = table - weights @ table
     spread = (weights @ table.square()).sqrt()
     table = (table / spread)[draws][:, spread > 1e-12]
     halves = _halves(weights[draws])
-    if 6 * table.shape[1] > len(draws):
+    if _DRAWS_PER_PARAMETER * table.shape[1] > len(draws):
         return halves
     features = torch.cat([torch.ones_like(table[:, :1]), table], dim=1)
     gram = torch.einsum("dh,di,dj->hij", halves, features, features)
     return halves * (features @ torch.linalg.pinv(gram, rtol=1e-6)[:, 0].T)
+
+
+def _matching_terms(terms: Tensor, means: Tensor, halves: Tensor) -> Tensor:
+    """Weights of a few draws, fitted by least squares to reproduce the means over many draws.
+
+    The fit is to the chosen terms, and it carries over to all the others, which are similar
+    functions of λ. A plain mean over a few draws would be too noisy for the Bayes factor of two
+    similar models, where the means nearly cancel.
+
+    Args:
+        terms: The chosen terms at the few draws, (terms, draws).
+        means: Their means over each half of the many draws, (terms, 2).
+        halves: The plain weights of each half of the few draws, (draws, 2).
+    """
+    fitted = halves.clone()
+    for weights, mean in zip(fitted.T, means.double().T, strict=True):
+        own = weights > 0
+        columns = terms[:, own].double()
+        gram = columns.T @ columns
+        ridge = (_RIDGE * gram.diagonal().median() + 1e-30) * torch.eye(len(gram))
+        weights[own] += torch.linalg.solve(gram + ridge, columns.T @ mean - gram @ weights[own])
+    return fitted

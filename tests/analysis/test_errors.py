@@ -7,7 +7,7 @@ from pathlib import Path
 import mocks
 import numpy as np
 import pytest
-from errors import Run, bootstrap, fresh, stated_over_scatter
+from errors import Run, bootstrap, changes_under, fresh, stated_over_scatter
 
 import flowpop
 from flowpop.results.comparison import evidence_remarks, log_bayes_factor
@@ -21,10 +21,16 @@ def test_stated_errors_match_the_scatter_of_a_bootstrap(analysis):
     other = analysis.replace(events=analysis.events[::-1], priors={**mocks.PRIORS, "mpp": 30.0})
     first, second = Run(analysis), Run(other)
     copies = (bootstrap(analysis, seed) for seed in range(120))
-    # A median of few reweighted draws jumps from draw to draw, which would add to the scatter.
-    ratios = stated_over_scatter(first, second, copies, 600)
+    ratios = stated_over_scatter(first, second, changes_under((first, second), copies, 600))
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1.0), abs=0.3)
     assert first.error.of_bayes_factor(second.error) < first.error.log_evidence / 2
+
+
+def test_two_runs_of_one_model_have_next_to_no_error_in_their_bayes_factor(analysis, result):
+    """The true value is 0, so this is the least error that can be told from the draws' noise."""
+    error = result.monte_carlo_error
+    again = Run(analysis.replace(inference={"seed": 7})).error
+    assert again.of_bayes_factor(error) < 0.04 * error.log_evidence
 
 
 def test_a_result_stores_and_shows_its_errors(result, tmp_path):
