@@ -10,6 +10,7 @@ from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, Values, as_hyper, batch_size, select
 from flowpop.population.rates import REFERENCE_REDSHIFT, subpopulation_evolution
+from flowpop.results.coarse import from_tables
 from flowpop.results.marginals import by_subpopulation
 
 AXES = ("mass_1", "mass_2", "mass_ratio", "redshift")
@@ -68,9 +69,10 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
                 "mass_ratio": second / first,
             }
             columns["redshift"] = torch.full((1, 1, 1), REFERENCE_REDSHIFT, dtype=domain.dtype)
-            cells = (
-                torch.where(weights > 0, product(own, columns) * weights, 0) for own in factors
-            )
+            # Only dR/dm2 needs the costly factors of the primary at thousands of different masses.
+            many = {"mass_1_source": first} if axis == "mass_2" and not model.has_arrays else {}
+            densities = (product(from_tables(own, many), columns) for own in factors)
+            cells = (torch.where(weights > 0, density * weights, 0) for density in densities)
             sums[axis].append(torch.stack([own.sum(1).double() * part["rate"] for own in cells]))
     curves: dict[str, Array] = {}
     for axis, positions in zip(rules, (masses, masses, ratios), strict=True):

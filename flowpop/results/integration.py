@@ -23,6 +23,7 @@ from flowpop.population.domain import Domain
 from flowpop.population.drawing import AdaptiveBins, Coordinates, SpinMap
 from flowpop.population.model import PopulationModel, spin_measure
 from flowpop.population.priors import Hyper, batch_size, select
+from flowpop.results.coarse import Cells, from_tables
 from flowpop.results.regions import Region
 
 _ALL_SPINS = (*SPINS, *EFFECTIVE_SPINS)
@@ -144,16 +145,26 @@ class RegionRate:
             weights = weights * spin_measure(sources, self._basis)
         return Points(sources, weights, rows)
 
-    def binned(self, points: Points, hyper: Hyper, bins: Sequence[np.ndarray], count: int) -> Array:
+    def binned(
+        self,
+        points: Points,
+        hyper: Hyper,
+        bins: Sequence[np.ndarray],
+        count: int,
+        coarse: bool = False,
+    ) -> Array:
         """The rate in each of `count` bins, as (len(bins), count, draws).
 
         Each array of `bins` gives the bin of every point, so that one pass serves several.
         """
+        # Tables would blur the edges of a binned model's bins.
+        coarse = coarse and not self.model.has_arrays
         weights = self._domain.tensor(points.weights)[:, None]
         indices, parts = [torch.from_numpy(one) for one in bins], []
         for batch in batches(hyper, _DRAWS_AT_ONCE):
             size, (constant, varying) = batch_size(batch), self._factors(batch)
             columns = self._columns(points, varying)
+            varying = from_tables(varying, columns) if coarse else varying
             sums = torch.zeros(len(bins), count, size, dtype=torch.float64)
             step = _POINTS_AT_ONCE * (_DRAWS_AT_ONCE // size)
             for start in range(0, len(weights), step):
@@ -185,6 +196,14 @@ class RegionRate:
             points = self.points(_MOVED_POINTS)
         columns = self._columns(points, [*moving, *still])
         weights = self._domain.tensor(points.weights)[:, None] * product(still, columns)
+        if still and len(others) == 1 and not self.model.has_arrays:
+            # The moving factors read only one other coordinate, so points close in it can merge.
+            (other,) = others
+            cells = Cells.spanning(other, columns[other], _EVEN_NODES)
+            merged = weights.new_zeros(_EVEN_NODES, weights.shape[1])
+            weights = merged.index_add_(0, cells.locate(columns[other][:, 0]), weights)
+            columns = {name: x[:1] for name, x in columns.items()}
+            columns[other] = cells.middles()[:, None]
         density = torch.empty(len(positions), batch_size(hyper), dtype=torch.float64)
         for rows in torch.arange(len(positions)).split(max(_MOVED_POINTS // len(weights), 2)):
             columns[axis] = self._domain.tensor(positions)[rows, None, None]
@@ -243,7 +262,7 @@ class RegionRate:
         cells = (
             (self._bins.place(unit[:, points.rows])[0] * _CELLS).astype(int).clip(max=_CELLS - 1)
         )
-        rates = self.binned(points, self.pilot, list(cells), _CELLS)
+        rates = self.binned(points, self.pilot, list(cells), _CELLS, coarse=True)
         if rates.any():
             highest = (rates / (rates.sum(1, keepdims=True) + 1e-300)).max(2)
             # Widening comes before smoothing, so that no sharp edge is left with few points.

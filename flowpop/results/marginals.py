@@ -70,7 +70,7 @@ def _spin_curves(rates: list[RegionRate], hyper: Hyper, axes: list[str]) -> dict
         if derived := [axis for axis in axes if axis not in shapes]:
             points = rate.points(_CURVE_POINTS)
             bins = [_bins(points, axis, edges[axis]) for axis in derived]
-            histograms = rate.binned(points, hyper, bins, _CURVE_BINS)
+            histograms = rate.binned(points, hyper, bins, _CURVE_BINS, coarse=True)
             shapes |= dict(zip(derived, map(_smoothed, histograms), strict=True))
         for axis, shape in shapes.items():
             parts[axis].append((shape * totals / (np.diff(edges[axis]) @ shape + 1e-300)).T)
@@ -128,7 +128,8 @@ def _maps(rates: list[RegionRate], hyper: Hyper, pairs: list[tuple[str, str]]) -
         points = rate.points(_MAP_POINTS)
         bins = {axis: _bins(points, axis, edges[axis]) for axis in edges}
         cells = [bins[across] * _MAP_BINS + bins[up] for across, up in pairs]
-        means += rate.binned(points, spread_draws(hyper, _MAP_DRAWS), cells, _MAP_BINS**2).mean(2)
+        draws = spread_draws(hyper, _MAP_DRAWS)
+        means += rate.binned(points, draws, cells, _MAP_BINS**2, coarse=True).mean(2)
     squares = means.reshape(-1, _MAP_BINS, _MAP_BINS)
     return edges | {",".join(pair): square for pair, square in zip(pairs, squares, strict=True)}
 

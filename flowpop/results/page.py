@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
+from matplotlib.axis import Axis
+from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from flowpop.results.plots.style import PANEL
 from flowpop.results.tables import Verdict
 
 _DOTS_PER_INCH = 110
@@ -30,8 +33,39 @@ class Part:
 
 
 def _pixels(figure: Figure) -> tuple[bytes, tuple[int, int]]:
+    """The RGBA pixels of `figure`, and its width and height. The figure is of no use afterwards."""
     figure.set_dpi(_DOTS_PER_INCH)
-    return FigureCanvasAgg(figure).print_to_buffer()
+    canvas = FigureCanvasAgg(figure)
+    axes = [a for p in figure.axes if p.get_gid() == PANEL for a in (p.xaxis, p.yaxis)]
+    axes = [axis for axis in axes if axis.get_visible() and not len(axis.get_minorticklocs())]
+    for axis in axes:
+        axis.set_visible(False)
+    canvas.draw()
+    for axis in axes:
+        _draw_axis(axis, canvas.get_renderer())
+    return bytes(canvas.buffer_rgba()), canvas.get_width_height()
+
+
+def _draw_axis(axis: Axis, renderer: RendererBase) -> None:
+    """Draw `axis` by moving one tick from place to place.
+
+    matplotlib would build an object for every tick, which is a third of a report's time.
+    """
+    formatter, places = axis.get_major_formatter(), axis.get_majorticklocs()
+    labels, (low, high) = formatter.format_ticks(list(places)), sorted(axis.get_view_interval())
+    if formatter.get_offset():
+        # Only matplotlib knows where a common factor such as 1e-3 goes.
+        axis.set_visible(True)
+        axis.draw(renderer)
+        return
+    tick, slack = axis.majorTicks[0], 1e-9 * (high - low)
+    for place, label in zip(places, labels, strict=True):
+        if low - slack <= place <= high + slack:
+            tick.update_position(place)
+            tick.label1.set_text(label)
+            tick.label2.set_text(label)
+            tick.draw(renderer)
+    axis.label.draw(renderer)
 
 
 def _png(drawn: tuple[bytes, tuple[int, int]]) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from scipy.sparse import csc_array
 from scipy.special import kolmogorov
 
 from flowpop.cosmology import Array
@@ -23,6 +24,7 @@ _DETECTED_SAMPLES = 50_000
 _MOST_KEPT, _FEWEST_KEPT, _ALL_KEPT = 1000, 100, 300_000
 # The predicted distribution is summed in this many bins, and stored at every fourth edge.
 _BINS, _STRIDE = 396, 4
+_ROWS_AT_ONCE = 4096
 _SUFFIXES = ("_q05", "", "_q95")
 
 
@@ -50,8 +52,7 @@ def compare_with_population(
         detected: The sum over found sources. Only its first set is used.
     """
     random, batch = np.random.default_rng(0), Batch(hyper)
-    sums = sums.on(thinned(sums.integrand, _EVENT_SAMPLES))
-    detected = detected.on(thinned(detected.integrand, _DETECTED_SAMPLES))
+    sums, detected = _at_most(sums, _EVENT_SAMPLES), _at_most(detected, _DETECTED_SAMPLES)
     found_rows = slice(0, int(detected.integrand.starts[1]))
     found = {name: values[found_rows] for name, values in detected.integrand.sources.items()}
     checked = _checked_axes(found)
@@ -80,13 +81,20 @@ def compare_with_population(
     real = random.random(p_astro.shape) < p_astro
     predictive: dict[str, Array] = {}
     shares = _shares(detected, batch, found_rows)
+    mean = shares.sum(1)
     for axis in checked:
         catalogues = [np.sort(x[own]) for x, own in zip(observed[axis], real, strict=True)]
-        predictive |= _check(axis, catalogues, coordinate(found, axis), shares, random)
+        predictive |= _check(axis, catalogues, coordinate(found, axis), shares, mean, random)
     frame = pd.DataFrame(table)
     # An event with no sample inside the population still has its columns.
     blank = {f"{a}_reweighted": np.nan for a in MASS_REDSHIFT if f"{a}_reweighted" not in frame}
     return Comparison(frame.assign(**blank), kept, predictive)
+
+
+def _at_most(sums: SampleSum, count: int) -> SampleSum:
+    """`sums`, thinned to about `count` rows of each set if any set has more."""
+    is_larger = np.diff(sums.integrand.starts).max() > count
+    return sums.on(thinned(sums.integrand, count)) if is_larger else sums
 
 
 def _at_some_draw(
@@ -115,8 +123,10 @@ def _shares(sums: SampleSum, batch: Batch, rows: slice) -> Array:
     """Each of these rows' share of their sum, (rows, draws)."""
     if rows.start == rows.stop:
         return np.zeros((0, len(batch["rate"])))
-    weights = sums.summands(batch, rows).double().cpu().numpy()
-    return weights / (weights.sum(0) + 1e-300)
+    starts = range(rows.start, rows.stop, _ROWS_AT_ONCE)
+    parts = [sums.summands(batch, slice(n, min(n + _ROWS_AT_ONCE, rows.stop))) for n in starts]
+    weights = torch.cat(parts).cpu().double()
+    return weights.div_(weights.sum(0) + 1e-300).numpy()
 
 
 def _intervals(sources: Mapping[str, Array], weights: Array, kind: str) -> dict[str, float]:
@@ -131,7 +141,12 @@ def _intervals(sources: Mapping[str, Array], weights: Array, kind: str) -> dict[
 
 
 def _check(
-    axis: str, catalogues: list[Array], found: Array, shares: Array, random: np.random.Generator
+    axis: str,
+    catalogues: list[Array],
+    found: Array,
+    shares: Array,
+    mean: Array,
+    random: np.random.Generator,
 ) -> dict[str, Array]:
     """Cumulative counts of each draw's sorted catalogue and of a predicted one, and a p-value.
 
@@ -140,14 +155,15 @@ def _check(
     """
     catalogues = [values[np.isfinite(values)] for values in catalogues]
     # The axis ends at the furthest event, or where all but a thousandth of the found sources do.
-    mean = shares.sum(1)
     ends = quantiles(found, mean, [1e-3, 1 - 1e-3]) if mean.any() else np.array([0.0, 1.0])
     ends = np.concatenate([ends, *catalogues])
     edges = np.linspace(ends.min(), ends.max(), _BINS + 1)
-    binned = torch.zeros(len(edges) + 1, shares.shape[1], dtype=torch.float64)
-    binned.index_add_(0, torch.from_numpy(np.searchsorted(edges, found)), torch.from_numpy(shares))
+    bins = np.ceil((found - edges[0]) / (edges[1] - edges[0] or 1)).clip(0, len(edges)).astype(int)
+    # Column n of this matrix has a single 1, in the row of the bin that source n falls in.
+    to_bins = np.ones(len(bins)), bins, np.arange(len(bins) + 1)
+    binned = csc_array(to_bins, shape=(len(edges) + 1, len(bins))) @ shares
     observed, predicted, chances = [], [], []
-    for values, below in zip(catalogues, binned[:-1].cumsum(0).T.numpy(), strict=True):
+    for values, below in zip(catalogues, binned[:-1].cumsum(0).T, strict=True):
         count = len(values)
         observed.append(np.searchsorted(values, edges[::_STRIDE], side="right"))
         predicted.append(np.searchsorted(np.sort(random.random(count)), below[::_STRIDE]))

@@ -16,6 +16,8 @@ from flowpop.results.contents import Posterior
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 GREY = "#777777"
+PANEL = "panel"
+"""The `gid` of the axes that `panels` makes, whose labels are at fixed places."""
 _PAGE_WIDTH = 10.0
 
 Posteriors = Posterior | Mapping[str, Posterior]
@@ -74,7 +76,7 @@ def panels(
     }
     figure = Figure(figsize=(_PAGE_WIDTH, tall))
     grid = figure.add_gridspec(rows, columns, **margins)
-    axes = [figure.add_subplot(grid[index]) for index in range(count or rows * columns)]
+    axes = [figure.add_subplot(grid[index], gid=PANEL) for index in range(count or rows * columns)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
         # Ticks take most of the time to draw.
