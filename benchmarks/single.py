@@ -26,17 +26,18 @@ def _against_peer(bench, name, function, points, peer, hyper, least=-np.inf):
 def single(bench):
     for name, tables in (
         ("Isotropic spins", {}),
-        ("Default spins", {"model": {"spin": "gwtc3_default"}, "inference": {"max_variance": 4.0}}),
+        ("Default spins", {"model": {"spin": "gwtc3_default"}}),
+        ("Limit of 4", {"model": {"spin": "gwtc3_default"}, "inference": {"max_variance": 4.0}}),
     ):
         analysis, start = bench.analysis(**tables), time.perf_counter()
         target = analysis.target()
         yield Figure(f"{name}: warm-up, which is analysis.target(), s", time.perf_counter() - start)
         hyper, prior = posterior(analysis, 512), analysis.prior
         peer = gwpopulation_likelihood(analysis), hyper
-        for region, draws, least in (("posterior", hyper, 50), ("prior", prior.sample(POINTS), 0)):
+        for region, draws in (("posterior", hyper), ("prior", prior.sample(POINTS))):
             points = as_points(prior, draws)[:POINTS].cpu().numpy()
             label = f"{name}, target at a draw of the {region}"
-            yield from _against_peer(bench, label, target.log_likelihood, points, *peer, least)
+            yield from _against_peer(bench, label, target.log_likelihood, points, *peer, 50)
         with torch.no_grad():
             cube = [point[None].to(bench.device) for point in prior.sample_cube(POINTS)]
             quick, label = analysis.problem().single(), f"{name}, MultiNest's call"

@@ -23,15 +23,15 @@ from flowpop.tracing.recorder import Program
 
 # Below this many points, taking them one by one is quicker than a batch in torch.
 _LEAST_BATCH = 12
-# The reduced sums' variance is good to some tens of percent even far from the posterior, so at this
-# multiple of the limit there is no need to ask the sums over every sample.
-_HOPELESS = 3.0
+# Even far from the posterior, the reduced sums overstate the variance by only a few percent. So at
+# this multiple of the limit, a point is past it and the sums over every sample are not needed.
+_SURELY_PAST_LIMIT = 1.5
 
 
 class Target:
     """The fast likelihood and the prior of an analysis. `Analysis.target()` makes one.
 
-    Every function takes one point (D,) or several (B, D), with the parameters in the order of
+    Every method takes one point, (D,), or several, (B, D), with the D parameters in the order of
     `names`. A target can be pickled, and works in the processes of a pool, forked or spawned.
 
     Attributes:
@@ -59,9 +59,15 @@ class Target:
             self._far = AtOnePoint(_parts, likelihood.far, trials).lightest()
 
     def prior_transform(self, u: ArrayLike) -> Array:
-        """The parameters at points `u` of the unit cube, in the same shape.
+        """Turn uniform numbers into draws of the prior, as nested samplers ask.
 
         Where a model has constraints, part of the cube breaks them. ln L is −inf there.
+
+        Args:
+            u: Points of the unit cube, (D,) or (B, D).
+
+        Returns:
+            The parameters there, in the same shape.
         """
         points = self._checked(u)
         if not (points.min(initial=0) >= 0 and points.max(initial=1) <= 1):
@@ -70,23 +76,44 @@ class Target:
         return values.reshape(points.shape)
 
     def log_prior(self, x: ArrayLike) -> Any:
-        """The logarithm of the prior's normalised density: a float, or (B,)."""
+        """The logarithm of the prior's normalised density.
+
+        Args:
+            x: The parameters, (D,) or (B, D).
+
+        Returns:
+            A float for one point, and otherwise (B,).
+        """
         return self._apply(lambda point: float(self._prior(point)[0]), _log_prior, self._checked(x))
 
     def log_likelihood(self, x: ArrayLike) -> Any:
-        """ln L: a float, or (B,). It is −inf outside the prior and past the variance limit."""
+        """ln L. It is −inf outside the prior, and where its variance exceeds `max_variance`.
+
+        Args:
+            x: The parameters, (D,) or (B, D).
+
+        Returns:
+            A float for one point, and otherwise (B,).
+        """
         return self._apply(self._log_likelihood_at, _log_likelihood, self._checked(x))
 
     def log_posterior(self, x: ArrayLike) -> Any:
-        """The sum of `log_prior` and `log_likelihood`, as Markov chain samplers want it."""
+        """The sum of `log_prior` and `log_likelihood`, as Markov chain samplers want it.
+
+        Args:
+            x: The parameters, (D,) or (B, D).
+
+        Returns:
+            A float for one point, and otherwise (B,).
+        """
         return self.log_prior(x) + self.log_likelihood(x)
 
     def _log_likelihood_at(self, point: Array) -> float:
         if not self._prior(point)[0] > -math.inf:
             return -math.inf
         value, variance, is_near = self._near(point)
-        is_hopeless = _HOPELESS * self._limit < variance < math.inf and value > -math.inf
-        if not (is_near or is_hopeless or self._far is self._near):
+        is_past_limit = _SURELY_PAST_LIMIT * self._limit < variance < math.inf
+        if not (is_near or is_past_limit or self._far is self._near):
             value, variance, _ = self._far(point)
         return float(value) if variance <= self._limit else -math.inf
 
@@ -100,7 +127,7 @@ class Target:
         return points
 
     def _apply(self, at_one: Callable[[Array], Any], in_batch: Function, points: Array) -> Any:
-        """One function in its two forms, of which the quicker is used."""
+        """Evaluate one function point by point or as a batch, whichever is quicker."""
         is_worker, likelihood = _limit_threads_in_worker(self._process), self._for_batches
         if points.ndim == 1:
             return at_one(points)
@@ -116,7 +143,7 @@ class Target:
         # The standard pickler cannot take a model that is a lambda, or that a notebook defines.
         import cloudpickle
 
-        # A pool may send a copy with every task, so one that has recordings takes only those.
+        # A pool may send a copy with every task, so the large likelihood is left out if it can be.
         is_recorded = isinstance(self._near, Program) and isinstance(self._far, Program)
         return cloudpickle.dumps(vars(self) | ({"_for_batches": None} if is_recorded else {}))
 
@@ -153,7 +180,7 @@ def as_parameters(prior: JointPrior, points: Tensor) -> dict[str, Tensor]:
 
 
 def as_points(prior: JointPrior, hyper: Hyper) -> Tensor:
-    """The inverse of `as_parameters`."""
+    """The sampled parameters of `hyper` as one tensor, (batch, sampled parameters)."""
     return torch.stack([hyper[name] for name in prior.sampled], dim=1)
 
 
@@ -174,11 +201,16 @@ def _log_likelihood(likelihood: Likelihood, points: Tensor) -> tuple[Tensor]:
 
 
 def _parts(likelihood: Likelihood, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """ln L and its variance from the likelihood's own sums, and whether those hold there."""
+    """ln L and its variance from the likelihood's own sums, and whether those are accurate there.
+
+    An event with no sample inside the population makes ln L −inf, and is left out of the variance:
+    the reduced sums may merely have dropped its few samples that are inside.
+    """
     hyper = as_parameters(likelihood.prior, points)
     integrals = Likelihood.integrals(likelihood, hyper)
     terms = likelihood.combine(*integrals, hyper["rate"])
     holds = torch.ones_like(points[:, 0], dtype=torch.bool)
     if isinstance(likelihood, GuardedLikelihood):
         holds = likelihood.is_near(*integrals)
-    return terms.log_likelihood, terms.variance, holds
+    of_events = torch.where(terms.event_log_likelihood > -torch.inf, terms.event_variance, 0.0)
+    return terms.log_likelihood, of_events.sum(1) + terms.selection_variance, holds
