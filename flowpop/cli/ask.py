@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Ask a finished result a question, with no rerun.", no_args_is_help=True)
 
+# Signs as they are copied from a paper.
+_TYPESET = str.maketrans({"−": "-", "≤": "<", "≥": ">"})
+
 Where = Annotated[
     list[str] | None,
     typer.Option(help="A range, like m1=20:50, chi_eff=:0 or 'q>0.5', or a redshift, like z=0.5."),
@@ -195,27 +198,36 @@ def _region(conditions: list[str] | None) -> dict[str, Any]:
 
 
 def _condition(text: str) -> tuple[str, Any]:
-    match re.split(r"([<>=])=?", "".join(text.split())):
+    """A coordinate's name and its range, or its one value. Anything else is a `ValueError`."""
+    match re.split(r"([<>=])=?", "".join(text.translate(_TYPESET).split())):
         case [name, "=", value] if ":" in value:
             low, high = (float(end) if end else None for end in value.split(":"))
             return name, (low, high)
         case [name, "=", value]:
             return name, float(value)
-        case [name, ">", low]:
+        case [name, ">", low] if name[:1].isalpha():
             return name, (float(low), None)
-        case [name, "<", high]:
+        case [name, "<", high] if name[:1].isalpha():
             return name, (None, float(high))
-        case [low, "<", name, "<", high]:
+        case [low, "<", name]:
+            return name, (float(low), None)
+        case [high, ">", name]:
+            return name, (None, float(high))
+        case [low, "<", name, "<", high] | [high, ">", name, ">", low]:
             return name, (float(low), float(high))
     raise ValueError(text)
 
 
 def _priors(texts: list[str]) -> dict[str, Any]:
-    """Each is a line of a [priors] table, or `name=low:high` for a uniform prior."""
-    lines = (re.sub(r"=([^:{]+):([^:{]+)$", r"={uniform=[\1,\2]}", text) for text in texts)
+    """The priors that `texts` give, each as a line of `[priors]` or as `name=low:high`."""
+
+    def uniform(ends: re.Match[str]) -> str:
+        return f"={{uniform={[float(end) for end in ends.groups()]}}}"
+
     try:
+        lines = [re.sub(r"=([^:{]+):([^:{]+)$", uniform, t.translate(_TYPESET)) for t in texts]
         return tomllib.loads("\n".join(lines))
-    except tomllib.TOMLDecodeError:
+    except ValueError:
         raise InputError(
             "--prior needs each parameter once, like alpha=2.5:4 or 'lamb={normal=[3,1]}', not "
             f"{' '.join(texts)}."

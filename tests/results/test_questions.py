@@ -286,11 +286,12 @@ def test_the_command_line_asks_the_same_questions(result, saved, tmp_path):
     known = repr(result.rate(m1=(20, 50), q=(0.5, None)))
     assert known in ask("rate", "--where", "m1=20:50", "--where", "q=0.5:")
     assert known in ask("rate", "--where", "M1 > 20", "--where", "m1<=50", "--where", "0.5<q<1")
+    assert known in ask("rate", "--where", "50 ≥ m1 ≥ 20", "--where", ".5<q")
     assert "M☉" in ask("percentile", "m1", "99")
     name = result.events.nlargest(1, "p_astro")["name"].item()
     ask("event", name, "--out", tmp_path / "event.csv")
     np.testing.assert_allclose(pd.read_csv(tmp_path / "event.csv"), result.event_samples(name))
-    ask("reweight", "--prior", "alpha=0:3.5", "--out", tmp_path / "draws.csv")
+    ask("reweight", "--prior", "alpha = −.5 : 3.5", "--out", tmp_path / "draws.csv")
     assert pd.read_csv(tmp_path / "draws.csv")["alpha"].max() < 3.5
     assert ask("latex") == result.latex()
     ask("draw", "--count", 50, "--where", "z=:0.5", "--out", tmp_path / "sources.csv")
