@@ -1,4 +1,4 @@
-"""The configured fast path against exact Monte Carlo, as it stands and without refinement."""
+"""Measuring the configured fast likelihood against the exact one, for `flowpop validate`."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from flowpop.population.priors import Hyper, select
 from flowpop.samplers.smc import SMC
 from flowpop.validation.certificate import Certificate
 
+# The two likelihoods are compared at this many draws of the prior, and as many of the posterior.
 _DRAWS = 500
 
 
@@ -21,9 +22,12 @@ class Accuracy:
     """How far the fast likelihood is from the exact one.
 
     Attributes:
-        path: The selection's integrator.
-        errors: A row for the prior and one for the posterior, with the errors in ln VT and ln L.
-        certificate: That of a short run.
+        path: The name of the selection's integrator, and of its emulator if it has one.
+        errors: The rows "prior" and "posterior". The columns are the number of `draws`, the rms
+            error of ln VT (`log_vt_rms`), the median and the rms size of the error of ln L
+            (`log_likelihood_median`, `log_likelihood_rms`), and the number of draws at which the
+            fast ln L is NaN (`undefined`).
+        certificate: The certificate of a short run, which is not repeated if it fails.
     """
 
     path: str
@@ -40,7 +44,7 @@ def measure_accuracy(inputs: Inputs, choice: Choice) -> Accuracy:
 
     sampler = inputs.settings.nuts if inputs.model.has_arrays else SMC(particles=2000)
     judged = certify(inputs, choice, sample(inputs, choice, sampler))
-    # Another scramble than training's, so that an emulator has seen none of these points.
+    # The seed differs from that of training, so that an emulator has seen none of these points.
     points = inputs.prior.sample_cube(_DRAWS, inputs.settings.seed + 1000).to(inputs.exact.device)
     rows = {
         "prior": errors(choice.posterior.hyper(points)),

@@ -25,18 +25,20 @@ Function = Callable[[Likelihood, Tensor], Sequence[Tensor]]
 TRIALS = 6
 """How many points a recording should be checked at."""
 
-# A recording is used only if it is this close to torch, whose single precision rounds otherwise.
+# A recording is used only if it agrees with torch to these tolerances. They allow for rounding,
+# which differs between torch and NumPy in single precision.
 _ABSOLUTE, _RELATIVE = 2e-3, 1e-4
 
 
 class AtOnePoint:
     """`function` at a point (dimension,), with NumPy in and out.
 
-    On a CPU it runs a recording of the function. Where there can be none, as for a user's density
-    that is normalised by adaptive quadrature, it calls the function itself.
+    On a CPU it runs a recording of the function: a list of NumPy operations, made by `Recorder`.
+    Where there can be none, as for a user's density that is normalised by adaptive quadrature, it
+    calls the function itself.
 
     Args:
-        function: See `Function`.
+        function: Takes a likelihood and a batch of points, and returns some tensors.
         likelihood: Its first argument.
         trials: A few valid points (count, dimension). The function is recorded at the first, and
             the recording is checked at all of them.
@@ -52,10 +54,11 @@ class AtOnePoint:
             self.program = self._record(trials)
 
     def __call__(self, point: Array) -> tuple[Any, ...]:
+        """The function's results at `point`, (dimension,), as NumPy values."""
         return (self.program and self.program(point)) or self._in_torch(point)
 
     def lightest(self) -> Callable[[Array], Any]:
-        """The recording alone, if it serves every point. It is far smaller to pickle."""
+        """The recording if it serves every point, as it is far smaller to pickle; else `self`."""
         return self.program if self.program and not self.program.has_branches else self
 
     @torch.no_grad()

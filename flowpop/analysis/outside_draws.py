@@ -1,4 +1,4 @@
-"""Judging posterior draws that somebody else's sampler made from a `Target`."""
+"""Certifying posterior draws that somebody else's sampler made from a `Target`."""
 
 import math
 from collections.abc import Callable
@@ -24,18 +24,20 @@ from flowpop.validation.drift import drift
 from flowpop.validation.reweighting import Judged
 from flowpop.weights import kish_size
 
+# Fewer effective draws than the first number are refused. More than the second are thinned.
 _LEAST_DRAWS, _MOST_DRAWS = 50, 10_000
 # Weighted draws are resampled to this many for each effective one, which adds little noise.
 _COPIES = 3
+# The search for regions that the sampler missed starts from this many draws of the prior.
 _PRIOR_DRAWS = 200
 
 
 class _InParameters(Posterior):
-    """The same posterior, with points that are the parameters themselves and not the cube's."""
+    """A posterior whose points are the parameters themselves, and not points of the unit cube."""
 
     def evaluate(self, points: Tensor) -> Evaluation:
         log_prior = self.prior.log_density(as_parameters(self.prior, points))
-        # Outside the prior a model may be undefined.
+        # A model may be undefined outside the prior, so an allowed point is evaluated instead.
         stand_in = as_points(self.prior, self.prior.transform(self.allowed_point))
         hyper = as_parameters(
             self.prior, torch.where(log_prior[:, None].isfinite(), points, stand_in)
@@ -60,10 +62,14 @@ def judge_outside_draws(
     weights: ArrayLike | None,
     evidence: tuple[float, float],
 ) -> Judged:
-    """The certificate of `draws`. `Analysis.certify` describes the arguments.
+    """Reweight another sampler's draws to the exact likelihood, and give them a certificate.
 
-    `choose` gives the integrators. It may be slow, so it is called once the draws are known to be
-    usable.
+    Args:
+        inputs: The analysis.
+        choose: Gives its integrators. That may be slow, so the draws are checked first.
+        draws: The draws, (draws, parameters), or a table with a column for each parameter.
+        weights: Their weights, (draws,), or None if those are equal.
+        evidence: The sampler's ln Z, which is NaN if it gave none, and its standard error.
     """
     prior, device = inputs.prior, inputs.exact.device
     if math.isinf(evidence[0]) or not 0 <= evidence[1] < math.inf:

@@ -18,6 +18,7 @@ from flowpop.population.priors import select
 from flowpop.validation.certificate import Certificate
 from flowpop.validation.reweighting import Judged, Judges
 
+# The emulator is compared with the injection sum at this many posterior draws.
 _TESTED_DRAWS = 512
 # A correct emulator is further from the sum than this many standard deviations once in 80 runs.
 _DEVIATIONS = 2.5
@@ -26,7 +27,7 @@ _LEAST_EFFECTIVE = 25
 
 
 def pdet_judges(inputs: Inputs, choice: Choice) -> Judges:
-    """The exact event sums with the emulator's VT, in single and in double precision."""
+    """The likelihoods that judge a run with p_det: exact event sums, and the emulator's VT."""
     assert choice.pdet_sums
     exact = Direct(choice.pdet_sums.sums.integrand, inputs.exact.device)
     return Judges(
@@ -37,7 +38,15 @@ def pdet_judges(inputs: Inputs, choice: Choice) -> Judges:
 
 @torch.no_grad()
 def tested_against_injections(choice: Choice, judged: Judged) -> Judged:
-    """`judged`, with the test of the emulator's VT added to its status and its verdict."""
+    """Compare the emulator's VT with the injection sum over the posterior.
+
+    Args:
+        choice: The run's integrators.
+        judged: Its weighted draws and their certificate.
+
+    Returns:
+        `judged`, with the outcome of the test added to its status and its verdict.
+    """
     weights, terms = judged.weights, judged.terms
     # The draws are in random order, so the first ones are a random share.
     rows = (weights > 0).nonzero()[:_TESTED_DRAWS, 0]
@@ -56,11 +65,13 @@ def tested_against_injections(choice: Choice, judged: Judged) -> Judged:
 
 
 def allowed_distance(ratio: float) -> float:
-    """How far an emulator's VT may be from the injection sum: rms, in units of the sum's noise.
+    """The rms distance allowed between an emulator's VT and the injection sum, in the sum's noise.
 
-    `ratio` is the emulator's variance over the sum's. The emulator was fitted to the same
-    injections, so the two differ only by the noise that it removes, whose variance is 1 − `ratio`.
-    A difference below the sum's own noise is always allowed.
+    The emulator was fitted to the same injections, so the two differ only by the noise that it
+    removes, whose variance is 1 − `ratio`. A difference below the sum's noise is always allowed.
+
+    Args:
+        ratio: The emulator's variance over the sum's.
     """
     return max(_DEVIATIONS * math.sqrt(max(1 - ratio, 0)), 1.0)
 

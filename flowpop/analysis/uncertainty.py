@@ -22,7 +22,14 @@ from flowpop.validation.reweighting import Weighted
 def errors_of(
     inputs: Inputs, choice: Choice, judged: Weighted, values: Mapping[str, Array]
 ) -> MonteCarloError:
-    """The errors of ln Z and of the medians of `values`, which are given at each of the draws."""
+    """The Monte Carlo errors of ln Z and of some medians.
+
+    Args:
+        inputs: The analysis.
+        choice: Its integrators.
+        judged: Its weighted posterior draws.
+        values: The quantities whose medians are wanted, each (draws,).
+    """
     events, injections, _ = inputs.data
     influences = Influences(
         judged.likelihood,

@@ -1,4 +1,4 @@
-"""Results in the terminal. No line is wider than it, so nothing is broken inside a cell or word."""
+"""Printing results in the terminal, with no table wider than it."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from flowpop.results.result import Result
 
+# The spaces between two columns.
 _GAP = 2
 
 

@@ -14,7 +14,7 @@ from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections, Samples
 from flowpop.devices import full_precision
 from flowpop.emulators.library import locate
-from flowpop.emulators.pdet_network import Ensemble, SettledEnsemble, raw_features
+from flowpop.emulators.pdet_network import CorrectedEnsemble, Ensemble, raw_features
 from flowpop.emulators.pdet_sums import Quadrature
 from flowpop.emulators.quadrature import Proposal, sobol_points
 from flowpop.errors import InputError
@@ -27,8 +27,10 @@ from flowpop.population.drawing import AdaptiveBins, Coordinates, SpinMap, draw_
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, Values, as_hyper, batch_size, select
 
-# The proposal adapts in this many rounds, each with this many points and hyper-parameters.
+# A quadrature's points adapt to the population in this many rounds. Each round uses this many
+# points and this many sets of hyper-parameters.
 _ROUNDS, _ROUND_POINTS, _ROUND_POPULATIONS = 3, 2**14, 64
+# The networks take this many sources at a time.
 _CHUNK = 4096
 
 
@@ -36,13 +38,24 @@ _CHUNK = 4096
 class PDetEmulator:
     """The probability that a source is found, averaged over sky position, orientation and time.
 
-    Get one from `load` or from `Analysis.train_pdet`. Wherever a method takes `ifar_threshold_yr`,
-    the default is the threshold that the campaign was cut at.
+    It is a few small neural networks, fitted to the found injections of one campaign. Get one from
+    `load` or from `Analysis.train_pdet`. Wherever a method takes `ifar_threshold_yr`, the default
+    is the threshold that the campaign was cut at.
 
     Attributes:
         network: The trained networks.
-        card: What it was trained on, where it holds and how it depends on χ_p.
-        source: What messages call it.
+        card: A description of what it was trained on, where it holds and how it depends on χ_p.
+        source: The name that messages give it.
+
+    Examples:
+        O3 found most heavy binaries nearby, and few distant ones.
+
+        >>> pdet = PDetEmulator.load("o3_pdet")
+        >>> source = {"mass_1_source": 35.0, "mass_ratio": 0.8, "redshift": [0.05, 1.0]}
+        >>> source |= {"a_1": 0.3, "a_2": 0.3, "cos_tilt_1": 0.0, "cos_tilt_2": 0.0}
+        >>> near, far = pdet(source).tolist()
+        >>> near > 0.5, far < 0.05
+        (True, True)
     """
 
     network: Ensemble
@@ -61,7 +74,7 @@ class PDetEmulator:
 
     @property
     def quadrature_points(self) -> int:
-        """The points in each set of a quadrature, whose error is then far below the emulator's."""
+        """How many points in each set make a quadrature's error far smaller than the emulator's."""
         return self.card.get("quadrature_points", 2**16)
 
     def __call__(self, sources: Values, ifar_threshold_yr: float | None = None) -> Tensor:
@@ -77,7 +90,7 @@ class PDetEmulator:
     def _evaluate(
         self, method: str, sources: Mapping[str, Tensor], ifar_threshold_yr: float | None
     ) -> Tensor:
-        """This method of the network, on the device and in the precision of `sources`."""
+        """Call the network's `method`, on the device and in the precision of `sources`."""
         position = self._threshold_position(ifar_threshold_yr)
         features = raw_features(sources, self.card["with_spins"])
         network = copy.deepcopy(self.network).requires_grad_(False)
@@ -91,6 +104,7 @@ class PDetEmulator:
         return self._evaluate("chance", _single(sources), ifar_threshold_yr).double().numpy()
 
     def _threshold_position(self, threshold: float | None) -> float:
+        """Where `threshold` lies among those that were trained for, as a fractional index."""
         knots = self.card["thresholds_yr"]
         threshold = knots[0] if threshold is None else threshold
         if not knots[0] * (1 - 1e-6) <= threshold <= knots[-1] * (1 + 1e-6):
@@ -124,9 +138,15 @@ class PDetEmulator:
     def vt(
         self, model: PopulationModel, values: Values, ifar_threshold_yr: float | None = None
     ) -> Tensor:
-        """The sensitive volume-time in Gpc³ yr, (batch,), of `model` at each point of `values`.
+        """The sensitive volume-time of a population, computed with no injections.
 
-        It needs no injections.
+        Args:
+            model: The population.
+            values: Its hyper-parameters, each a number or (batch,).
+            ifar_threshold_yr: The inverse false-alarm rate above which a source counts as found.
+
+        Returns:
+            VT in Gpc³ yr, (batch,). Times `rate`, it is the expected number of found signals.
         """
         hyper = as_hyper(values)
         integrand = self.quadrature(model, hyper, ifar_threshold_yr).integrand
@@ -140,12 +160,12 @@ class PDetEmulator:
         count: int | None = None,
         sets: int = 4,
     ) -> Quadrature:
-        """The points over which VT is summed.
+        """The quasi-random points, weighted by p_det, over which VT is summed.
 
         Args:
             model: The population.
             guide: Hyper-parameters. The points gather where these populations are detected.
-            ifar_threshold_yr: The threshold.
+            ifar_threshold_yr: The inverse false-alarm rate above which a source counts as found.
             count: The number of points in a set, a power of 2. By default, `quadrature_points`.
             sets: The number of independent sets, whose scatter shows the quadrature's error.
         """
@@ -187,9 +207,17 @@ class PDetEmulator:
         seed: int = 0,
         ifar_threshold_yr: float | None = None,
     ) -> Coordinates:
-        """`count` sources that the search would find, from `model` at the one point `values`.
+        """Draw sources of a population that the search would find.
 
-        Returns an array (count,) for each coordinate. `seed` decides the draw.
+        Args:
+            model: The population.
+            values: One value of each of its hyper-parameters.
+            count: The number of sources.
+            seed: The seed of the random numbers.
+            ifar_threshold_yr: The inverse false-alarm rate above which a source counts as found.
+
+        Returns:
+            An array (count,) for each coordinate. Masses are in M☉, in the source frame.
         """
         self.require_cover(model)
         return draw_sources(
@@ -197,7 +225,7 @@ class PDetEmulator:
         )
 
     def require_cover(self, model: PopulationModel) -> None:
-        """Refuse a model that reaches where the campaign had no injections."""
+        """Raise an `InputError` if `model` reaches where the campaign had no injections."""
         own, other = self.support, model.support
         if (
             other.mass_min < own.mass_min
@@ -209,7 +237,12 @@ class PDetEmulator:
             raise InputError(f"{self.source} has no spins, so it serves only isotropic ones.")
 
     def require_match(self, injections: Injections, threshold_yr: float) -> None:
-        """Refuse another campaign or threshold. `injections` are those before any further cut."""
+        """Raise an `InputError` unless it was trained on this campaign and for this threshold.
+
+        Args:
+            injections: The campaign as it was read, before any stricter threshold was applied.
+            threshold_yr: The analysis's IFAR threshold, in years.
+        """
         if self.card["injections"] != injections.fingerprint():
             raise InputError(
                 f"{self.source} was trained on other injections than {injections.source}. "
@@ -218,16 +251,20 @@ class PDetEmulator:
         self._threshold_position(threshold_yr)
 
     def save(self, path: str | Path) -> None:
-        """Write it to a safetensors file."""
+        """Write the emulator to the safetensors file `path`."""
         save_tensors(Path(path), "pdet", self.network.state_dict(), self.card)
 
     @classmethod
     def load(cls, name_or_path: str | Path) -> "PDetEmulator":
-        """Read it from a file, or by the name of a shipped checkpoint."""
+        """Read an emulator.
+
+        Args:
+            name_or_path: A safetensors file, or the name of a shipped one, such as "o3_pdet".
+        """
         tensors, card = load_tensors(locate(name_or_path), "pdet")
         sizes = card["hidden"], len(card["thresholds_yr"])
         network = (
-            SettledEnsemble(card["with_spins"], *sizes)
+            CorrectedEnsemble(card["with_spins"], *sizes)
             if "coefficients" in tensors
             else Ensemble(len(tensors["centre"]), *sizes)
         )

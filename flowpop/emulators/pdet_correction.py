@@ -14,18 +14,19 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from flowpop.devices import full_precision, is_first_rank
-from flowpop.emulators.pdet_network import CHI_P_TERMS, MEMBERS, SettledEnsemble
+from flowpop.emulators.pdet_network import CHI_P_TERMS, MEMBERS, CorrectedEnsemble
 from flowpop.files import fingerprint
 from flowpop.learning.storage import load_state, save_tensors
 from flowpop.progress import Progress
 
-_STAGE = "Settling p_det"
+_STAGE = "Correcting p_det"
+# The number of Newton steps.
 _PASSES = 4
 _CHUNK = 2**12
 # The curvature and the scatter of the gradient need only this many points each.
 _MATRIX_POINTS = 2**16
-# Before the injections are seen, the standard deviation of the logit's correction from all hidden
-# units together, and from each other term. It is the error that remains where none was found.
+# The coefficients have a normal prior, which sets the error where no injection was found. These are
+# its standard deviations in the logit: from all hidden units together, and from each other term.
 # The first is wide, since a tighter one understates the error for narrow populations.
 _PRIOR_HIDDEN, _PRIOR_OTHER = 3.0, 0.5
 # A richer dependence on χ_p must predict held-out injections better by this many nats. For a single
@@ -42,8 +43,8 @@ class Points(NamedTuple):
 
 @torch.no_grad()
 @full_precision()
-def settle(
-    network: SettledEnsemble,
+def fit_correction(
+    network: CorrectedEnsemble,
     found: Points,
     quadrature: Points,
     state_file: Path | None,
@@ -58,7 +59,7 @@ def settle(
         found: The found injections, weighted so that each counts about once.
         quadrature: Quasi-random points in their own order, whose weights are on the same scale.
         state_file: A job that was killed continues from this file.
-        progress: Is told how far it is.
+        progress: Is told how far the fit is.
 
     Returns:
         The name of the dependence on χ_p that was chosen, and what each such dependence gains over
@@ -91,7 +92,7 @@ class _Fit:
     Its state is in double precision on the CPU, where the small matrices are also solved.
     """
 
-    def __init__(self, network: SettledEnsemble, found: Points, quadrature: Points) -> None:
+    def __init__(self, network: CorrectedEnsemble, found: Points, quadrature: Points) -> None:
         self.network, self.found, self.quadrature = network, found, quadrature
         self.hidden = MEMBERS * (network.mlp.layers[-1].shape[1] - 1)
         _, terms = network.expansion(quadrature.features[:_CHUNK])
@@ -173,8 +174,11 @@ class _Fit:
         return loss.cpu(), gradient.cpu()
 
     def _moments(self, points: Points, rows: slice, are_found: bool) -> Tensor:
-        """The loss's expected curvature from the quadrature, or its gradient's covariance from the
-        found injections. Either is estimated from some `rows`, as (thresholds, terms, terms)."""
+        """One of the sandwich estimate's two matrices, (thresholds, terms, terms).
+
+        The quadrature's points give the loss's expected curvature, and the found injections give
+        the covariance of its gradient. Either is estimated from only some `rows`.
+        """
         total = torch.zeros_like(self.network.error_root, dtype=torch.float64)
         for logits, terms, weights in self._chunks(points, rows):
             chance = logits.sigmoid()

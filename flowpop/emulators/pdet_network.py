@@ -25,10 +25,16 @@ _CHI_P_CENTRE, _CHI_P_SCALE = 0.5, 0.25
 
 
 def raw_features(sources: Mapping[str, Tensor], with_spins: bool) -> Tensor:
-    """What sets a signal's loudness, as (..., 3), or (..., 5) with spins.
+    """The quantities that set a signal's loudness, which are the networks' inputs.
 
-    These are ln(distance) less the inspiral's scaling with mass, the logarithms of the
-    detector-frame chirp mass and of the mass ratio, and then χ_eff and χ_p.
+    Args:
+        sources: The sources' coordinates, all of one shape.
+        with_spins: Whether they have spins.
+
+    Returns:
+        (..., 3), or (..., 5) with spins. The first is the logarithm of the distance over the chirp
+        mass to the power 5/6, to which an inspiral's amplitude is proportional. Then come the
+        logarithms of the detector-frame chirp mass and of the mass ratio, and χ_eff and χ_p.
     """
     mass, ratio, redshift = (sources[name] for name in MASS_REDSHIFT)
     log_chirp = mass.log() + 0.6 * ratio.log() - 0.2 * ratio.log1p() + redshift.log1p()
@@ -43,7 +49,7 @@ def raw_features(sources: Mapping[str, Tensor], with_spins: bool) -> Tensor:
 class Ensemble(nn.Module):
     """`MEMBERS` networks for the logit of p_det, each fitted to half of the injections.
 
-    Checkpoints of the first release hold only this. Newer ones hold a `SettledEnsemble`.
+    Checkpoints of version 0.1 hold only this. Newer ones hold a `CorrectedEnsemble`.
 
     Args:
         inputs: How many of the features the networks read, counting from the first.
@@ -54,7 +60,7 @@ class Ensemble(nn.Module):
     Attributes:
         centre: The mean of each input over the found injections.
         scale: Its standard deviation.
-        reach: The range of their scaled distances.
+        reach: The range of the first feature, a scaled distance, over the found injections.
     """
 
     centre: Tensor
@@ -73,11 +79,11 @@ class Ensemble(nn.Module):
         return self._logits(features, self.mlp.hidden(self._inputs(features)))
 
     def chance(self, features: Tensor, position: float) -> Tensor:
-        """p_det (points,), at a `position` that counts along the thresholds from 0."""
+        """p_det, (points,). `position` is the threshold's index, which may be fractional."""
         return _at(self(features), position).sigmoid().mean(0)
 
     def errors(self, features: Tensor, position: float) -> Tensor:
-        """Independent errors of ln p_det, each of one standard deviation, as (points, errors)."""
+        """Independent errors of ln p_det, (points, errors). The squares sum to its variance."""
         chances = _at(self(features), position).sigmoid().clamp(min=1e-30)
         return (chances / chances.mean(0) - 1).T / math.sqrt(MEMBERS - 1)
 
@@ -89,20 +95,22 @@ class Ensemble(nn.Module):
 
     def _logits(self, features: Tensor, hidden: Tensor) -> Tensor:
         distance, outputs = features[:, :1], self.mlp.last_layer(hidden)
-        # The fall with distance is built in, and is steep beyond the farthest found injection.
+        # The fall with distance is built in, so the networks learn only a correction to it. Past
+        # the typical found injection p_det falls as distance⁻⁶, and past the last as distance⁻¹⁶.
         logit = outputs[..., :1] - 6 * softplus(distance - self.centre[0], beta=3)
         logit = logit - 10 * (distance - self.reach[1]).clamp(min=0)
+        # Each higher threshold takes a positive amount off the logit of the one before.
         return torch.cat([logit, logit - softplus(outputs[..., 1:] - 2).cumsum(-1)], dim=-1)
 
 
-class SettledEnsemble(Ensemble):
+class CorrectedEnsemble(Ensemble):
     """The members' mean logit, plus a linear correction that is fitted to all the injections.
 
     The correction's terms are the members' last hidden layers, a constant and, with spins, the
     terms in χ_p. The members themselves do not read χ_p.
 
     Attributes:
-        coefficients: Those of the correction, (thresholds, terms).
+        coefficients: The coefficient of each term, (thresholds, terms).
         error_root: A square root of their covariance, (thresholds, terms, terms).
     """
 
@@ -127,9 +135,11 @@ class SettledEnsemble(Ensemble):
         return self._logits(features, hidden).mean(0), torch.cat(terms, dim=1)
 
     def chance(self, features: Tensor, position: float) -> Tensor:
+        """p_det with the correction, (points,)."""
         return self._corrected(*self.expansion(features), position)
 
     def errors(self, features: Tensor, position: float) -> Tensor:
+        """The errors of ln p_det that the coefficients' covariance gives, (points, errors)."""
         logits, terms = self.expansion(features)
         missed = 1 - self._corrected(logits, terms, position)
         return missed[:, None] * (terms @ self.error_root[round(position)])

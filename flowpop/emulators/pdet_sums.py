@@ -15,10 +15,10 @@ from flowpop.integrals.integrand import Indices, Integrand
 from flowpop.integrals.integrator import Batch, Integrals, Integrator, SampleSum
 from flowpop.population.priors import Hyper
 
-# The points at which the emulator's errors are averaged, and the share of them that is not picked
-# for the guide's sake.
+# The emulator's errors are averaged over this many points. Most are picked where the populations of
+# the guide are detected, and about this share of them is spread evenly.
 _PROBE_ROWS, _EVEN_SHARE = 1024, 0.15
-# How strongly the errors at those points are held to their own values, relative to the fit's pull.
+# The errors at those points are adjusted by a ridge regression. This is the weight of its penalty.
 _RIDGE = 1e-2
 
 
@@ -28,7 +28,7 @@ class Quadrature:
 
     Attributes:
         integrand: Several independent sets of points. The sum over each estimates VT.
-        guide: The hyper-parameters that the points were gathered for.
+        guide: The hyper-parameters of the populations that the points were adapted to.
         errors: Gives the independent errors of ln p_det, (points, errors), at points of the first
             set. It takes their `rows`, as `integrand` numbers them.
     """
@@ -40,9 +40,10 @@ class Quadrature:
     @cached_property
     @torch.no_grad()
     def probe(self) -> tuple[Integrand, Tensor]:
-        """A few of the points, with errors whose weighted mean is the error of ln VT.
+        """A few of the points, and the errors of ln p_det there, (points, errors).
 
-        The errors are adjusted so that, at `guide`, this mean is the one over the whole first set.
+        The error of ln VT is the mean of those errors, weighted by each point's share of VT. They
+        are adjusted so that, at `guide`, this mean is the same as over the whole first set.
         """
         size = self.integrand.starts[1]
         first = self.integrand.take(np.arange(size), np.ones(size), np.array([0, size]))
@@ -85,16 +86,18 @@ class PDetSums:
         self._probe, self._errors = sums.on(probe), errors.float().to(sums.device)
 
     def on(self, sums: SampleSum) -> "PDetSums":
-        """The same, with other sums over the same quadrature."""
+        """A copy that uses other `sums` over the same quadrature, such as reduced ones."""
         return PDetSums(sums, self.quadrature)
 
     def through(self, integrator: Integrator) -> "PDetSums":
-        """The same, with its sums computed by `integrator`, which gives the same values."""
+        """A copy whose sums are computed by `integrator`, which must give the same values."""
         other = copy.copy(self)
         other._integrator = integrator
         return other
 
     def __call__(self, batch: Batch) -> Integrals:
+        """ln VT and its variance, each (batch, 1)."""
+        # −10⁴ stands in for −inf, which would make the scatter NaN.
         each = self._integrator(batch).log_value.clamp(min=-1e4)
         mean = each.logsumexp(1, keepdim=True) - math.log(each.shape[1])
         scatter = (each - mean).exp().var(1) / each.shape[1]
@@ -104,7 +107,8 @@ class PDetSums:
     def errors(self, batch: Batch) -> Tensor:
         """The emulator's independent errors of ln VT, (batch, errors), with their signs.
 
-        Each is of one standard deviation. Where they cannot be found, their squares add up to 1.
+        Their squares add up to the variance of ln VT. For a population that none of the probe's
+        points reach, that variance is set to 1.
         """
         summands = self._probe.summands(batch, slice(0, _PROBE_ROWS))
         total = summands.sum(0)

@@ -1,7 +1,12 @@
 """Fitting p_det to found injections alone, as a Poisson process.
 
-Releases keep almost no missed injections, so a classifier would be biased high. For any measure
-g, the true p_det minimises  ∫ g p dθ − Σ_found g ln p / (total_generated · prior).
+Releases keep almost no missed injections, so a classifier of found against missed would be biased
+high. Instead p is fitted by minimising
+
+    ∫ g(θ) p(θ) dθ − Σ_found g ln p / (total_generated · prior).
+
+For any positive function g, the true p_det is the minimum. Here g is a smooth fit to the density
+that the injections were drawn from, which gives every injection about the same weight.
 """
 
 from collections.abc import Callable
@@ -18,8 +23,8 @@ from torch.nn.functional import logsigmoid
 from flowpop.cosmology import Array
 from flowpop.data.samples import Injections, Samples
 from flowpop.emulators.pdet import PDetEmulator
-from flowpop.emulators.pdet_network import MEMBERS, SettledEnsemble, raw_features
-from flowpop.emulators.pdet_settling import Points, settle
+from flowpop.emulators.pdet_correction import Points, fit_correction
+from flowpop.emulators.pdet_network import MEMBERS, CorrectedEnsemble, raw_features
 from flowpop.emulators.quadrature import Proposal, fit_horizon
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
@@ -28,16 +33,18 @@ from flowpop.progress import Progress, silent
 from flowpop.sections import Section
 from flowpop.weights import kish_size
 
+# Each training step takes this many found injections, and as many points of the integral.
 _BATCH = 2048
 # The integral takes this many points for each found injection, so that its error is far below
 # theirs, but stays between these powers of 2.
 _POINTS_PER_FOUND, _POINT_POWERS = 8, (17, 21)
+# The held-out loss is estimated from this many of each.
 _VALIDATION = 2**16
 _FEWEST_FOUND = 500
 
 
 class PDetSettings(Section):
-    """The table [inference.pdet].
+    """The table `[inference.pdet]`: the sizes of a p_det emulator and of its training.
 
     Attributes:
         steps: The number of training steps.
@@ -62,15 +69,15 @@ def train_pdet(
     """Train a p_det emulator.
 
     Each network of the ensemble is fitted to half of the injections, and the other half decides
-    which of its weights are kept. `settle` then corrects their mean on all of the injections.
+    which of its weights are kept. Their mean is then corrected on all of the injections.
 
     Args:
         injections: The campaign, of which at least 500 were found.
         settings: The sizes of the networks and of their training.
         device: Where to train.
-        seed: Decides every random choice.
-        state_file: Where a killed training resumes from.
-        progress: Is told how far it is.
+        seed: The seed of every random choice.
+        state_file: The file that a killed training continues from.
+        progress: Is told how far the training is.
     """
     from flowpop.learning.fit import Schedule, fit
 
@@ -87,7 +94,7 @@ def train_pdet(
         proposal = proposal.adapted(found, counts)
     size = 2 ** int(np.clip(np.ceil(np.log2(_POINTS_PER_FOUND * len(found))), *_POINT_POWERS))
     points = proposal.draw(size, seed)
-    # VT is one integral and not a hundred, and its points are gathered for it, so it needs fewer.
+    # VT needs fewer points than this fit, since its points adapt to one population.
     card["quadrature_points"] = max(size // 32, 2**13)
     ifar = np.full(len(found), np.inf) if injections.ifar_yr is None else injections.ifar_yr
     above = ifar[:, None] > np.array([0, *card["thresholds_yr"][1:]])
@@ -98,6 +105,7 @@ def train_pdet(
     found_features, features = (_features(one).to(device) for one in (found, points))
     found_weights = on_device(above * (counts / counts.mean())[:, None])
     weights = on_device(measure(points) / points.prior / counts.sum())[:, None]
+    # Each injection is shown to a random half of the networks, and held out from the others.
     halves = np.array(
         [np.isin(range(MEMBERS), pair) for pair in combinations(range(MEMBERS), MEMBERS // 2)]
     )
@@ -131,11 +139,11 @@ def train_pdet(
     )
     # On this scale the weights' sum is the effective number of injections, and the loss is in nats.
     effective = kish_size(counts)
-    card["chi_p"], card["chi_p_held_out_gains"] = settle(
+    card["chi_p"], card["chi_p_held_out_gains"] = fit_correction(
         network,
         Points(found_features, found_weights * (effective / len(found))),
         Points(features, weights * (effective / size)),
-        state_file and state_file.with_name(f"{state_file.name}.settling"),
+        state_file and state_file.with_name(f"{state_file.name}.correction"),
         progress,
     )
     with torch.no_grad():
@@ -152,7 +160,7 @@ def _features(samples: Samples) -> Tensor:
 
 def _untrained(
     injections: Injections, settings: PDetSettings, seed: int
-) -> tuple[SettledEnsemble, dict[str, Any]]:
+) -> tuple[CorrectedEnsemble, dict[str, Any]]:
     found, lowest = injections.samples, injections.ifar_threshold_yr
     thresholds = [lowest]
     if injections.ifar_yr is not None:
@@ -171,7 +179,7 @@ def _untrained(
         "injections": injections.fingerprint(),
     }
     features = _features(found)
-    network = SettledEnsemble(found.has_spins, card["hidden"], len(thresholds), seed)
+    network = CorrectedEnsemble(found.has_spins, card["hidden"], len(thresholds), seed)
     inputs = features[:, : len(network.centre)]
     network.centre, network.scale = inputs.mean(0), inputs.std(0) + 1e-6
     nearest = np.quantile(features[:, 0].numpy(), 1e-3)

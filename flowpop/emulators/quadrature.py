@@ -13,7 +13,8 @@ from flowpop.data.samples import MASS_REDSHIFT, Samples
 from flowpop.population.coordinates import Support
 from flowpop.population.drawing import AdaptiveBins, SpinMap
 
-# Found sources thin out as z³ nearby; tails a little heavier than that keep the weights bounded.
+# The scale of the logistic distribution in ln z. Nearby, the number of found sources grows as z³.
+# A scale a little above 1/3 gives a heavier tail than that, which keeps the weights bounded.
 _REDSHIFT_SCALE = 0.38
 
 
@@ -28,16 +29,23 @@ def sobol_points(count: int, seed: int) -> Array:
 
 
 def fit_horizon(found: Samples) -> list[float]:
-    """A polynomial in ln(chirp mass) for the typical ln z of a found source."""
+    """The coefficients of a parabola in ln(chirp mass) for the typical ln z of `found` sources."""
     log_chirp = _log_chirp_mass(found["mass_1_source"], found["mass_ratio"])
     return np.polyfit(log_chirp, np.log(found["redshift"] + 1e-6), 2).tolist()
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A density on the support: piecewise in ln m1 and in m2's place below m1, logistic in ln z.
+    """A density of sources that is easy to draw from, and high where a campaign finds them.
 
-    `spins` is None for a campaign without spins.
+    It is piecewise constant in ln m1, and in how far ln m2 lies from its lowest value to ln m1. In
+    ln z it is a logistic distribution, centred where sources of that chirp mass are found.
+
+    Attributes:
+        support: The masses and redshifts that it covers.
+        horizon: That centre, as `fit_horizon` gives it.
+        spins: How the spins are placed. It is None for a campaign without spins.
+        bins: The pieces in the two masses.
     """
 
     support: Support
@@ -49,12 +57,15 @@ class Proposal:
     def of(
         cls, card: Mapping[str, Any], support: Support, by_effective_spin: bool = False
     ) -> "Proposal":
-        """For the campaign of an emulator's `card`. See `SpinMap` for `by_effective_spin`."""
+        """The proposal for the campaign that an emulator's `card` describes, on `support`.
+
+        `SpinMap` explains `by_effective_spin`.
+        """
         spins = SpinMap(card["max_spin"], by_effective_spin) if card["max_spin"] else None
         return cls(support, card["horizon"], spins, AdaptiveBins.even(2))
 
     def adapted(self, samples: Samples, weights: Array) -> "Proposal":
-        """The proposal moved towards `weights` on `samples`."""
+        """The proposal, with its masses moved towards those of `samples` under `weights`."""
         low, high = self.support.mass_min, self.support.mass_max
         height = np.log(samples["mass_1_source"] / low)
         places = (
@@ -64,7 +75,7 @@ class Proposal:
         return replace(self, bins=self.bins.adapted(np.array(places), weights))
 
     def draw(self, count: int, seed: int) -> Samples:
-        """Scrambled Sobol points, whose `prior` is this density."""
+        """`count` quasi-random sources, whose `prior` is this density."""
         return self.place(sobol_points(count, seed))
 
     def place(self, unit: Array) -> Samples:

@@ -16,7 +16,7 @@ class OnePoint(Tabulated):
     """`sums` on a CPU, for batches of one point and without gradients.
 
     Args:
-        sums: Its tables and rows are shared.
+        sums: The sums to evaluate. Their tables and rows are shared, not copied.
         call: Applies a function of arrays to tensors, as `Recorder.call` does.
     """
 
@@ -25,6 +25,7 @@ class OnePoint(Tabulated):
         self._call = call
 
     def sums(self, batch: Batch, starts: Indices | None = None) -> Tensor:
+        """Σw and Σw² of each set, as float64 (2, sets, 1)."""
         logs = self._values(batch).logs
         extra = self._untabulated(batch, slice(0, len(self.integrand)))
         if self._moving:

@@ -58,9 +58,13 @@ def from_tables(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> lis
             the factors will be evaluated.
     """
     groups: dict[tuple[str, ...], list[Factor]] = {}
-    for factor in factors:
-        groups.setdefault(tuple(sorted(set(factor.axes))), []).append(factor)
     replaced = []
+    for factor in factors:
+        # Much of the rate may lie just above a sharp edge in mass, which a table would blur.
+        if {*factor.axes} <= {*MASSES} and not factor.smooth:
+            replaced.append(factor)
+        else:
+            groups.setdefault(tuple(sorted(set(factor.axes))), []).append(factor)
     for axes, own in groups.items():
         size = _CELLS.get(len(axes))
         if not (size and {*axes} <= {*columns} and columns[axes[0]].numel() > size ** len(axes)):

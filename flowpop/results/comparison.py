@@ -27,7 +27,12 @@ logger = logging.getLogger(__name__)
 
 
 def load_posterior(path: str | Path) -> Posterior:
-    """A flowpop result, or a Power Law + Peak hyper-posterior such as LVK or OGC release."""
+    """Read a flowpop result, or somebody else's posterior to compare with.
+
+    Args:
+        path: A result's folder or file. Or else a Power Law + Peak hyper-posterior such as LVK's,
+            as a bilby result, a popsummary file, flat HDF5 or a table.
+    """
     path = Path(path)
     if path.is_dir() or not path.exists():
         return Result.load(path)
@@ -51,11 +56,21 @@ def load_posterior(path: str | Path) -> Posterior:
 
 
 def log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]:
-    """ln(Z₁/Z₂) and its standard error. An `InputError` says why there can be none.
+    """The ln Bayes factor of one result over another, and its standard error.
 
-    The error includes the Monte Carlo error; if a result lacks that, a warning in the log says so.
     A Bayes factor compares priors as well as models. Where the two results give a shared parameter
     different priors, a warning in the log names them; `differing_priors` gives them as data.
+
+    Args:
+        first: The result with the evidence Z₁.
+        second: The result with the evidence Z₂.
+
+    Returns:
+        ln(Z₁/Z₂), and an error that includes both the samplers' and the Monte Carlo error. If a
+        result was saved without Monte Carlo errors, a warning in the log says so.
+
+    Raises:
+        InputError: If a result is not certified or has no evidence, or if their data differ.
     """
     factor = _log_bayes_factor(first, second)
     if remark := _remarks(first, second):
@@ -66,7 +81,13 @@ def log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]
 def differing_priors(first: Posterior, second: Posterior) -> dict[str, tuple[Any, Any]]:
     """Each parameter that two results share under different priors, with both priors.
 
-    A prior is given as a configuration writes it, so a fixed parameter's is its value.
+    Args:
+        first: A result.
+        second: Another result.
+
+    Returns:
+        For each such parameter, its prior in `first` and its prior in `second`. They are written as
+        in a configuration, so a fixed parameter's prior is its value.
     """
     if not (isinstance(first, Result) and isinstance(second, Result)):
         return {}
@@ -116,7 +137,7 @@ def _log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float
 
 
 def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
-    """Each posterior's ln Bayes factor over the first."""
+    """A row of text for each posterior's ln Bayes factor over the first, or why it has none."""
     (base, first), *others = posteriors.items()
     cells = []
     for _, other in others:

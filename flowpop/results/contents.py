@@ -22,10 +22,11 @@ class Posterior:
         draws: Each parameter's draws, (N,). `rate_z0p2` is the merger rate at z = 0.2, and
             `NAME_rate` and `NAME_rate_z0p2` are those of each sub-population, if there are several.
         weights: The weight of each draw, (N,).
-        curves: For `mass_1`, `mass_2`, `mass_ratio` and `redshift`, a grid (G,), and under the
-            same name with `_rate` the merger rate on it for some of the draws, (draws, G).
-            The model's spin coordinates have the same, for fewer draws. `AXIS_rate_NAME` is one
-            sub-population's part.
+        curves: The merger rate against single coordinates. `AXIS` is a grid, (G,), where AXIS is
+            `mass_1`, `mass_2`, `mass_ratio`, `redshift` or a spin coordinate of the model.
+            `AXIS_rate` is the rate on that grid for some of the draws, (draws, G), in Gpc⁻³ yr⁻¹
+            per unit of the coordinate and at z = 0.2; `redshift_rate` is R(z) itself.
+            `AXIS_rate_NAME` is the part that the sub-population NAME contributes.
     """
 
     draws: dict[str, Array]
@@ -34,7 +35,7 @@ class Posterior:
 
     @property
     def quantiles(self) -> dict[str, list[float]]:
-        """The 5, 50 and 95% levels of each parameter."""
+        """The 5, 50 and 95% quantiles of each parameter, by its name."""
         return {name: quantiles(v, self.weights).tolist() for name, v in self.draws.items()}
 
     @property
@@ -45,13 +46,14 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelPosterior(Posterior):
-    """A posterior that flowpop inferred, and so knows the model and the priors of.
+    """A posterior that flowpop inferred, so that its model and its priors are known.
 
     Attributes:
         effective_size: How many independent draws the weighted ones are worth.
         certificate: Whether the result can be trusted, and why.
         provenance: The model, priors, settings, hashes of the inputs and versions.
-        signature: The model's density at fixed places, by which it is recognised later.
+        signature: The model's density at a few fixed points. It shows later whether a given model
+            is the one that was used.
         given_model: The model itself, where it holds users' code. It is never saved.
         arrays: The draws of each parameter that is an array, (N, size).
     """
@@ -65,6 +67,7 @@ class ModelPosterior(Posterior):
 
     @property
     def model_description(self) -> dict[str, Any]:
+        """The names of the models, trends and sub-populations, and the support."""
         return self.provenance["model"]
 
     @property
@@ -83,22 +86,19 @@ class ResultContents(ModelPosterior):
         log_evidence: ln Z. It is NaN if the sampler gave none.
         log_evidence_error: Its standard error: the sampler's and the Monte Carlo error together.
         monte_carlo_error: How far other samples and injections would move ln Z and the medians.
-            A result of format 1 has None, and its `log_evidence_error` is the sampler's alone.
-        effective_size: How many independent draws the weighted ones are worth.
-        certificate: Whether the result can be trusted, and why.
-        log_evidence: ln Z.
-        log_evidence_error: Its standard error.
+            It is None for a result of flowpop 0.1, whose `log_evidence_error` is the sampler's.
         events: A row for each event. Its `p_astro` is under the inferred population (Eq. 6).
             `AXIS` is a coordinate's median under the event's own prior, and `AXIS_reweighted`
-            under the population. With `_q05` and `_q95` they give the 90% interval.
+            under the population. The same names ending in `_q05` and `_q95` are the 90% interval.
         diagnostics: The exact and fast ln L and ln VT, and their variances, at each draw.
         predictive: Bands of the observed and predicted cumulative counts, and p-values.
         trigger_densities: The fitted densities of the ranking statistic, if there were triggers.
         reweighted_samples: For each coordinate, samples under the population, (events, samples).
-        maps: Under "x,y", the posterior mean of the rate in each cell of two coordinates,
-            (cells in x, cells in y). Under "x", the edges of its cells.
-        trends: Under "x,parameter", (4, G): a grid in x, and the parameter's 5, 50 and 95% levels.
-        binned: For a binned model, its rates along each axis and in each plane. See docs/binned.md.
+        maps: The rate against two coordinates x and y. The key "x,y" has the posterior mean of the
+            rate in each cell, (cells in x, cells in y), and the key "x" has the cells' edges.
+        trends: For a parameter that changes with the coordinate x, the key "x,parameter" has an
+            array (4, G). Its rows are a grid in x and the parameter's 5, 50 and 95% quantiles.
+        binned: For a binned model, its rates along each axis and in each plane of two axes.
     """
 
     log_evidence: float

@@ -13,24 +13,29 @@ from flowpop.population.rates import REFERENCE_REDSHIFT, subpopulation_evolution
 from flowpop.results.coarse import from_tables
 from flowpop.results.marginals import by_subpopulation
 
-AXES = ("mass_1", "mass_2", "mass_ratio", "redshift")
-
-_MASSES = 160
-_RATIOS = 50
+# The number of positions along a mass and along the mass ratio.
+_MASSES, _RATIOS = 160, 50
+# The other mass is summed over in `_RATIOS` steps, or in this many for a binned model, which jumps.
 _STEPS_WITH_ARRAYS = 400
 _DRAWS_AT_ONCE = 32
 
 
 def signature(model: PopulationModel, hyper: Hyper) -> Array:
-    """The density at fixed places, for the first and the last draw: it identifies the model."""
+    """The density at fixed points, for the first and the last draw. It identifies a model."""
     return model.signature(select(hyper, torch.tensor([0, -1]))).numpy()
 
 
 def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
-    """For each of `AXES`: its positions, and as `<axis>_rate` the (draw, position) rates.
+    """dR/dm1, dR/dm2 and dR/dq at z = 0.2, and R(z), in Gpc⁻³ yr⁻¹ and M☉.
 
-    dR/dm1, dR/dm2 and dR/dq are at z = 0.2, and the last is R(z). The unit is Gpc⁻³ yr⁻¹.
-    `<axis>_rate_NAME` is the part of a sub-population, if there are several.
+    Args:
+        model: The population.
+        values: Its hyper-parameters, each (draws,).
+
+    Returns:
+        For AXIS in `mass_1`, `mass_2`, `mass_ratio` and `redshift`: the positions under `AXIS`, and
+        the rates (draws, positions) under `AXIS_rate`. If there are several sub-populations, each
+        one's part is under `AXIS_rate_NAME`.
     """
     hyper, support = as_hyper(values), model.support
     log_step = np.log(support.mass_max / support.mass_min) / _MASSES
@@ -42,7 +47,6 @@ def rate_curves(model: PopulationModel, values: Values) -> dict[str, Array]:
         np.log(masses / support.mass_min)[:, None],
         np.log(support.mass_max / masses)[:, None],
     )
-    # A density with the steps of a binned model needs finer sums.
     steps = _STEPS_WITH_ARRAYS if model.has_arrays else _RATIOS
     shares = (np.arange(steps) + 0.5) / steps
     below, above = np.exp(-height * shares), np.exp(-room * shares)

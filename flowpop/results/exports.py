@@ -54,7 +54,7 @@ def _popsummary(result: ResultContents, path: Path) -> None:
     # LVK's scripts look up `lamb` and the like whether or not they were sampled.
     fixed = {name: value for name, value in priors.items() if isinstance(value, int | float)}
     draws = pd.DataFrame(columns).iloc[curves["draw"]].assign(**fixed)
-    # It announces the scratch file's name.
+    # popsummary prints the file's name, which here is only a temporary one.
     with redirect_stdout(None):
         file = import_module("popsummary.popresult").PopulationResult(
             fname=str(path),

@@ -11,6 +11,7 @@ from flowpop.progress import Progress, silent
 from flowpop.results.result import Result
 from flowpop.weights import kish_size
 
+# Reweighting is trusted only if it keeps this share of the effective samples.
 _MIN_ESS_FRACTION = 0.3
 # Above this shape the weights' variance is infinite (arXiv:1507.02646).
 _MAX_TAIL_SHAPE = 0.5
@@ -21,7 +22,15 @@ def leave_one_out(
 ) -> pd.DataFrame:
     """A row for each event, with the shift of each parameter's mean when it is left out.
 
-    Shifts are in posterior standard deviations. `rerun` gives the result without the named event.
+    Args:
+        result: The result with every event.
+        rerun: Gives the result without the named event. It is called where reweighting cannot be
+            trusted. Without it, the `method` of such a row is "unreliable".
+        progress: Is told how far the work is.
+
+    Returns:
+        The rows, with the most influential event first. `shift_NAME` is the mean with the event
+        minus the mean without it, in posterior standard deviations.
     """
     names = result.events["name"]
     if len(names) < 2:
@@ -34,7 +43,8 @@ def leave_one_out(
         log_ratio = np.where(kept, -result.diagnostics["event_log_likelihood"][:, index], -np.inf)
         weights = result.weights * np.exp(log_ratio - log_ratio.max())
         fraction = kish_size(weights) / kish_size(result.weights)
-        # An event that sets an edge hides the region past it; only a heavy tail gives that away.
+        # If an event sets an edge of the posterior, there are no draws past it. The only sign of
+        # that is a heavy tail in the weights.
         even = fraction >= _MIN_ESS_FRACTION and _tail_shape(log_ratio[kept]) <= _MAX_TAIL_SHAPE
         method, without = "reweighted" if even else "unreliable", _moments(result, weights)[0]
         if rerun and not even:

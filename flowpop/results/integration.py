@@ -27,13 +27,18 @@ from flowpop.results.coarse import Cells, from_tables
 from flowpop.results.regions import Region
 
 _ALL_SPINS = (*SPINS, *EFFECTIVE_SPINS)
+# The points adapt to the rate at about this many posterior draws. They do so with this many points,
+# this many times, on this many cells along each axis.
 _PILOT_DRAWS, _PILOT_POINTS, _ADAPTATIONS, _CELLS = 12, 2**12, 2, 64
 # The points follow this power of the rate, which leaves more of them in its tails, and this share
 # of them is spread evenly.
 _TEMPERING, _EVEN_SHARE = 0.7, 0.1
-# ln q goes as this power of a uniform number.
+# ln q is this power of a uniform number, which crowds the points towards q = 1.
 _CROWDING = 5
+# `RegionRate.along` integrates over one other coordinate with this many nodes, and over several
+# with this many points.
 _EVEN_NODES, _MOVED_POINTS = 64, 2**11
+# The density is evaluated in pieces of this size, which fit a processor's cache.
 _DRAWS_AT_ONCE, _POINTS_AT_ONCE = 160, 1024
 # A rate has enough points when two doublings move it by less than this share, at each pilot draw.
 _TOLERANCE, _FEWEST_POINTS, _MOST_POINTS = 2.5e-3, 2**12, 2**20
@@ -155,7 +160,12 @@ class RegionRate:
     ) -> Array:
         """The rate in each of `count` bins, as (len(bins), count, draws).
 
-        Each array of `bins` gives the bin of every point, so that one pass serves several.
+        Args:
+            points: The points to sum over.
+            hyper: The posterior draws.
+            bins: One or more ways to bin the points. Each gives every point's bin, (points,).
+            count: The number of bins in each way.
+            coarse: Whether to read the density from short tables, which is enough for a picture.
         """
         # Tables would blur the edges of a binned model's bins.
         coarse = coarse and not self.model.has_arrays
@@ -179,7 +189,8 @@ class RegionRate:
     def along(self, axis: str, positions: Array, hyper: Hyper) -> Array:
         """The density in one of `own_spins` up to a factor for each draw, as (positions, draws).
 
-        Every point is moved to each position in turn, so that even a few give a smooth curve.
+        Every point is moved to each of the `positions` along `axis` in turn, so that even a few
+        points give a smooth curve.
         """
         _, factors = self._factors(hyper)
         moving = [factor for factor in factors if axis in factor.axes]
@@ -211,7 +222,7 @@ class RegionRate:
         return density.numpy()
 
     def _factors(self, hyper: Hyper) -> tuple[Tensor, list[Factor]]:
-        """The rate times the factors that are the same for all sources; and the other factors."""
+        """`rate` times the factors that no coordinate enters, (draws,), and the other factors."""
         roles = ("mass", "redshift", "spin") if self._spins else ("mass", "redshift")
         cast = {name: self._domain.tensor(values) for name, values in hyper.items()}
         factors = self.model.factors(cast, self._domain, roles)[self.index]
@@ -230,9 +241,10 @@ class RegionRate:
         return self.binned(points, hyper, [np.zeros_like(points.rows)], 1)[0, 0]
 
     def points_needed(self, whole: Array) -> int:
-        """How many points make this part precise enough for a rate that is about `whole`.
+        """How many points make this sub-population's rate precise enough.
 
-        `whole` has a value for each `pilot` draw.
+        Args:
+            whole: At each `pilot` draw, roughly the rate that the error is measured against.
         """
         engine, sums, estimates = self._sobol(0), 0.0, []
         while True:
@@ -328,7 +340,7 @@ def region_rates(
 
 
 def total_rate(parts: Sequence[RegionRate], hyper: Hyper) -> Array:
-    """The sum of `parts` at each draw, each from as many points as it needs."""
+    """The summed rate of `parts` at each draw of `hyper`, (draws,), to a precision of 0.25%."""
     rough = np.sum([part.total(part.pilot, _FEWEST_POINTS) for part in parts], axis=0)
     return np.sum(
         [part.total(hyper, part.points_needed(rough / len(parts))) for part in parts], axis=0

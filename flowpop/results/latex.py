@@ -19,6 +19,12 @@ def latex_table(posteriors: Posterior | Mapping[str, Posterior]) -> str:
 
     Labels and the names of users' parameters are escaped, so they print as they were typed. A
     result that is not certified says so in its heading.
+
+    Args:
+        posteriors: A result, or several under the labels that head their columns.
+
+    Returns:
+        LaTeX source, which needs no package.
     """
     labelled = posteriors if isinstance(posteriors, Mapping) else {"Posterior": posteriors}
     rows: dict[str, list[str]] = {}

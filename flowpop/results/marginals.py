@@ -21,9 +21,11 @@ from flowpop.results.statistics import LEVELS
 SPIN_AXES = ("a_1", "cos_tilt_1", "chi_eff", "a_2", "cos_tilt_2", "chi_p")
 """The spin coordinates, in the order in which they are shown."""
 
+# A spin curve has this many bins, and is summed from this many points for this many draws.
 _CURVE_BINS, _CURVE_POINTS, _CURVE_DRAWS = 80, 2**15, 150
 # A derived coordinate's histogram is smoothed over this share of its standard deviation.
 _SMOOTHING = 0.25
+# The same for a map, whose bins are counted along one side.
 _MAP_BINS, _MAP_POINTS, _MAP_DRAWS = 48, 2**16, 24
 _MOST_MAPS = 9
 _TREND_POSITIONS = 50
@@ -36,7 +38,15 @@ def spin_axes(model: PopulationModel, hyper: Hyper) -> list[str]:
 
 
 def marginals(model: PopulationModel, hyper: Hyper) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The spins' part of a result's `curves`, and its `maps`, for equally weighted draws."""
+    """The rate against each spin coordinate, and against pairs of coordinates.
+
+    Args:
+        model: The population.
+        hyper: Equally weighted posterior draws.
+
+    Returns:
+        The spins' entries of a result's `curves`, and its `maps`.
+    """
     axes = spin_axes(model, hyper)
     rates = region_rates(model, Region(), hyper, axes)
     pairs = _pairs(model, hyper, axes)
@@ -86,7 +96,7 @@ def _totals(model: PopulationModel, hyper: Hyper) -> Array:
 
 
 def _smoothed(histograms: Array) -> Array:
-    """Histograms (bins, draws) without the scatter of their points, and no wider than they were."""
+    """Histograms (bins, draws), smoothed to remove their points' scatter but not made wider."""
     bins, mean = np.arange(len(histograms)), histograms.sum(1) + 1e-300
     width = _SMOOTHING * np.sqrt(np.cov(bins, aweights=mean, ddof=0))
     once = gaussian_filter(histograms, (width, 0))
@@ -135,7 +145,7 @@ def _maps(rates: list[RegionRate], hyper: Hyper, pairs: list[tuple[str, str]]) -
 
 
 def trend_bands(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
-    """A result's `trends`, for equally weighted draws."""
+    """A result's `trends`: each trend's median and 90% band, over the equally weighted `hyper`."""
     trends = {part.prefix + n: trend for part in model.parts for n, trend in part.trends.items()}
     bands = {}
     for name, trend in (trends | model.shares.trends).items():

@@ -8,6 +8,7 @@ from flowpop.errors import InputError, suggestion
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Fixed, Hyper, JointPrior, parse_prior
 
+# Whether a new prior lies inside the old one is tested with this many draws of it.
 _TRIAL_DRAWS = 2**13
 # A normal prior has no sharp ends, so this share of a new prior may lie outside the old.
 _MOST_OUTSIDE = 2e-3
@@ -25,7 +26,8 @@ def log_prior_ratio(
         specs: The old priors.
         changes: The new priors of some parameters.
         hyper: The posterior draws.
-        model: It knows the constraints. Without it, the ratio is right only up to a constant.
+        model: The population, whose constraints cut the priors. Without it, the ratio is right
+            only up to a constant.
     """
     arrays = {name: spec for name, spec in specs.items() if hyper[name].ndim > 1}
     for name in changes.keys() & arrays.keys():

@@ -22,7 +22,16 @@ _DOTS_PER_INCH = 110
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A section of a page. `verbatim` is shown as typed; a `folded` part opens on a click."""
+    """A section of a page.
+
+    Attributes:
+        heading: Its title.
+        text: A paragraph below the title.
+        figure: A figure, which is embedded as an image.
+        table: A table of text.
+        verbatim: Text that is shown as typed.
+        folded: Whether only the title shows until it is clicked.
+    """
 
     heading: str
     text: str = ""

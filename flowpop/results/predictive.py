@@ -18,9 +18,10 @@ from flowpop.population.frame import Shifts, shifted
 from flowpop.population.priors import Hyper, as_hyper
 from flowpop.results.statistics import LEVELS, quantiles, resample
 
-_EVENT_SAMPLES = 2048
-_DETECTED_SAMPLES = 50_000
-# The reweighted samples that a result keeps: of each event at most and at least, and of all.
+# No more than this many of an event's samples, and of the found injections, are used.
+_EVENT_SAMPLES, _DETECTED_SAMPLES = 2048, 50_000
+# A result keeps at most and at least this many reweighted samples of each event. Between those
+# limits, it keeps this many in all.
 _MOST_KEPT, _FEWEST_KEPT, _ALL_KEPT = 1000, 100, 300_000
 # The predicted distribution is summed in this many bins, and stored at every fourth edge.
 _BINS, _STRIDE = 396, 4
@@ -29,7 +30,13 @@ _SUFFIXES = ("_q05", "", "_q95")
 
 
 class Comparison(NamedTuple):
-    """The parts of a result that `compare_with_population` gives: see `ResultContents`."""
+    """The parts of a result that `compare_with_population` gives.
+
+    Attributes:
+        events: Each event's medians and 90% intervals, before and after reweighting.
+        event_samples: For each coordinate, the reweighted samples, (events, samples).
+        predictive: For each coordinate, the observed and the predicted counts, and a p-value.
+    """
 
     events: pd.DataFrame
     event_samples: dict[str, np.ndarray]
@@ -46,7 +53,7 @@ def compare_with_population(
 
     Args:
         hyper: Posterior draws.
-        p_astro: Each event's, under each draw: (draws, events).
+        p_astro: Each event's probability of being a signal under each draw, (draws, events).
         events: The events.
         sums: The sums over their samples.
         detected: The sum over found sources. Only its first set is used.
@@ -152,6 +159,14 @@ def _check(
 
     The p-value is the chance that a predicted catalogue lies further from the predicted
     distribution than the observed one, by the Kolmogorov–Smirnov distance, averaged over draws.
+
+    Args:
+        axis: The name of the coordinate.
+        catalogues: For each draw, that coordinate of the observed events, in rising order.
+        found: That coordinate of the found sources, (sources,).
+        shares: Each found source's share of the expected detections, (sources, draws).
+        mean: The sum of those shares over the draws, (sources,).
+        random: The source of random numbers.
     """
     catalogues = [values[np.isfinite(values)] for values in catalogues]
     # The axis ends at the furthest event, or where all but a thousandth of the found sources do.

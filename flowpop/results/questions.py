@@ -29,7 +29,9 @@ from flowpop.weights import kish_size
 
 logger = logging.getLogger(__name__)
 
+# A question is answered at up to this many posterior draws, and curves are kept for this many.
 _MOST_DRAWS, _CURVE_DRAWS = 2000, 300
+# Other priors are refused if they leave fewer effective draws than this.
 _LEAST_EFFECTIVE_DRAWS = 50
 _MOST_SOURCES = 1_000_000
 
@@ -40,9 +42,9 @@ class Answer:
 
     Attributes:
         draws: Its value at equally weighted posterior draws, (N,).
-        rows: Which of the result's `draws` those are, (N,). Every answer has the same ones, so
-            answers can be added and divided.
-        unit: Its unit.
+        rows: Which of the result's `draws` those are, (N,). All answers of one result have the
+            same rows, so their `draws` can be added and divided.
+        unit: The quantity's unit, as text.
     """
 
     draws: Array
@@ -51,7 +53,7 @@ class Answer:
 
     @property
     def quantiles(self) -> list[float]:
-        """The 5, 50 and 95% levels."""
+        """The 5, 50 and 95% quantiles."""
         return np.quantile(self.draws, LEVELS).tolist()
 
     def __repr__(self) -> str:
@@ -59,16 +61,23 @@ class Answer:
 
 
 class Questions(ModelPosterior):
-    """What a result can be asked, with no rerun and no data.
-
-    A region is given by keywords, as in `mass_1_source=(50, None), chi_eff=(-1, 0)`, where None is
-    an open end. `redshift` is a range or one number. `subpopulation` leaves out all the others.
-    """
+    """The questions that a result can answer, with no rerun and no data."""
 
     def rate(self, *, subpopulation: str | None = None, **region: Any) -> Answer:
         """The merger rate in a region, in Gpc⁻³ yr⁻¹, at z = 0.2 unless `redshift` is given.
 
-        Over a range of redshifts it is the number of mergers there in a year of our time.
+        Over a range of redshifts, it is instead the number of mergers there in a year of our time.
+
+        Args:
+            subpopulation: The name of the only sub-population to count. By default all count.
+            **region: A range (low, high) for any coordinates, as in `m1=(50, None), q=(0.5, 1)`.
+                None is an open end, and masses are in M☉ in the source frame. The coordinates are
+                `mass_1_source` (or `m1`), `mass_2_source` (`m2`), `mass_ratio` (`q`),
+                `total_mass_source`, `chirp_mass_source`, `a_1`, `a_2`, `cos_tilt_1`, `cos_tilt_2`,
+                `chi_eff`, `chi_p` and `redshift` (`z`). The redshift may also be one number.
+
+        Returns:
+            The rate's posterior.
         """
         model, where, rows = self._prepare(region, subpopulation)
         distinct, inverse = np.unique(rows, return_inverse=True)
@@ -82,8 +91,17 @@ class Questions(ModelPosterior):
     ) -> Answer:
         """The value of `coordinate` below which `percent` of the mergers in a region lie.
 
-        `percentile("mass_1_source", 99)` is m₉₉. It is at z = 0.2 unless `redshift` is given, or
+        For example, `percentile("m1", 99)` is m₉₉. It is at z = 0.2 unless `redshift` is given, or
         is itself the coordinate.
+
+        Args:
+            coordinate: Any of the coordinates that `rate` lists.
+            percent: From 0.1 to 99.9.
+            subpopulation: The name of the only sub-population to count. By default all count.
+            **region: Ranges of coordinates, as for `rate`.
+
+        Returns:
+            The percentile's posterior, in the coordinate's unit.
         """
         if not 0.1 <= percent <= 99.9:
             raise InputError(f"A percentile must be from 0.1 to 99.9, not {percent:g}.")
@@ -99,10 +117,17 @@ class Questions(ModelPosterior):
     def draw(
         self, count: int, *, seed: int = 0, subpopulation: str | None = None, **region: Any
     ) -> pd.DataFrame:
-        """`count` mergers of the astrophysical population, detected or not, a row for each.
+        """Draw mergers from the astrophysical population, whether or not they would be detected.
 
-        They cover all redshifts unless `redshift` is given. Each comes from the posterior draw
-        in its column `draw`, so together they carry the population's uncertainty.
+        Args:
+            count: The number of mergers, up to a million.
+            seed: The seed of the random numbers.
+            subpopulation: The name of the only sub-population to draw from.
+            **region: Ranges of coordinates, as for `rate`. By default all redshifts are covered.
+
+        Returns:
+            A row for each merger and a column for each coordinate. The column `draw` gives the
+            posterior draw that it came from, so together they carry the population's uncertainty.
         """
         if not 1 <= count <= _MOST_SOURCES:
             raise InputError(f"Ask for 1 to {_MOST_SOURCES:,} sources, not {count:,}.")
@@ -113,9 +138,12 @@ class Questions(ModelPosterior):
         return sources.assign(draw=rows[sources["draw"]])
 
     def with_priors(self, priors: Mapping[str, Any]) -> "Reweighted":
-        """The posterior under other `priors`, written as under [priors], by reweighting.
+        """The posterior under other priors, found by reweighting the draws.
 
-        They must lie inside the old ones, since the draws say nothing of what is outside.
+        Args:
+            priors: The new priors of some parameters, written as in the table `[priors]`, such as
+                `{"beta": {"uniform": [0, 7]}}`. They must lie inside the old ones, since the draws
+                say nothing about what is outside, and must leave 50 effective draws.
         """
         model = None
         with suppress(InputError):
@@ -154,10 +182,13 @@ class Questions(ModelPosterior):
         return latex_table(self)
 
     def with_model(self, model: Any) -> Self:
-        """This result, given the model that it was inferred with, if that is not built in.
+        """A copy of this result that has its model. A loaded result of your own model needs that.
+
+        A result file holds no code, so `rate`, `percentile` and `draw` cannot work without it.
 
         Args:
-            model: The `Analysis`, or its `PopulationModel`.
+            model: The `Analysis` that the result came from, or its `PopulationModel`. Any other
+                model raises an `InputError`.
         """
         model = getattr(model, "model", model)
         if not (isinstance(model, PopulationModel) and self._is_own(model)):
@@ -166,7 +197,7 @@ class Questions(ModelPosterior):
 
     @property
     def model(self) -> PopulationModel:
-        """The population model. A stored result rebuilds a built-in one, and runs no other code."""
+        """The population model. A loaded result has it if it is built in; see `with_model`."""
         if self.given_model:
             return self.given_model
         with suppress(InputError):
@@ -178,12 +209,12 @@ class Questions(ModelPosterior):
         )
 
     def hyper(self, rows: np.ndarray | slice) -> Hyper:
-        """Every parameter, fixed ones too, at these `rows` of the draws."""
+        """Every parameter, fixed ones too, at these `rows` of the draws, as tensors by name."""
         priors, draws = self.provenance["priors"], self.draws | self.arrays
         return as_hyper({n: draws[n][rows] if n in draws else priors[n] for n in priors})
 
     def _is_own(self, model: PopulationModel) -> bool:
-        """Whether `model` has the stored density. A name is no proof: anybody's may be the same."""
+        """Whether `model` has the stored density. Its name alone would not prove that."""
         if model.default_priors.keys() != self.provenance["priors"].keys():
             return False
         if self.signature.size:
@@ -225,8 +256,8 @@ class Reweighted(Questions):
     """A result's posterior under other priors. It can be plotted, and asked the same questions.
 
     Attributes:
-        log_bayes_factor: ln Z under these priors, less ln Z under the ones before. It needs the
-            model, as the `curves` do, and is otherwise None.
+        log_bayes_factor: ln Z under these priors, minus ln Z under the earlier ones. It is None
+            for a loaded result of your own model, unless `with_model` was called first.
     """
 
     log_bayes_factor: float | None

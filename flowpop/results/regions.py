@@ -15,6 +15,7 @@ from flowpop.population.rates import REFERENCE_REDSHIFT
 from flowpop.results.symbols import COORDINATES
 
 Range = tuple[float, float]
+"""The lowest and the highest value of a coordinate."""
 
 _SHORT_NAMES = {
     **{"m1": "mass_1_source", "m2": "mass_2_source", "q": "mass_ratio", "z": "redshift"},
@@ -54,7 +55,13 @@ class Region:
 
     @classmethod
     def parse(cls, where: Mapping[str, Any], support: Support, redshift: Any) -> "Region":
-        """From `{"m1": (50, None), "z": 0.5}` and the like. `redshift` serves if none is given."""
+        """Check a user's description of a region.
+
+        Args:
+            where: Ranges by coordinate, such as `{"m1": (50, None), "z": 0.5}`.
+            support: The masses and redshifts that the population covers.
+            redshift: The redshift, or the range of redshifts, to use if `where` has none.
+        """
         given = {coordinate_named(name): ends for name, ends in where.items()}
         if len(given) < len(where):
             raise InputError(f"A coordinate is bounded twice, among {', '.join(where)}.")

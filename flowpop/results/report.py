@@ -1,4 +1,4 @@
-"""The report of one run.
+"""The HTML report of one run.
 
 Each section is a function that takes the result and yields the parts of the page that it has
 something for. To add a figure, write such a function in its own file and list it in `SECTIONS`.
@@ -59,7 +59,7 @@ def _population(result: ResultContents) -> Iterator[Part]:
     elif result.maps:
         text = (
             "The posterior mean of the rate, per unit of each coordinate or of ln mass, at z = 0.2 "
-            "unless z is shown. The lines are the median and the 90% range of the upright "
+            "unless z is shown. The lines are the median and the 90% range of the vertical "
             "coordinate: they are nearly level where the two are independent."
         )
         yield Part("Rate maps", text, plots.rate_maps(result))
@@ -89,7 +89,7 @@ def _events(result: ResultContents) -> Iterator[Part]:
 
 
 def _checks(result: ResultContents) -> Iterator[Part]:
-    text = "Where the 90% bands part, the model does not describe the events."
+    text = "Where the 90% bands do not overlap, the model does not describe the events."
     if result.p_values:
         text += (
             " p is the chance that the model's own catalogue would fit it worse. A small p is a "

@@ -22,7 +22,10 @@ from flowpop.validation.certificate import Certificate
 from flowpop.validation.errors import MonteCarloError
 
 FORMAT_VERSION = 2
+"""The version of the layout of `result.h5` that is written. Every earlier one can be read."""
+
 FILES = ("result.h5", "summary.json", "report.html")
+"""The files that a result is saved in."""
 
 _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
 # Format 1 lacks these.
@@ -31,12 +34,34 @@ _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
 
 class Result(ResultContents, Questions):
-    """A finished analysis. `ResultContents` says what it holds, `Questions` what it answers."""
+    """A finished analysis: the posterior, its certificate, and what it says about each event.
+
+    `Analysis.run` makes one, and `Result.load` reads a saved one. It needs none of the input files.
+
+    Attributes:
+        draws: Each parameter's posterior draws, (N,), by its name. They need their `weights`;
+            `posterior` has equally weighted ones. `rate_z0p2` is the merger rate at z = 0.2.
+        weights: The weight of each draw, (N,). They add up to one.
+        effective_size: How many independent draws the weighted ones are worth.
+        certificate: Whether the result can be trusted, and why.
+        log_evidence: ln Z. It is NaN if the sampler gave none.
+        log_evidence_error: Its standard error: the sampler's and the Monte Carlo error together.
+        monte_carlo_error: How far other samples and injections would move ln Z and the medians.
+        events: A table with a row for each event, with its `p_astro` under the inferred population.
+        provenance: The model, priors, settings, hashes of the inputs and versions.
+
+    `ResultContents` describes the further arrays, from which the plots are drawn.
+    """
 
     def event_samples(self, name: str) -> pd.DataFrame:
         """Equally weighted samples of an event under the inferred population, if it is a signal.
 
-        `name` may leave out the time of day, as in GW190521, where only one event fits.
+        Args:
+            name: The event. It may leave out the time of day, as in GW190521, if only one fits.
+
+        Returns:
+            A row for each sample and a column for each coordinate, with source-frame masses in M☉.
+            They are resampled from the event's own samples, so some of them repeat.
         """
         if not self.reweighted_samples:
             raise InputError(
@@ -63,7 +88,9 @@ class Result(ResultContents, Questions):
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write `result.h5`, `summary.json` and `report.html` into `folder`, all three together.
 
-        Existing files are refused with an `InputError`, unless `overwrite` is set.
+        Args:
+            folder: Where to write. It is made if it does not exist.
+            overwrite: Whether to replace existing files. Otherwise they raise an `InputError`.
         """
         job = fingerprint(self.summary())
         with claim(Path(folder), FILES, job=job, overwrite=overwrite, wait=True) as outputs:
@@ -71,7 +98,7 @@ class Result(ResultContents, Questions):
             outputs.commit()
 
     def write_files(self, folder: Path) -> None:
-        """Write the three files into a scratch `folder`, with none of the care of `save`."""
+        """Write the three files into `folder`. Unlike `save`, it replaces what is there."""
         from flowpop.results.report import render_report  # It imports matplotlib, which is slow.
 
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,14 +108,21 @@ class Result(ResultContents, Questions):
         report.write_text(render_report(self), encoding="utf-8")
 
     def export(self, path: str | Path, kind: str = "csv", *, overwrite: bool = False) -> None:
-        """Write 'csv', 'events' (a CSV of the events), 'popsummary', 'bilby' or 'arviz'."""
+        """Write the result in another tool's format.
+
+        Args:
+            path: The file to write.
+            kind: "csv" for the posterior as a table, "events" for the table of events, or
+                "popsummary", "bilby" or "arviz" for those packages' own files.
+            overwrite: Whether to replace an existing file. Otherwise it raises an `InputError`.
+        """
         from flowpop.results.exports import export
 
         whole = self._with_every_curve() if kind.lower() == "popsummary" else self
         export(whole, path, kind, overwrite=overwrite)
 
     def _with_every_curve(self) -> "Result":
-        """With rate curves for the whole posterior, if the model is at hand to give them."""
+        """A copy with rate curves at every posterior draw, if the model is available."""
         try:
             model = self.model
         except InputError:
@@ -115,7 +149,11 @@ class Result(ResultContents, Questions):
 
     @classmethod
     def load(cls, path: str | Path) -> "Result":
-        """Read a result from `result.h5`, or from the folder that holds it."""
+        """Read a saved result, of this or any earlier release. No code in the file is run.
+
+        Args:
+            path: `result.h5`, or the folder that holds it.
+        """
         path = Path(path) / FILES[0] if Path(path).is_dir() else Path(path)
         try:
             with open_hdf5(path) as file:

@@ -13,6 +13,7 @@ from flowpop.results.integration import RegionRate
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
+# A percentile is read from a histogram of this many points in this many bins.
 _PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 4096
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
@@ -20,7 +21,10 @@ _EMPTY = "At some posterior draws the population has no mergers in this region."
 
 
 def percentiles(parts: Sequence[RegionRate], hyper: Hyper, axis: str, share: float) -> Array:
-    """At each draw, the value of `axis` with this `share` of the summed rate of `parts` below."""
+    """At each draw of `hyper`, the value of `axis` below which a `share` of the rate lies.
+
+    The rate is the sum over `parts`, which are the sub-populations. The result is (draws,).
+    """
     points = [part.points(_PERCENTILE_POINTS) for part in parts]
     values = [values_of(own.sources, axis) for own in points]
     if not any(map(len, values)):

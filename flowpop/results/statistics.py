@@ -8,10 +8,11 @@ from flowpop.cosmology import Array
 from flowpop.weights import kish_size
 
 LEVELS = (0.05, 0.5, 0.95)
+"""The quantiles that are reported: the median, and the ends of a 90% interval."""
 
 
 def quantiles(values: Array, weights: Array, levels: float | Sequence[float] = LEVELS) -> Array:
-    """The quantiles of weighted `values`, (N,), at `levels`: by default 5, 50 and 95%."""
+    """The quantiles of `values` under `weights`, both (N,), in the shape of `levels`."""
     # NumPy's own weighted quantile gives the same, but takes several times as long.
     order = np.argsort(values)
     below = np.cumsum(weights[order])
@@ -19,11 +20,14 @@ def quantiles(values: Array, weights: Array, levels: float | Sequence[float] = L
 
 
 def resample(weights: Array, count: int) -> np.ndarray:
-    """Indices of `count` equally weighted draws, by systematic resampling."""
+    """Indices of `count` equally weighted draws, by systematic resampling of `weights` (N,)."""
     return np.searchsorted(np.cumsum(weights / weights.sum()), (np.arange(count) + 0.5) / count)
 
 
 def equally_weighted(weights: Array, count: int | None = None) -> np.ndarray:
-    """As many indices as the weights are worth, or `count` spread evenly among those."""
+    """Indices of equally weighted draws, as many as the effective sample size of `weights` (N,).
+
+    With a `count`, that many of those indices are returned, evenly spread among them.
+    """
     rows = resample(weights, round(kish_size(weights)))
     return rows if count is None else rows[np.arange(count) * len(rows) // count]

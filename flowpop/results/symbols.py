@@ -10,7 +10,13 @@ HUBBLE_UNIT = "km s⁻¹ Mpc⁻¹"
 
 
 class Notation(NamedTuple):
-    """A quantity's symbol in plain text, the same in LaTeX's mathematics, and its unit."""
+    """How a quantity is written.
+
+    Attributes:
+        text: Its symbol in plain text.
+        latex: Its symbol in LaTeX's math mode.
+        unit: Its unit in plain text.
+    """
 
     text: str
     latex: str
@@ -96,7 +102,7 @@ _LATEX_TEXT = str.maketrans(
 
 
 def notation(name: str, model: Mapping[str, Any] | None = None) -> Notation:
-    """How papers write the parameter `name`. One that they do not know is shown by its name.
+    """How papers write a parameter. A user's own parameter is shown by its name.
 
     Args:
         name: The parameter.

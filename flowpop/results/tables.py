@@ -25,7 +25,14 @@ _FINDINGS = {
 
 
 class Verdict(NamedTuple):
-    """A certificate in words: its status, a headline, the reason, and lines of supporting facts."""
+    """A certificate in words.
+
+    Attributes:
+        status: The certificate's status.
+        headline: A few words for that status.
+        text: The reason for it.
+        lines: Supporting facts, a sentence or two each.
+    """
 
     status: str
     headline: str
@@ -70,7 +77,6 @@ def parameter_table(result: ResultContents) -> pd.DataFrame:
 
 def interval_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     """Medians and 90% intervals, a column for each posterior."""
-
     columns = {
         label: {name: interval(*q) for name, q in one.quantiles.items()}
         for label, one in posteriors.items()
@@ -109,7 +115,7 @@ def event_table(result: ResultContents) -> pd.DataFrame:
 
 
 def subpopulation_table(result: ResultContents) -> pd.DataFrame:
-    """A row of text for each sub-population: its rates, and how many of the events it claims."""
+    """A row of text for each sub-population: its rates, and its expected number of events."""
     levels = result.quantiles
     rows = [
         {
@@ -129,7 +135,7 @@ def finding_table(result: ResultContents) -> pd.DataFrame:
         {
             "Name": name,
             "Finding": _FINDINGS.get(finding.kind, finding.kind + ": {:.3g}").format(value),
-            "Denies the certificate": "yes" if finding.denies else "no",
+            "Makes the result unreliable": "yes" if finding.denies else "no",
         }
         for finding in result.certificate.findings
         for name, value in finding.values.items()

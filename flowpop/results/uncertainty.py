@@ -38,7 +38,7 @@ def error_cells(result: ResultContents, name: str) -> dict[str, str]:
 def bayes_factor_error(first: ResultContents, second: ResultContents) -> float:
     """The standard error of ln(Z₁/Z₂), for two results of the same data.
 
-    It is the samplers' and, if both results have them, the Monte Carlo error together.
+    It combines the two samplers' errors with the Monte Carlo error, if both results have that.
     """
     ours, theirs = first.monte_carlo_error, second.monte_carlo_error
     noise = ours.of_bayes_factor(theirs) if ours and theirs else 0.0

@@ -13,6 +13,7 @@ import torch
 from scipy import special
 
 Spelling = Callable[..., str]
+"""From the source text of an operation's arguments to the source text of its result."""
 
 
 def _form(pattern: str) -> Spelling:
@@ -76,6 +77,7 @@ ELEMENTWISE: dict[str, Spelling] = {
     "special_log_ndtr": _form("special.log_ndtr({})"),
     "special_ndtri": _form("special.ndtri({})"),
 }
+"""Operations that act on each element separately, by their names in torch."""
 
 ON_SCALARS: dict[str, Spelling] = ELEMENTWISE | {
     "maximum": _form("max({}, {})"),
@@ -119,6 +121,7 @@ UNCHANGED = {"alias", "clone", "detach", "expand", "squeeze", "unsqueeze", "view
 """Operations that change only the shape or the type, if they keep the number of elements."""
 
 OF_SHAPE_ALONE = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
+"""Operations that read only their argument's shape, so that their result is a constant."""
 
 
 def in_torch(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -136,4 +139,4 @@ def in_torch(name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 NAMES = {"np": np, "special": special, "in_torch": in_torch}
-"""What the expressions refer to."""
+"""The global names that the expressions use."""

@@ -26,7 +26,7 @@ _MOST_ELEMENTS = 2**19
 
 
 class NotRecordable(Exception):
-    """The function's steps depend on its values, as in adaptive quadrature, or are too large."""
+    """A function cannot be recorded: its arrays are too large, or their shapes depend on values."""
 
 
 class Program:
@@ -47,7 +47,7 @@ class Program:
 
     @property
     def has_branches(self) -> bool:
-        """Whether it may return None."""
+        """Whether the function branches on its values, so that the program may return None."""
         return "return None" in self.source
 
     @cached_property
@@ -57,11 +57,12 @@ class Program:
         return np.errstate(all="ignore")(names["program"])
 
     def __call__(self, point: Array) -> tuple[Any, ...] | None:
+        """The function's results at `point`, or None if it would branch differently there."""
         return self._function(point)
 
 
 class Recorder(TorchDispatchMode):
-    """While it is active, it writes a line of NumPy for each operation that depends on `point`.
+    """A context in which each torch operation that depends on `point` is written down as NumPy.
 
     A tensor of one element becomes a NumPy scalar, and any other an array of the same shape.
 
@@ -85,7 +86,7 @@ class Recorder(TorchDispatchMode):
         return False
 
     def call(self, function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
-        """`function` of the `tensors` as arrays, recorded as a single step."""
+        """Call a NumPy `function` on `tensors`, and record that call as a single step."""
         result = torch.from_numpy(function(*(tensor.numpy() for tensor in tensors)))
         arguments = ", ".join(self._shaped(tensor) for tensor in tensors)
         self._bind(result, f"{self._constant(function)}({arguments})")
@@ -112,6 +113,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        """Carry out one operation, and record it. torch calls this for every operation."""
         keywords, full_name = keywords or {}, operation.__name__
         name = full_name.split(".")[0]
         tensors = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, Tensor)]

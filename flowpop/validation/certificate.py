@@ -5,11 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Status = Literal["certified", "unreliable", "noise_limited", "selection_unchecked", "failed"]
+"""The outcomes of a run. `Certificate` explains each."""
 
 MIN_ESS_FRACTION = 0.9
+"""A run fails if reweighting to the exact likelihood keeps a smaller effective share of draws."""
+
 MAX_EMPTIED_FRACTION = 0.02
-MAX_NOISY_FRACTION = 0.15
+"""A run fails if the fast likelihood wrongly ruled out a larger share of the posterior."""
+
 NOISY_SHARE_OF_LIMIT = 0.8
+"""A draw is near the variance limit if its variance is above this share of the limit."""
+
+MAX_NOISY_FRACTION = 0.15
+"""A run is "noise_limited" if a larger share of its posterior is near the variance limit."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +27,12 @@ class Finding:
     Attributes:
         kind: "piled_prior", "outside_support", "few_samples", "normalisation" or
             "uncovered_population".
-        values: For each parameter or event concerned, a number: the edge of its prior, its share
-            outside the support, or its effective samples. An uncovered population has its shares
-            of "mergers" and of "detections".
+        values: A number for each parameter or event concerned. For "piled_prior" it is the edge of
+            the parameter's prior. For "outside_support" it is the share of the event's samples
+            that lie outside, and for "few_samples" the event's effective number of samples.
+            "uncovered_population" gives the uncovered shares of "mergers" and of "detections".
         message: The finding in words.
-        denies: Whether it makes the result unreliable, and so denies the status "certified".
+        denies: Whether it is serious enough to make the status "unreliable".
     """
 
     kind: str
@@ -34,22 +43,26 @@ class Finding:
 
 @dataclass(frozen=True)
 class Remedy:
-    """The ways out of the status "noise_limited". A way is None if it was not found to be enough.
+    """What would free a "noise_limited" run from its variance limit.
 
-    The last four attributes describe the posterior at `max_variance` or, if that is None, at
-    `searched_up_to`. They are empty if too few draws were found there.
+    `max_variance`, `more_of_both`, `more_injections`, `more_samples` and `neural_pdet` are
+    alternatives: any one of them is enough. One that was not found to be enough is None or False.
+
+    The last four attributes describe the posterior under the limit `max_variance` or, if that is
+    None, under `searched_up_to`. They are empty if too few draws were found there.
 
     Attributes:
         searched_up_to: The highest variance limit that was tried.
         max_variance: A limit that is high enough.
         more_of_both: How many times as many posterior samples and injections would be enough.
-        more_injections: Likewise for the injections alone.
-        more_samples: Likewise for every event's samples alone.
-        neural_pdet: Whether a p_det emulator would be enough.
+        more_injections: How many times as many injections would be enough, with the same samples.
+        more_samples: How many times as many samples of every event would be enough, with the same
+            injections.
+        neural_pdet: Whether `selection = "neural_pdet"` would be enough.
         medians: Each sampled parameter's median.
         shifts: How far that is from the result's median, in posterior standard deviations.
         log_evidence_error: The Monte Carlo error of ln Z.
-        median_errors: Those of the medians, in posterior standard deviations.
+        median_errors: The Monte Carlo error of each median, in posterior standard deviations.
     """
 
     searched_up_to: float
@@ -68,19 +81,26 @@ class Remedy:
 class Certificate:
     """How the fast likelihood compared with the exact one, and whether the result can be trusted.
 
+    The exact likelihood sums over every posterior sample and injection. The sampler uses a fast
+    approximation to it, and its draws are then reweighted.
+
     Attributes:
-        status: "certified", or the first reason why not.
-        error_nats: The standard deviation of the fast ln L's error over the draws that the exact
-            variance limit keeps.
-        ess_fraction: The effective share of those draws after reweighting by that error.
-        emptied_fraction: The share of likely places that the fast likelihood wrongly ruled out.
-        noisy_fraction: The share of the posterior whose variance is near the limit.
+        status: The first of these that applies. "failed": the approximation or the sampler was not
+            good enough. "noise_limited": the limit on the variance of ln L shapes the posterior.
+            "unreliable": a finding shows that the inputs or the prior decide the answer.
+            "selection_unchecked": too few injections could test a p_det emulator. "certified":
+            none of those.
+        error_nats: The standard deviation of fast minus exact ln L, over the draws that are within
+            the variance limit.
+        ess_fraction: The effective sample size of those draws after reweighting, over their number.
+        emptied_fraction: The share of the exact posterior that the fast likelihood ruled out.
+        noisy_fraction: The share of the posterior whose variance is above 0.8 of the limit.
         sampler_converged: Whether the sampler's own checks passed.
-        selection_checked: Whether the injections could judge the selection.
+        selection_checked: False if there were too few injections to test a p_det emulator.
         exact_evaluations: The number of points at which the sums were taken over every sample.
         verdict: The status, explained.
-        notes: The findings' messages.
-        findings: The findings, as data.
+        notes: The message of each finding.
+        findings: What the posterior shows about the inputs and the priors.
         double_precision_evaluations: How many of the exact evaluations were also made with no
             table and in double precision.
         single_precision_error_nats: The rms difference in ln L between the two, at those points.
@@ -109,7 +129,7 @@ class Certificate:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Certificate":
-        """From the dictionary that a result file holds."""
+        """Rebuild a certificate from the dictionary `stored`, as a result file holds it."""
         # Format 1 has no findings, and made every exact evaluation in double precision.
         fields: dict[str, Any] = {
             "double_precision_evaluations": stored["exact_evaluations"],

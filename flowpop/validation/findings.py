@@ -1,4 +1,4 @@
-"""What a posterior shows about its own inputs: priors that cut it, and events that barely count."""
+"""What a posterior shows about its own inputs: priors that cut it, and poorly sampled events."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,11 +17,16 @@ from flowpop.population.priors import Hyper, JointPrior, select
 from flowpop.validation.certificate import Finding
 from flowpop.validation.uncovered import uncovered_population
 
-# A density that is flat from an edge has its 5% level a tenth as far from it as its median, and one
-# that falls away from the edge has it nearer still. Distances are in shares of the prior.
+# A parameter piles against an edge of its prior if its median is within `_PILED_MEDIAN` of it,
+# and its 5% level within `_PILED_RATIO` of that distance. Distances are in shares of the prior. The
+# ratio is 0.1 for a posterior that is flat from the edge, and less for one that falls away from it.
 _PILED_RATIO, _PILED_MEDIAN = 0.13, 0.25
+# An event is named if more than the first share of its samples is outside the population's support.
+# Above the second, a likely signal makes the result unreliable.
 _NAMED_OUTSIDE, _DENYING_OUTSIDE = 0.5, 0.9
+# The same two steps for an event with fewer effective samples than this.
 _NAMED_SAMPLES, _DENYING_SAMPLES = 10, 4
+# The model's normalisation is checked at this many posterior draws.
 _NORMALISATION_DRAWS = 4
 _MOST_NAMED = 8
 
@@ -35,7 +40,17 @@ def findings(
     terms: Terms,
     weights: Tensor,
 ) -> tuple[Finding, ...]:
-    """Every finding on the posterior draws `hyper`, at which the likelihood has these `terms`."""
+    """Everything that a posterior shows about its inputs and priors.
+
+    Args:
+        events: The events.
+        injections: The found injections.
+        model: The population.
+        prior: The prior of its parameters.
+        hyper: The posterior draws, in random order.
+        terms: The parts of the exact likelihood at the draws.
+        weights: The draws' weights, (draws,).
+    """
     names = np.array([event.name for event in events])
     is_signal = (weights @ terms.p_astro).cpu().numpy() > 0.5
     outside = np.array([share_outside(event, injections, model.covered) for event in events])
@@ -55,14 +70,17 @@ def findings(
 
 
 def share_outside(event: Event, injections: Injections, support: Support) -> float:
-    """The share of an event's posterior that lies where the population cannot."""
+    """The share of an event's samples outside the `support`, or where no injection was drawn."""
     samples = event.samples
     outside = ~support.holds(samples.coordinates) | injections.uncovered(samples)
     return float(samples.weight @ outside / samples.weight.sum())
 
 
 def effective_samples(events: Sequence[Event], terms: Terms, weights: Tensor) -> Array:
-    """How many equally weighted samples each event has inside the inferred population."""
+    """Each event's effective number of samples under the inferred population, (events,).
+
+    It follows from the posterior mean, under `weights`, of each event's variance in `terms`.
+    """
     draws = np.array([event.samples.independent_draws for event in events])
     return 1 / ((weights @ terms.sample_variance).cpu().numpy() + 1 / draws).clip(1e-12, 1)
 
@@ -73,6 +91,7 @@ def _piled(prior: JointPrior, hyper: Hyper, weights: Tensor) -> list[Finding]:
         values, order = hyper[name].cpu().sort()
         cumulative = weights.cpu()[order].cumsum(0)
         rows = torch.searchsorted(cumulative, cumulative[-1] * torch.tensor([0.05, 0.5, 0.95]))
+        # The posterior's 5, 50 and 95% levels are turned into quantiles of the prior.
         ranked = np.sort(before[name].numpy())
         knots = np.concatenate([prior.box[name][:1], ranked[63:-1:64], prior.box[name][1:]])
         shares = np.interp(values[rows].numpy(), knots, np.linspace(0, 1, len(knots)))

@@ -10,12 +10,19 @@ from flowpop.likelihood import Terms
 def describe_noise(
     terms: Terms, weights: Tensor, noisy_fraction: float, names: Sequence[str], anything_kept: bool
 ) -> str:
-    """Sentences on a posterior, of which `noisy_fraction` is near the variance limit."""
+    """Say how much of a posterior is near the variance limit, and what makes the variance.
+
+    Args:
+        terms: The parts of the exact likelihood at the draws.
+        weights: The draws' weights, (draws,).
+        noisy_fraction: The share of the posterior that is near the limit.
+        names: The events' names.
+        anything_kept: Whether any draw is within the limit.
+    """
     by_event = weights @ terms.event_variance
-    events, selection = (
-        by_event.sum().item(),
-        (weights @ terms.selection_variance.clamp(max=1e12)).item(),
-    )
+    events = by_event.sum().item()
+    # An infinite variance at a draw of no weight would make the mean NaN.
+    selection = (weights @ terms.selection_variance.clamp(max=1e12)).item()
     finding = (
         f"{noisy_fraction:.0%} of the posterior is close to the variance limit, so the limit "
         "shapes the answer."

@@ -1,7 +1,7 @@
 """What would clear the variance limit, worked out from draws that were made under a higher one.
 
-k times as many samples or injections divide their part of the variance by k. So draws from past the
-limit show, for any such change, how much of the posterior would still be near the limit.
+Taking k times as many samples or injections divides their part of the variance by k. So draws from
+past the limit show, for any such change, how much of the posterior would still be near the limit.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,19 +19,18 @@ LEAST_DRAWS = 100
 
 # Advice aims at half of the share that the certificate allows, since other data scatter about it.
 _AIM = MAX_NOISY_FRACTION / 2
-_FACTORS = [round(step * 10**power, 1) for power in range(6) for step in (1, 1.5, 2, 3, 4, 6, 8)][
-    1:
-]
-# The share of the injection sum's variance that a p_det emulator leaves, where magnitudes and tilts
-# are modelled. benchmarks/ holds the emulator to 0.65.
-_PDET_SHARE = 0.7
+# The multiples that advice may name: 1.5, 2, 3, 4, 6, 8, 10, 15, and so on.
+_FACTORS = [step * 10**power for power in range(6) for step in (1.5, 2, 3, 4, 6, 8, 10)]
+# The share of the injection sum's variance that a p_det emulator is taken to leave, where spin
+# magnitudes and tilts are modelled. It is 0.4 on O3 and less on simulations, so this has a margin.
+_PDET_SHARE = 0.5
 # Below this many standard deviations, a shift of a median is within the noise of the draws.
 _NOTABLE_SHIFT = 0.25
 _MOST_NAMED = 3
 
 
 def worth(draws: Weighted, limit: float) -> float:
-    """The effective number of `draws` whose variance is within `limit`."""
+    """The effective number of `draws` whose variance of ln L is at most `limit`."""
     weights = draws.weights[draws.terms.variance <= limit]
     return kish_size(weights) if weights.any() else 0.0
 
@@ -42,10 +41,10 @@ def find_remedy(
     errors: Callable[[Weighted], MonteCarloError],
     may_use_pdet: bool,
 ) -> Remedy:
-    """The ways out for a noise-limited run.
+    """Find what would free a noise-limited run from its variance limit.
 
     Args:
-        own: Its draws.
+        own: The run's draws.
         wider: Draws under a higher variance limit.
         errors: Gives the Monte Carlo errors of some draws.
         may_use_pdet: Whether a p_det emulator would have less variance than the present selection.
@@ -55,6 +54,7 @@ def find_remedy(
     factors = [factor for factor in _FACTORS if factor <= 1.001 * reach]
 
     def clears(samples: float, injections: float) -> bool:
+        """Whether so many times the samples and the injections would be enough."""
         variance = terms.event_variance.sum(1) / samples + terms.selection_variance / injections
         weights = wider.weights * (variance <= limit)
         if not weights.any() or kish_size(weights) < LEAST_DRAWS:
@@ -106,13 +106,14 @@ def _summary(draws: Weighted) -> tuple[dict[str, float], dict[str, float]]:
 
 
 def in_words(remedy: Remedy) -> str:
-    """The remedy as sentences for a verdict. σ is a parameter's standard deviation."""
+    """`remedy` as sentences for a verdict, in which σ is a posterior standard deviation."""
     raised = remedy.max_variance or remedy.searched_up_to
     sentences = [_shifts_in_words(remedy, f"With the limit at {raised:.3g}")]
     if remedy.more_of_both is None:
         sentences.append(
-            f"No limit up to {raised:.3g} was found to clear it, nor as many times more data. Try "
-            "priors that exclude very narrow features, or a smoother model."
+            f"The posterior still presses against any limit up to {raised:.3g}, so a few times "
+            "more samples or injections would not be enough. Try priors that exclude very narrow "
+            "features, or a smoother model."
         )
         return " ".join(filter(None, sentences))
     ways = ['selection = "neural_pdet"'] * remedy.neural_pdet
@@ -122,7 +123,7 @@ def in_words(remedy: Remedy) -> str:
         ways.append(f"{remedy.more_samples:g} times each event's samples")
     if remedy.more_of_both not in (remedy.more_injections, remedy.more_samples):
         ways.append(f"{remedy.more_of_both:g} times both the samples and the injections")
-    sentences.append(f"To clear it, use {', or '.join(ways)}.")
+    sentences.append(f"To clear the limit, use {', or '.join(ways)}.")
     worst = max(remedy.median_errors, key=remedy.median_errors.__getitem__)
     sentences.append(
         f"Or set max_variance = {raised:g}, and accept Monte Carlo errors of "

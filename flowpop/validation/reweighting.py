@@ -1,4 +1,4 @@
-"""Judging a fast posterior with the exact likelihood, and correcting it to that."""
+"""Reweighting a fast posterior to the exact likelihood, and deciding whether to certify it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,20 +27,27 @@ from flowpop.validation.certificate import (
 from flowpop.validation.noise import describe_noise
 from flowpop.weights import kish_size
 
+# The search for regions that the sampler missed tries this many points of each of two kinds.
 _PROBES = 200
 # A place counts as wrongly ruled out where the fast density is this many nats too low.
 _EMPTIED_NATS = 2.0
-# The pairs of a sample and a draw that the check in double precision may take, and its least size.
+# The check in double precision evaluates about this many pairs of a sample and a draw, and at least
+# this many draws.
 _DOUBLE_PRECISION_PAIRS, _LEAST_IN_DOUBLE_PRECISION = 6e6, 32
-# An rms error of this many nats costs 1% of the effective samples. So does losing one draw in a
-# hundred, which is why no draw counts for more than 1 nat.
+# Single precision is trusted up to this rms error in nats, which costs 1% of the effective samples.
+# Losing one draw in a hundred costs the same, so no single draw counts for more than 1 nat.
 _MOST_SINGLE_PRECISION_ERROR = 0.1
 _EXACT_BOTH = "The posterior and the evidence are those of the exact Monte Carlo likelihood."
 _EXACT_POSTERIOR = "The posterior is that of the exact Monte Carlo likelihood."
 
 
 class Judges(NamedTuple):
-    """The exact likelihood twice: `full` in single precision, and `exact` in double."""
+    """The two likelihoods that sum over every sample.
+
+    Attributes:
+        full: The quicker one, which reads the model from tables in single precision.
+        exact: The one that checks it, in double precision and with no tables.
+    """
 
     full: Likelihood
     exact: Likelihood
@@ -53,8 +60,8 @@ class Weighted:
     Attributes:
         fast: The draws, under the fast likelihood.
         likelihood: The exact likelihood, which sums over every sample.
-        terms: Its parts at the draws.
-        weights: They add up to one, (draws,).
+        terms: The parts of that likelihood at the draws.
+        weights: The weight of each draw, (draws,). They add up to one.
     """
 
     fast: Evaluation
@@ -83,7 +90,7 @@ class Judged(Weighted):
 
 
 def ess_fraction(log_weights: Tensor) -> float:
-    """Kish's effective sample size over the number of draws."""
+    """Kish's effective sample size of `log_weights`, (draws,), over the number of draws."""
     if not log_weights.isfinite().any():
         return 0.0
     return kish_size(log_weights.softmax(0)) / len(log_weights)
@@ -100,7 +107,13 @@ def judge(
 ) -> Judged:
     """Reweight `draws` of the fast `posterior` to the exact likelihood, and give the verdict.
 
-    `names` are the events'. `examine` gives the findings on the weighted draws.
+    Args:
+        posterior: The fast posterior.
+        draws: A sampler's draws of it, in random order.
+        judges: The exact likelihood, in single and in double precision.
+        names: The events' names.
+        examine: Gives the findings, from the draws, their exact terms and their weights.
+        progress: Is told how far the work is.
     """
     fast = posterior.evaluate(draws.points)
     exact, terms, in_double, precision_error = _exact_terms(judges, fast.hyper, progress)
@@ -114,7 +127,7 @@ def judge(
 
     exact_density = torch.where(kept, terms.log_likelihood + fast.log_prior, -torch.inf)
     log_evidence = draws.log_evidence + log_weights.logsumexp(0).item() - math.log(len(kept))
-    emptied, probes = _emptied(posterior, draws, exact, exact_density, log_evidence, progress)
+    emptied, probes = _ruled_out(posterior, draws, exact, exact_density, log_evidence, progress)
     # A draw past the exact limit gets no weight, whatever its error.
     counted = error[kept] if anything_kept else error
     fraction = ess_fraction(counted)
@@ -179,9 +192,13 @@ def _faults(
 def _exact_terms(
     judges: Judges, hyper: Hyper, progress: Progress
 ) -> tuple[Likelihood, Terms, int, float]:
-    """The terms at every draw: in single precision if a share of the draws shows that it will do.
+    """The exact likelihood's terms at every draw.
 
-    Returns the likelihood that gave them, the terms, the size of that share and its rms error.
+    They are in single precision if, at a random share of the draws, that agrees with double.
+
+    Returns:
+        The likelihood that gave the terms, the terms, the number of draws that were evaluated in
+        double precision, and the rms difference between the two precisions in nats.
     """
     full, exact = judges
     count, stage = batch_size(hyper), "Checking against exact Monte Carlo"
@@ -213,7 +230,7 @@ def _terms(likelihood: Likelihood, hyper: Hyper, stage: str, progress: Progress)
     return Terms(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _emptied(
+def _ruled_out(
     posterior: Posterior,
     draws: Draws,
     exact: Likelihood,
@@ -221,11 +238,17 @@ def _emptied(
     log_evidence: float,
     progress: Progress,
 ) -> tuple[float, int]:
-    """Look for likely places that the sampler never saw, which reweighting cannot reveal.
+    """Look for regions that the exact likelihood allows, but that the fast one ruled out.
 
-    The sampler's trail weighs any such region that is wide. Posterior draws moved part of the way
-    to the trail, or along one axis, find the narrow ones beside the posterior. Without a trail they
-    move towards draws of the prior, and without an evidence regions are counted, not weighed.
+    The sampler has no draws there, so reweighting cannot reveal them. Two searches are made.
+
+    1. The sampler's trail is its points from earlier temperatures. As importance samples, they
+       measure the posterior mass of any wide region that was missed. This needs an evidence.
+    2. Posterior draws are moved part of the way towards the trail, in all coordinates or in one.
+       That finds narrow regions beside the posterior. Without a trail, draws of the prior serve.
+
+    Returns:
+        The larger of the shares that the two searches found ruled out, and the points evaluated.
     """
     if not on_posterior.isfinite().any():
         return 0.0, 0

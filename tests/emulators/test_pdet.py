@@ -179,14 +179,14 @@ def test_a_population_too_narrow_for_the_injections(emulator, analysis):
     assert np.linalg.norm(emulated) < np.linalg.norm(counted) / 3
 
 
-def test_killed_settling_continues_to_the_same_weights(search, device, tmp_path):
+def test_a_killed_correction_continues_to_the_same_weights(search, device, tmp_path):
     few = replace(
         search.injections, samples=search.injections.samples.select(slice(2000)), ifar_yr=None
     )
     heard = []
 
     def progress(stage, fraction):
-        if stage == "Settling p_det" and 0 < fraction < 1:
+        if stage == "Correcting p_det" and 0 < fraction < 1:
             heard.append(fraction)
             if len(heard) == 3:
                 raise KeyboardInterrupt

@@ -97,7 +97,7 @@ def test_sigterm_in_a_training_gives_143_and_the_same_result_later(simulated_fol
     def arguments(out):
         return "train", "pdet", simulated_folder / "quick.toml", "--out", out / "p.safetensors"
 
-    stopped = attempt(arguments(tmp_path / "a"), tmp_path, stop_at=Moment("Settling p_det"))
+    stopped = attempt(arguments(tmp_path / "a"), tmp_path, stop_at=Moment("Correcting p_det"))
     assert stopped.status == 143
     assert "Traceback" not in stopped.text
     repeated = command(*arguments(tmp_path / "a"))

@@ -1,4 +1,4 @@
-"""Whether the model fits, and whether the arithmetic can be trusted."""
+"""Plots that show whether the model fits, and how accurate the likelihood was."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,7 +12,13 @@ _NOTABLE_P_VALUE = 0.05
 
 
 def observed_and_predicted(result: ResultContents) -> Figure:
-    """Cumulative counts of the reweighted events and of as many found sources, with p-values."""
+    """Cumulative counts of the reweighted events and of as many found sources, with p-values.
+
+    There is a panel for each coordinate of the model. Bands are 90% intervals.
+
+    Args:
+        result: The result to show.
+    """
     names = [name for name in COORDINATES if name in result.predictive]
     figure, axes = panels(
         -(-len(names) // 3), 3, 2.6, above=0.3, between=0.5, label_gap=0.5, count=len(names)
@@ -26,13 +32,17 @@ def observed_and_predicted(result: ResultContents) -> Figure:
             colour = COLOURS[1] if chance < _NOTABLE_P_VALUE else "black"
             panel.text(0.03, 1.02, text, color=colour, transform=panel.transAxes)
     for panel in axes[::3]:
-        panel.set_ylabel("signals below")
+        panel.set_ylabel("cumulative count")
     axes[0].legend(frameon=False, loc="lower right")
     return figure
 
 
 def emulator_accuracy(result: ResultContents) -> Figure:
-    """The fast path's error in ln L and in ln VT, at each posterior draw."""
+    """The fast path's error in ln L and in ln VT, at each posterior draw.
+
+    Args:
+        result: The result to show.
+    """
     figure, axes = panels(1, 2, above=0.25, between=1.2, left=1.05, label_gap=0.8)
     for panel, name, label in zip(
         axes, ("log_likelihood", "log_vt"), ("ln L", "ln VT"), strict=True
@@ -46,7 +56,11 @@ def emulator_accuracy(result: ResultContents) -> Figure:
 
 
 def variance_budget(result: ResultContents) -> Figure:
-    """The Monte Carlo variance of ln L over the posterior, and the terms that make it up."""
+    """The Monte Carlo variance of ln L over the posterior, and the terms that make it up.
+
+    Args:
+        result: The result to show.
+    """
     worst = result.events.nlargest(_MOST_NAMED, "variance")
     labels = ["selection", *(plain(name[:30]) for name in worst["name"]), "all other events"]
     figure, (spread, terms) = panels(1, 2, height=3.6, between=0.4 + text_length(labels, 8))

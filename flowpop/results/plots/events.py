@@ -22,6 +22,7 @@ from flowpop.results.plots.style import (
 )
 from flowpop.results.symbols import COORDINATES
 
+# The most events that the plot of p_astro names, and the most rows in the plot of intervals.
 _MOST_NAMED = 70
 _MOST_ROWS, _ROW_INCHES = 100, 0.135
 # For each set of columns of the events' table: its label, its colour and its shift in a row.
@@ -98,7 +99,11 @@ def _membership(panel: Axes, events: pd.DataFrame, names: Sequence[str]) -> list
 
 
 def p_astro(result: ResultContents) -> Figure:
-    """Reference, pipeline and population-informed p_astro, for the least certain events."""
+    """Reference, pipeline and population-informed p_astro, for the 70 least certain events.
+
+    Args:
+        result: The result to show.
+    """
     kinds = {
         "p_astro_pipeline": ("the pipeline's", "x", GREY),
         "p_astro_reference": ("under the reference population", "s", COLOURS[1]),
@@ -127,7 +132,11 @@ def p_astro(result: ResultContents) -> Figure:
 
 
 def statistic_densities(result: ResultContents) -> Figure:
-    """The fitted foreground and background densities in ρ̃², over their histograms."""
+    """The fitted foreground and background densities in ρ̃², over their histograms.
+
+    Args:
+        result: A result whose p_astro were computed from triggers.
+    """
     densities = result.trigger_densities
     if not densities:
         raise InputError("This result's p_astro did not come from triggers.")

@@ -12,6 +12,7 @@ from flowpop.results.plots.style import lacking, mass_ticks, panels
 from flowpop.results.statistics import LEVELS
 from flowpop.results.symbols import COORDINATES, RATE_UNIT
 
+# The colours span this many powers of ten.
 _DECADES = 4
 
 
@@ -19,7 +20,10 @@ def rate_maps(result: ResultContents) -> Figure:
     """The posterior mean of the rate in pairs of coordinates, per unit of each or of ln mass.
 
     It is at z = 0.2, unless z is one of the pair. Lines give the median and the 90% range of the
-    upright coordinate at each value of the other, so they are level where the two are independent.
+    vertical coordinate at each value of the other, so they are level where the two are independent.
+
+    Args:
+        result: The result to show.
     """
     pairs = [key.split(",") for key in result.maps if "," in key]
     if not pairs:

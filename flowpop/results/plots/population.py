@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from flowpop.cosmology import Array
+from flowpop.population.coordinates import Support
 from flowpop.results.contents import ResultContents
 from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.plots.style import (
@@ -61,6 +62,9 @@ def rates(posteriors: Posteriors) -> Figure:
     """Median and 90% band of the merger rate against m1, m2 and q (at z = 0.2), and against z.
 
     One result is shown with each of its sub-populations.
+
+    Args:
+        posteriors: A result, or several under their labels.
     """
     if not all(one.curves for one in labelled(posteriors).values()):
         raise lacking("rate curves")
@@ -72,6 +76,8 @@ def rates(posteriors: Posteriors) -> Figure:
             band(panel, positions, levels, colour, label or None)
             top = max(top, levels[2].max())
         panel.set(xlabel=across, ylabel=up, yscale="log", xmargin=0)
+        if axis == "mass_ratio":
+            panel.set_xlim(0, 1)
         if axis != "redshift":
             panel.set_ylim(top * (1e-3 if axis == "mass_ratio" else 1e-5), 1.5 * top)
         plain_log_ticks(panel.yaxis)
@@ -83,6 +89,9 @@ def spins(posteriors: Posteriors) -> Figure:
     """Median and 90% band of the density of each spin coordinate of the model, at z = 0.2.
 
     Every curve is normalised, so that a rare sub-population's can be seen.
+
+    Args:
+        posteriors: A result, or several under their labels.
     """
     names = [a for a in SPIN_AXES if any(a in one.curves for one in labelled(posteriors).values())]
     if not names:
@@ -97,13 +106,18 @@ def spins(posteriors: Posteriors) -> Figure:
             levels = np.quantile(own / (areas + 1e-300), LEVELS, axis=0)
             band(panel, positions, levels, colour, label or None)
         text = COORDINATES[axis].text
-        panel.set(xlabel=text, ylabel=f"p({text})", xmargin=0, ylim=(0, None))
+        ends = Support().ends(axis)
+        panel.set(xlabel=text, ylabel=f"p({text})", xlim=ends, ylim=(0, None))
     _legend(figure, axes)
     return figure
 
 
 def trends(result: ResultContents) -> Figure:
-    """Median and 90% band of each parameter that changes with a coordinate."""
+    """Median and 90% band of each parameter that changes with a coordinate.
+
+    Args:
+        result: A result whose model has trends.
+    """
     if not (count := len(result.trends)):
         raise lacking("trends")
     figure, axes = panels(-(-count // 2), 2, 2.9, count=count)

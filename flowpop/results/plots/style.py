@@ -15,16 +15,18 @@ from flowpop.errors import InputError
 from flowpop.results.contents import Posterior
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+"""Okabe and Ito's palette, whose colours can be told apart with any colour vision."""
 GREY = "#777777"
 PANEL = "panel"
 """The `gid` of the axes that `panels` makes, whose labels are at fixed places."""
 _PAGE_WIDTH = 10.0
 
 Posteriors = Posterior | Mapping[str, Posterior]
+"""One posterior, or several under their labels."""
 
 
 def labelled(posteriors: Posteriors) -> Mapping[str, Posterior]:
-    """One posterior or several, always under labels."""
+    """`posteriors` as a mapping from labels. A single posterior gets an empty label."""
     return posteriors if isinstance(posteriors, Mapping) else {"": posteriors}
 
 
@@ -112,7 +114,7 @@ def mass_ticks(axis: Axis) -> None:
 
 
 def band(panel: Axes, x: Array, levels: Array, colour: str, label: str | None = None) -> None:
-    """The median as a line, and the 90% interval as a shade."""
+    """Draw a median as a line and its 90% interval as a shade. `levels` is (3, len(x))."""
     panel.fill_between(x, levels[0], levels[2], color=colour, alpha=0.22, linewidth=0)
     panel.plot(x, levels[1], color=colour, label=label and plain(label))
 

@@ -21,6 +21,9 @@ def threshold_trends(results: Sequence[ResultContents]) -> Figure:
     """Each parameter's median and 90% interval against the IFAR threshold.
 
     Open red points are not certified. A dashed line is a simulation's true value.
+
+    Args:
+        results: A result for each threshold, as `Analysis.sweep` gives them.
     """
     table = sweep_table(results)
     names = sorted(results[0].draws, key=lambda name: name.startswith("f_"))[:_MOST_PARAMETERS]
@@ -38,7 +41,11 @@ def threshold_trends(results: Sequence[ResultContents]) -> Figure:
 
 
 def threshold_gains(results: Sequence[ResultContents]) -> Figure:
-    """What lower thresholds add: the expected signals, and the narrowing of each 90% interval."""
+    """What lower thresholds add: the expected signals, and the narrowing of each 90% interval.
+
+    Args:
+        results: A result for each threshold, as `Analysis.sweep` gives them.
+    """
     table = sweep_table(results)
     runs = table.drop_duplicates("ifar_threshold_yr")
     cuts, signals = runs["ifar_threshold_yr"].to_numpy(), runs["p_astro_sum"].to_numpy()
