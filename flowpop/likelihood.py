@@ -1,4 +1,4 @@
-"""Eq. 5 of arXiv:2508.15350: ln L = −R VT + Σ ln[p E(λ)/E(λ0) + 1 − p]."""
+"""The population likelihood with marginal events: Eq. 5 of arXiv:2508.15350."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,10 +48,19 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Likelihood:
-    """The population likelihood, batched and differentiable.
+    r"""The likelihood of a population's hyper-parameters λ, batched and differentiable.
 
-    Its methods take a mapping from each hyper-parameter's name to a number or to values of shape
-    (batch,), and from an array's to (size,) or (batch, size). Fixed parameters may be left out.
+    $$\ln L = -R\,VT(\lambda)
+    + \sum_i \ln\left[p_i \frac{E_i(\lambda)}{E_i(\lambda_0)} + 1 - p_i\right]$$
+
+    $R\,VT$ is the expected number of detected signals. $E_i$ is the population's rate density,
+    averaged over event i's posterior samples with their prior divided out. $p_i$ is the event's
+    probability of being a signal under the reference population $\lambda_0$. This is Eq. 5 of
+    arXiv:2508.15350. Get one from `Analysis.likelihood`.
+
+    Each method takes `hyper`, which maps a hyper-parameter's name to a number or to values of shape
+    (batch,). An array parameter has the shape (size,) or (batch, size). Fixed parameters may be
+    left out.
 
     Attributes:
         events: The integrator of each event's E(λ).
@@ -105,11 +114,11 @@ class Likelihood:
         return joined([events for events, _ in pairs]), joined([vt for _, vt in pairs])
 
     def combine(self, events: Integrals, selection: Integrals, rate: Tensor) -> Terms:
-        """The terms at `rate`, from the integrals at unit rate."""
+        """The terms of ln L at `rate` (batch,), in Gpc⁻³ yr⁻¹, from the integrals at unit rate."""
         log_signal = (
             events.log_value + rate.log()[:, None] + (self.p_astro.log() - self.log_reference)
         )
-        # Stand-ins for −inf keep gradients finite where an event is outside the population.
+        # Where an event is outside the population, −inf would make the gradient NaN.
         floored = log_signal.clamp(min=-1e30)
         total = torch.logaddexp(floored, torch.log1p(-self.p_astro))
         p_astro = torch.exp(floored - total)

@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import LogUniform
 
-# Past its limit, the density falls as this power of the variance: by a factor e for each 1%.
+# Past the variance limit, the density falls as this power of the variance: by e for each 1%.
 _STEEPNESS = 100.0
 # For a smooth posterior: the standard deviation of its fall in ln(variance), and how many times
 # wider than the posterior the rate is drawn.
@@ -40,14 +40,20 @@ class Evaluation(NamedTuple):
 class Posterior:
     """Likelihood times prior, as a density on the unit cube. Its integral is the evidence.
 
-    A log-uniform rate is drawn about the value that explains the number of events, which removes
-    the posterior's strongest correlation. The change of variable is exact, and covers the prior.
+    The rate is strongly correlated with the other parameters, since R · VT must be near the number
+    of events. So a log-uniform rate's coordinate is measured from that value. This change of
+    variable is exact, and covers the whole prior.
 
-    A wall would trap a sampler, so the variance limit is a steep slope that starts at `slack`
-    times the limit. The certificate undoes the slope and applies the exact limit.
+    A sampler that starts where L = 0 cannot tell which way to go. So past the variance limit the
+    density does not drop to zero, but is lowered by a steep penalty. The certificate later removes
+    the penalty and applies the limit exactly.
 
-    A sampler that follows gradients needs it `smooth`: the slope then starts gently, and the rate
-    is drawn more widely, so that the posterior keeps away from the Cauchy distribution's bends.
+    Args:
+        likelihood: It holds the prior too.
+        slack: The penalty starts at this many times the variance limit. A value above 1 allows for
+            errors in a fast likelihood's variance.
+        smooth: Suit a sampler that follows gradients. The penalty then starts gradually, and the
+            rate's coordinate is nearly linear over the whole posterior.
     """
 
     def __init__(self, likelihood: Likelihood, slack: float = 1.0, smooth: bool = False) -> None:

@@ -36,10 +36,25 @@ from flowpop.samplers.base import Problem
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Analysis(Inputs):
-    """Events, injections and a model, which are checked against each other at once.
+    """A population analysis: events, injections, a model and its priors.
 
-    `Inputs` lists the arguments. `from_toml` reads them from a configuration file, and `run` infers
-    the population.
+    Build one from a configuration file with `from_toml`, or from objects in memory. `Inputs` lists
+    the arguments. They are checked against each other at once, and any fault raises `InputError`.
+    Then `run` infers the population.
+
+    Examples:
+        Simulate a small observing run, and ask how many signals its true population would give.
+
+        >>> from flowpop.simulation.run import (
+        ...     O3_LIKE, RunSettings, simulate_catalog, simulate_search
+        ... )
+        >>> settings = RunSettings(injections=20_000, samples=200, least_ifar_yr=1)
+        >>> events = simulate_catalog(O3_LIKE, settings, seed=1).events
+        >>> injections = simulate_search(settings, seed=1).injections
+        >>> analysis = Analysis(events, injections, mass="power_law_peak", device="cpu")
+        >>> expected = analysis.likelihood(exact=True).terms(O3_LIKE).expected
+        >>> 40 < expected.item() < 60
+        True
     """
 
     _chosen: list[Choice] = field(default_factory=list, init=False)
@@ -64,7 +79,15 @@ class Analysis(Inputs):
         ifar_threshold_yr: float | None = None,
         progress: Progress = silent,
     ) -> "Analysis":
-        """Read a configuration. `seed` and `ifar_threshold_yr` overrule the file's."""
+        """Read an analysis, and the data files that it names, from a configuration file.
+
+        Args:
+            path: The TOML file. Paths inside it are relative to its folder.
+            device: Where to compute, such as "cpu" or "cuda". By default it is CUDA when present.
+            seed: Replaces the file's seed.
+            ifar_threshold_yr: Replaces the file's threshold on the inverse false-alarm rate.
+            progress: Is called with the name of each stage and the fraction of it that is done.
+        """
         path, device = Path(path), resolve_device(device)
         config = loading.read_configuration(path, seed, ifar_threshold_yr)
         arguments, catalog = loading.read_inputs(config, path)
@@ -88,7 +111,12 @@ class Analysis(Inputs):
         return cls(**arguments, reference=loading.agreed_reference(stated, stored, path))
 
     def replace(self, **changes: Any) -> "Analysis":
-        """A variation on this analysis. `inference` settings that are not given are kept."""
+        """A copy of this analysis with some arguments changed. No file is read again.
+
+        Args:
+            **changes: Any arguments of `Analysis`, such as `spin="gwtc3_default"`. Each replaces
+                the old value, except `inference`, whose other settings are kept.
+        """
         if isinstance(changes.get("inference"), Mapping):
             kept = Inference.parse(self.inference, "inference")
             changes["inference"] = {**dict(kept), **changes["inference"]}
@@ -115,20 +143,29 @@ class Analysis(Inputs):
             )
 
     def choice(self, state_dir: Path | None = None) -> Choice:
-        """The integrators of the fast likelihood.
+        """How this analysis computes its fast likelihood.
 
-        The first call chooses them, which takes a pilot run, and trains a network if one is needed.
+        The first call takes some seconds: it makes a pilot run, fits the fast sums, and trains a
+        network if one is asked for.
+
+        Args:
+            state_dir: A folder from which an interrupted pilot run can continue.
         """
         if not self._chosen:
             self._chosen.append(choose_integrators(self, state_dir))
         return self._chosen[0]
 
     def likelihood(self, exact: bool = False) -> Likelihood:
-        """The configured fast likelihood or, with `exact`, the Monte Carlo sums that judge it."""
+        """The population likelihood, to evaluate at hyper-parameters of your own.
+
+        Args:
+            exact: Sum over every sample and injection in double precision. Otherwise the fast
+                likelihood is returned, which takes some seconds to prepare on the first call.
+        """
         return self.exact if exact else self.choice().everywhere
 
     def problem(self) -> Problem:
-        """The fast likelihood on the unit cube, for a sampler of your own."""
+        """The fast posterior as a torch function on the unit cube, for a sampler in torch."""
         return sampler_problem(self.choice(), self.settings.seed)
 
     def target(self) -> Target:
@@ -177,7 +214,16 @@ class Analysis(Inputs):
             raise InputError("Every parameter is fixed, so there is nothing to infer.")
 
     def run(self, state_dir: str | Path | None = None) -> Result:
-        """Sample and certify. With `state_dir`, a killed run continues where it stopped."""
+        """Sample the posterior with the fast likelihood, and check it against the exact one.
+
+        Args:
+            state_dir: A folder for the sampler's state. With it, a run that was killed continues
+                where it stopped when it is called again.
+
+        Returns:
+            The weighted posterior draws, the evidence and the certificate. Look at
+            `result.certificate.status` before you use it.
+        """
         self._require_sampled()
         start = time.perf_counter()
         folder = None if state_dir is None else Path(state_dir)
@@ -186,21 +232,38 @@ class Analysis(Inputs):
         return record(self, choice, judged, time.perf_counter() - start)
 
     def validate(self) -> Accuracy:
-        """The fast path's errors against exact Monte Carlo, over the prior and the posterior."""
+        """Measure the fast likelihood's errors, over the prior and over a short run's posterior."""
         return measure_accuracy(self, self.choice())
 
     def train_vt(self, state_file: Path | None = None) -> VTEmulator:
-        """A new VT emulator for this model, prior box and campaign."""
+        """Train a network for VT(λ). It serves this model, these injections and these priors.
+
+        Args:
+            state_file: A file from which an interrupted training can continue.
+        """
         return train_around_pilot(self, state_file)
 
     def train_pdet(self, state_file: Path | None = None) -> PDetEmulator:
-        """A new p_det emulator for this campaign."""
+        """Train a network for the detection probability. It serves any model on these injections.
+
+        Args:
+            state_file: A file from which an interrupted training can continue.
+        """
         return new_pdet(self, state_file)
 
     def sweep(
         self, thresholds_yr: Sequence[float], state_dir: str | Path | None = None
     ) -> list[Result]:
-        """A result at each threshold. They share one reading of the data and one set of p_astro."""
+        """Run the analysis at several thresholds, to see what the marginal events add.
+
+        Args:
+            thresholds_yr: Thresholds on the inverse false-alarm rate, in years. None may be below
+                the one at which the events were read.
+            state_dir: As for `run`.
+
+        Returns:
+            A result for each threshold, in the same order.
+        """
         variations = [self.replace(ifar_threshold_yr=threshold) for threshold in thresholds_yr]
         return [
             one.run(state_dir and Path(state_dir) / f"{one.ifar_threshold_yr:g}")
@@ -208,9 +271,16 @@ class Analysis(Inputs):
         ]
 
     def influence(self, result: Result, rerun: bool = True) -> pd.DataFrame:
-        """How far each event moves each parameter's mean, in standard deviations, largest first.
+        """How far each event moves each parameter's mean, in posterior standard deviations.
 
-        It comes from reweighting `result` or, where the weights are too uneven, from a `rerun`.
+        The posterior without an event comes from reweighting the draws of `result`.
+
+        Args:
+            result: A result of this analysis.
+            rerun: Run the analysis again without an event where reweighting is unreliable.
+
+        Returns:
+            A row for each event, the most influential first.
         """
 
         def without(name: str) -> Result:

@@ -36,7 +36,7 @@ from flowpop.posterior import Posterior
 _PILOT_TABLES, _REDUCED_TABLES, _FULL_TABLES = (0.3, 257), (0.03, 1025), (0.004, 4097)
 # Reduced sums are doubled if their error passes this, in the events or in the selection. The
 # certificate corrects a smaller error for less than slower sums would cost.
-_REDUCED_SUMS = 0.14
+_REDUCED_SUMS = 0.3
 _GUIDE_POINTS = 1024
 # The rows that the pilot run keeps, for each event: of its samples, and of the injections.
 _PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96

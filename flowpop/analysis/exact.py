@@ -98,7 +98,7 @@ def as_sum(integrator: Integrator) -> SampleSum:
 
 
 def data_key(data: Audited, log_reference: Tensor) -> str:
-    """A fingerprint that is equal for two analyses exactly when their evidences can be compared."""
+    """A fingerprint of the data. Two evidences can be compared only if theirs are equal."""
     events = data.events
     ranked = sorted(range(len(events)), key=lambda index: events[index].name)
     columns = [column for n in ranked for column in events[n].samples.columns().values()]

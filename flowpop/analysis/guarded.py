@@ -11,18 +11,21 @@ from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper, select
 from flowpop.population.steps import step_parameters
 
-# The slope across a step is taken over this share of the parameter's value, on each side.
+# A finite difference across a step of the density reaches this share of the parameter's value.
 _REACH = 0.04
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GuardedLikelihood(Likelihood):
-    """A likelihood on reduced sums, which passes the points that they were not fitted for to `far`.
+    """A likelihood that uses reduced sums near the posterior, and every sample elsewhere.
+
+    Reduced sums are accurate only in the region that they were fitted for. A point counts as inside
+    it if its ln L is as high, and its variance as low, as at nine in ten of the fitted points.
 
     Attributes:
         far: The same likelihood, on every sample.
-        least_fit: The lowest `fit` that the reduced sums were fitted at.
-        most_noise: Likewise the highest `noise`.
+        least_fit: The lowest ln L inside that region, at the rate that explains the events.
+        most_noise: The highest variance of ln L there.
     """
 
     far: Likelihood = field(kw_only=True)
@@ -32,7 +35,7 @@ class GuardedLikelihood(Likelihood):
     @classmethod
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
-        """`near` was fitted at the points `guide`."""
+        """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
         shared = {one.name: getattr(near, one.name) for one in fields(Likelihood)}
         fit, noise = _fit_and_noise(near, *near.integrals(guide))
         bounds = fit.nan_to_num().quantile(0.1).item(), noise.nan_to_num().quantile(0.9).item()
@@ -53,7 +56,7 @@ class GuardedLikelihood(Likelihood):
         return events, selection
 
     def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
-        """Where these integrals of the reduced sums show a point that they were fitted for."""
+        """Which points lie in the fitted region, going by the reduced sums' integrals, (batch,)."""
         fit, noise = _fit_and_noise(self, events, selection)
         return (fit >= self.least_fit) & (noise <= self.most_noise)
 

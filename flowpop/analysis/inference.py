@@ -1,4 +1,4 @@
-"""Sample, certify, and refine until the certificate holds."""
+"""Sample the fast posterior, check it, and sample again with finer sums if the check fails."""
 
 import copy
 import logging
@@ -28,11 +28,11 @@ from flowpop.validation.reweighting import Judged, Judges, judge
 logger = logging.getLogger(__name__)
 
 # Below this ESS fraction the draws may be an artefact of the reduced sums, so those are given up.
-_HOPELESS = 0.1
+_LEAST_ESS_FOR_REDUCED_SUMS = 0.1
 
 
 def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:
-    """The judged posterior, and the integrators that gave it."""
+    """The posterior with its certificate, and the integrators that gave it."""
     settings = inputs.settings
     sampler = getattr(settings, settings.sampler)
     attempt = 0
@@ -41,13 +41,13 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
         draws = sample(inputs, choice, sampler, state_dir and state_dir / f"attempt_{attempt}")
         judged = certify(inputs, choice, draws)
         # Finer sums cannot help a sampler that did not converge.
-        curable = len(judged.faults) > (not draws.converged)
-        if not curable or attempt == settings.refinements or choice.selection == "exact":
+        sums_at_fault = len(judged.faults) > (not draws.converged)
+        if not sums_at_fault or attempt == settings.refinements or choice.selection == "exact":
             return judged, choice
         logger.info("Refining and sampling again, since %s.", judged.faults[0])
         attempt += 1
         selection = "separable" if choice.selection == "separable" else "grid"
-        if attempt > 1 or judged.certificate.ess_fraction < _HOPELESS:
+        if attempt > 1 or judged.certificate.ess_fraction < _LEAST_ESS_FOR_REDUCED_SUMS:
             selection = "separable"
         if choice.quadrature:
             selection = "neural_pdet"
@@ -69,7 +69,7 @@ def sample(
 
 
 def certify(inputs: Inputs, choice: Choice, draws: Draws) -> Judged:
-    """Judge `draws` of the fast posterior by the exact likelihood."""
+    """Reweight `draws` of the fast posterior to the exact likelihood, and give the verdict."""
     judges = pdet_judges(inputs, choice) if choice.quadrature else Judges(choice.full, inputs.exact)
     events, injections, _ = inputs.data
 

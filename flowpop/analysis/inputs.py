@@ -33,21 +33,21 @@ _TRIAL_DRAWS = 192
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:
-    """The fields of an `Analysis`. The keywords are those of a configuration file.
+    """The arguments of an `Analysis`. The keywords are those of a configuration file.
 
     Attributes:
         events: The candidates, with their posterior samples.
         injections: The found injections of the same search.
         mass: A built-in model's name, `"file.py:name"`, a function or a `Component`.
-        spin: Likewise.
-        redshift: Likewise.
+        spin: The spin model, in any of those forms.
+        redshift: The model of the rate's change with redshift, in any of those forms.
         trends: Parameters that change with a coordinate, as under [model.trends].
         subpopulations: Further populations, as under [model.subpopulations].
         redshift_max: Where the population ends. By default it is where the injections do.
         priors: Priors that differ from the model's defaults, as under [priors].
         reference: The population under which the events' p_astro were computed.
-        ifar_threshold_yr: The threshold for events and injections alike. By default it is the one
-            that the injections were cut at.
+        ifar_threshold_yr: The least inverse false-alarm rate in years, for events and injections
+            alike. By default it is the one that the injections were cut at.
         all_candidates_real: Count candidates below an IFAR of 1 yr as signals, with no p_astro.
         inference: Settings, as under [inference].
         cosmology: The cosmology of the source frame. `priors` may free its H0, Om0 and w0.
@@ -81,7 +81,7 @@ class Inputs:
 
     @cached_property
     def settings(self) -> Inference:
-        """The [inference] settings, checked, with the sampler that "auto" stands for."""
+        """The [inference] settings, checked, with `sampler = "auto"` resolved."""
         settings, arrays = Inference.parse(self.inference, "inference"), self.model.has_arrays
         if arrays and (settings.selection not in ("auto", "exact") or settings.checkpoint):
             raise InputError(
@@ -140,7 +140,7 @@ class Inputs:
 
     @cached_property
     def log_reference(self) -> Tensor:
-        """ln E(λ0) of each marginal event."""
+        """ln E(λ0), each marginal event's sum under the reference population, (events,)."""
         events, _, campaign = self.data
         return exact.reference_integrals(events, self.reference_population, campaign, self.folder)
 

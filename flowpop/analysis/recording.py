@@ -28,6 +28,7 @@ from flowpop.results.statistics import equally_weighted
 from flowpop.validation.findings import effective_samples, share_outside
 from flowpop.validation.reweighting import Judged
 
+# The posterior draws behind the rate curves, the predictive checks and the events' sub-populations.
 _CURVE_DRAWS = 300
 _PREDICTIVE_DRAWS = 80
 _MEMBERSHIP_DRAWS = 512
@@ -39,7 +40,7 @@ def _array(tensor: Tensor) -> Array:
 
 @torch.no_grad()
 def record(inputs: Inputs, choice: Choice, judged: Judged, seconds: float) -> Result:
-    """The result of a run that took `seconds`."""
+    """Compute everything that a `Result` stores, for a run that took `seconds`."""
     model, terms, weights = inputs.model, judged.terms, _array(judged.weights)
     hyper = {name: _array(values) for name, values in judged.fast.hyper.items()}
     draws = {name: hyper[name] for name in inputs.prior.sampled} | reference_rates(model, hyper)

@@ -44,7 +44,7 @@ def locate(name_or_path: str | Path, folder: Path = Path()) -> Path:
 
 
 def cache_path(kind: str, campaign: str, key: str) -> Path:
-    """`campaign` and `key` are fingerprints: of the injections, and of all else."""
+    """Where an emulator is cached. `campaign` fingerprints the injections, and `key` the rest."""
     return cache_folder() / "emulators" / f"{campaign[:16]}_{key[:16]}_{kind}.safetensors"
 
 

@@ -18,7 +18,8 @@ from flowpop.learning.storage import load_tensors, save_tensors
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import JointPrior
 
-# How close to a face of the box the network can resolve a logarithmic rise, as at lam → 0.
+# ln VT can change like a logarithm near the end of a prior, as at lam → 0. So the network also gets
+# the logarithm of the distance to each end, which levels off at this share of the range.
 _FACE = 3e-4
 
 
@@ -39,6 +40,7 @@ class VTNetwork(nn.Module):
         self.register_buffer("centre", torch.zeros(2))
 
     def features(self, values: Tensor) -> Tensor:
+        """The network's inputs (batch, 3 · inputs), scaled to about zero mean and unit variance."""
         values = values.float()
         values = torch.where(self.logarithmic, values.clamp(min=1e-30).log(), values)
         unit = ((values - self.low) / (self.high - self.low)).clamp(0, 1)
@@ -46,12 +48,28 @@ class VTNetwork(nn.Module):
         return torch.cat([3.4 * unit - 1.7, 0.3 * (faces + _FACE).log() + 0.3], dim=1)
 
     def forward(self, features: Tensor) -> Tensor:
+        """ln VT and the logarithm of its variance, (batch, 2)."""
         return self.mlp(features)[0] + self.centre
 
 
 @dataclass(frozen=True, eq=False)
 class VTEmulator:
-    """`card` says what it was trained for and how well it does; `signature` pins the model."""
+    """A trained network for VT(λ), the sensitive volume-time, and for its Monte Carlo variance.
+
+    It serves one model and one set of injections, within the priors that it was trained for. Get
+    one from `Analysis.train_vt` or `load`, and use it by naming its file as the `checkpoint` under
+    [inference].
+
+    Attributes:
+        network: The torch module.
+        card: What it was trained for, and its rms errors in ln VT over the prior and the posterior.
+        signature: The model's density at some fixed sources, which shows if the model has changed.
+        source: What messages call it.
+
+    Examples:
+        >>> VTEmulator.load("o3_power_law_peak_vt").box["mmin"]
+        (2.0, 10.0)
+    """
 
     network: VTNetwork
     card: dict[str, Any]
@@ -60,15 +78,17 @@ class VTEmulator:
 
     @property
     def box(self) -> dict[str, tuple[float, float]]:
+        """The range of each hyper-parameter that it was trained in."""
         return {name: (low, high) for name, (low, high) in self.card["box"].items()}
 
     def save(self, path: str | Path) -> None:
+        """Write it to the safetensors file `path`."""
         tensors = {**self.network.state_dict(), "signature": self.signature}
         save_tensors(Path(path), "vt", tensors, self.card)
 
     @classmethod
     def load(cls, name_or_path: str | Path) -> "VTEmulator":
-        """From a file, or by the name of a shipped checkpoint."""
+        """Read one from a file, or by the name of a shipped checkpoint."""
         tensors, card = load_tensors(locate(name_or_path), "vt")
         signature = tensors.pop("signature")
         network = VTNetwork(len(card["inputs"]), card["hidden"])
@@ -78,7 +98,7 @@ class VTEmulator:
     def require_match(
         self, model: PopulationModel, prior: JointPrior, injections: Injections
     ) -> None:
-        """Refuse any use that would be an extrapolation."""
+        """Raise `InputError` unless it was trained for this model, prior and injections."""
         if reason := self._mismatch(model, prior, injections):
             raise InputError(f"{self.source} {reason}. Train one with `flowpop train vt`.")
 

@@ -1,4 +1,4 @@
-"""The model at every sample, in double precision: the judge of every other integrator."""
+"""The exact sums, which check all others: the model at every sample, in double precision."""
 
 import torch
 from torch import Tensor
@@ -38,10 +38,10 @@ class Direct(SampleSum):
         return sum(others, first).expand(-1, batch_size(batch))
 
     def _factors(self, batch: Batch) -> list[list[Factor]]:
-        def settled(factors: list[Factor]) -> list[Factor]:
+        def with_constant_computed(factors: list[Factor]) -> list[Factor]:
             """A normalising constant is computed now, instead of once for each chunk."""
             constant = product([factor for factor in factors if not factor.axes], {})
             return [Factor((), lambda: constant), *(factor for factor in factors if factor.axes)]
 
         model = self.integrand.model
-        return [settled(factors) for factors in model.factors(batch, self.domain)]
+        return [with_constant_computed(own) for own in model.factors(batch, self.domain)]

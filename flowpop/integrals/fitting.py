@@ -19,22 +19,26 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.registry import is_built_in
 
+# The points of the guide at which nodes are placed.
 _POINTS = 128
 # Even tables are judged at fewer points, since many sizes are tried.
 _POINTS_FOR_EVEN = 32
-# Fitted weights take up most of a smooth table's error, but none of an edge's.
+# A table with sharp edges gets only this share of the tolerance. The reduced sums' fitted weights
+# make up for most of a smooth table's error, but not for an error at an edge.
 _SHARE_FOR_EDGES = 0.4
 # An error that the events and VT share cancels near the posterior, but not in VT itself or at
 # another rate. So an error in ln VT also counts on its own, at this many nats for each unit.
 _NATS_FOR_LOG_VT = 10
+# The most nodes in a table of two coordinates.
 _MOST_IN_TWO_AXES = 70_000
 # A table of two axes is far quicker than its factors, so it may pass its tolerance by this much.
 _LENIENCY = 4
+# The relative error allowed in the integral that normalises a user's function.
 _NORMALISATION_ERROR = 1e-3
 
 
 class TableFitter:
-    """Measures tables against the factors themselves, on some samples and at some points.
+    """Chooses tables, by comparing them with the model itself at some samples and some points.
 
     Args:
         probes: Thinned integrands, each with how much ln L changes with the logarithm of each of
@@ -93,7 +97,7 @@ class TableFitter:
         return torch.cat(parts)
 
     def _error(self, group: Group, knots: tuple[Tensor, ...]) -> float:
-        """The rms error in ln L that this table alone would make, with its worst few held down."""
+        """The rms error in ln L that this table alone would make, with its worst tenth capped."""
         table = Tables(self.model, {group: knots}, self.domain)
         if table.key not in self._errors:
             logs = table.of_groups(self._few_groups, len(self.model.subpopulations), self._few).logs
@@ -180,7 +184,7 @@ class TableFitter:
 
 
 def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
-    """Enough nodes that the tables are fair also away from where their error is measured."""
+    """The least nodes along each axis, which keep a table usable far from the guide too."""
     is_mass = [axis.endswith("_source") for axis in group.axes]
     if not any(is_mass):
         others = max((mass_nodes - 1) // 32, 32)

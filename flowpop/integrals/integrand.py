@@ -23,7 +23,11 @@ _LIGHT = 14.0  # M☉, above which few models have a taper.
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    """The sum `scale` · Σ weight · n(θ|λ) / prior over `samples`, which came from `draws` draws."""
+    """One Monte Carlo sum: `scale` · Σ weight · n(θ|λ) / prior, over `samples`.
+
+    `draws` is the number of random draws that were made, which for injections counts the missed
+    ones too. `label` names the set in messages.
+    """
 
     samples: Samples
     scale: float
@@ -57,7 +61,8 @@ class Integrand:
         model: The population.
         sources: The masses and redshift of each row, and every other coordinate of the model.
         weights: Those of a set add up to one.
-        blend: (rows, sub-populations): how a row's weight is divided, where spin models differ.
+        blend: The share of a row's weight for each sub-population, (rows, sub-populations). The
+            shares are unequal where the spin models use different coordinates.
         square_weights: What a row's squared summand counts for in Σw². It is 1 unless the row
             stands for several.
         rows: Each row's index in the `Samples` that it came from.

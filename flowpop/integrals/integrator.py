@@ -1,4 +1,4 @@
-"""What every integrator does: hyper-parameters in, integrals and their noise out."""
+"""Integrators: they take hyper-parameters, and give integrals with their Monte Carlo variances."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -16,19 +16,24 @@ from flowpop.population.priors import Hyper, batch_size, select
 
 T = TypeVar("T")
 
-# A gradient over more pairs of a sample and a point than this recomputes its chunks.
+# Above this many (sample, point) pairs, a gradient saves memory by recomputing each chunk of rows.
 _MOST_KEPT_FOR_GRADIENT = 2**22
 
 
 class Integrals(NamedTuple):
-    """Float64 (batch, sets): ln ∫ at unit rate, and the Monte Carlo variance of that logarithm."""
+    """The integrals of a population over some sample sets: one for each event, or one for VT.
+
+    Attributes:
+        log_value: Their logarithms at unit rate, as float64 (batch, sets).
+        variance: The Monte Carlo variances of those logarithms, in the same shape.
+    """
 
     log_value: Tensor
     variance: Tensor
 
 
 class Batch(dict[str, Tensor]):
-    """Hyper-parameters, with room for the work that the events and the selection can share."""
+    """A batch of hyper-parameters, which also keeps results that two integrators can share."""
 
     def __init__(self, hyper: Hyper) -> None:
         super().__init__(hyper)
@@ -51,7 +56,7 @@ class Batch(dict[str, Tensor]):
 
 
 class Integrator(Protocol):
-    """Sums over samples and neural networks alike.
+    """Anything that gives `Integrals` for a `Batch`: a sum over samples, or a neural network.
 
     Attributes:
         most_points: The largest batch that it should be given at once.
@@ -85,7 +90,7 @@ class SampleSum(ABC):
     """An integrator that adds up the summands of an `Integrand`, in chunks of rows.
 
     Attributes:
-        unit: What `summands` and `sums` give for a summand of 1.
+        unit: The scale of `summands` and `sums`: what they give for a true summand of 1.
         least_sum: A sum below this, in those units, counts as zero.
     """
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from flowpop.integrals.tables import with_fair_steps
 
 BLOCKS, FINEST_CELLS = 32, 128
-"""The blocks, and the cells of each in the table that stands for the truth."""
+"""The number of blocks, and the cells of each in the finest table, which the others are held to."""
 
+# The numbers of cells that a block may get.
 _CELLS = (4, 8, 16, 32, 64, FINEST_CELLS)
 
 
@@ -25,7 +26,7 @@ def place_knots(logs: Tensor, positions: Tensor, leverage: Tensor, tolerance: fl
         tolerance: The rms error to aim for.
     """
     block = (positions * BLOCKS).long().clamp(max=BLOCKS - 1)
-    pull, scatter = (
+    total_leverage, scatter = (
         leverage.new_zeros(BLOCKS, leverage.shape[1]).index_add_(0, block, x)
         for x in (leverage, leverage.square())
     )
@@ -35,18 +36,20 @@ def place_knots(logs: Tensor, positions: Tensor, leverage: Tensor, tolerance: fl
     top = true.amax(1, keepdim=True)
     density = (true - top).clamp(min=-60).exp2()
     total = density.sum(1, keepdim=True)
-    harm = []
+    by_size = []
     for cells in _CELLS[:-1]:
         stride = FINEST_CELLS // cells
         coarse = with_fair_steps(logs[::stride], 0)[:, None]
         read = torch.lerp(coarse[:-1], coarse[1:], torch.arange(stride)[:, None] / stride)
         errors = ((read.reshape(true.shape) - top).clamp(-60, 4).exp2() - density) / total
-        squared = (pull * errors.sum(1)).square() + scatter * FINEST_CELLS * errors.square().sum(1)
-        harm.append(squared.mean(1))
-    harms = torch.stack([*harm, harm[-1] / 2])
+        # The error that a block's samples share, and the one that varies from sample to sample.
+        shared = (total_leverage * errors.sum(1)).square()
+        varying = scatter * FINEST_CELLS * errors.square().sum(1)
+        by_size.append((shared + varying).mean(1))
+    squared_errors = torch.stack([*by_size, by_size[-1] / 2])
 
     level, blocks = torch.zeros(BLOCKS, dtype=torch.long), torch.arange(BLOCKS)
-    while (now := harms[level, blocks]).sum() > tolerance**2:
+    while (now := squared_errors[level, blocks]).sum() > tolerance**2:
         for_each_node = now / 2**level * (level < len(_CELLS) - 1)
         # Once the blocks that can still be halved hold little of the error, halving is in vain.
         if now[for_each_node > 0].sum() < tolerance**2 / 4:

@@ -4,6 +4,10 @@ Over the region that a sampler explores, summands are far from independent: samp
 together rise and fall together. So a few hundred of an event's samples, with fitted weights, give
 nearly the same sum as all of them, however many those are. The weights stay positive and close to
 those of plain thinning, so far from that region the sum is noisy but still sensible.
+
+The region is given by a *guide*: some hundreds of hyper-parameter points that cover it. Rows are
+picked at random, the more likely the more they vary over the guide. Ridge regression then adjusts
+their weights, so that they reproduce the full sums at the guide's points.
 """
 
 from dataclasses import replace
@@ -20,20 +24,23 @@ from flowpop.integrals.tables import Tables
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.priors import Hyper, select
 
+# The points of the guide at which each row's importance is measured.
 _IMPORTANCE_POINTS = 128
-# How much a row counts for whose summand is linear in λ, against one that is erratic.
+# The regression can make up for a summand that is linear in λ, so such a row counts only this much.
 _SMOOTH_SHARE = 0.1
 # This share of the rows is picked evenly, for the sake of places far from the guide.
 _EVEN_SHARE = 0.15
-# How strongly the weights are held to those of plain thinning, relative to a row's own pull.
+# The ridge penalty, which holds the weights near those of plain thinning.
 _RIDGE = 1e-3
-# No point of the guide may pull on the fit more than this many times as hard as the upper quartile.
-_MOST_PULL = 3
+# No point of the guide may weigh in the fit more than this many times the upper quartile.
+_MOST_WEIGHT = 3
+# No weight is lowered by more than this factor, so that every sum stays positive.
 _LEAST_MULTIPLE = 0.02
 _BANDS_AT_ONCE = 24
+# The points of the guide that are left out of the fit, to measure its error.
 _HELD_OUT = 128
 # The rows of a band that are tried in turn.
-_SIZES = (256, 512)
+_SIZES = (192, 384)
 
 
 def thinned(integrand: Integrand, count: int) -> Integrand:
@@ -44,7 +51,7 @@ def thinned(integrand: Integrand, count: int) -> Integrand:
 
 
 class Reduction:
-    """What reducing the sums of `full` needs, at any size: each row's importance, and the truth.
+    """Reduces the sums of `full` to any size. It keeps each row's importance, and the full sums.
 
     Args:
         full: The sums over every sample.
@@ -161,11 +168,11 @@ def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
     """Positive multiples, near 1, that make `shares` (..., rows, points) add up to `truth`."""
     # At a few points one sample may make up most of a sum. They must not take over the fit.
     sizes = shares.clamp(max=1e6).norm(dim=-2) + (truth - shares.sum(-2)).abs()
-    usual = _MOST_PULL * sizes.sort(-1).values[..., [sizes.shape[-1] * 3 // 4]]
+    usual = _MOST_WEIGHT * sizes.sort(-1).values[..., [sizes.shape[-1] * 3 // 4]]
     damping = torch.where(sizes > usual, usual / sizes, 1.0)
     shares, truth = shares.clamp(max=1e6) * damping[..., None, :], truth * damping
     gram = shares @ shares.mT
-    pull = shares @ (truth - shares.sum(-2))[..., None]
+    projection = shares @ (truth - shares.sum(-2))[..., None]
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
     ridge = _RIDGE * diagonal.mean(-1, keepdim=True) + 1e-30
     held = torch.zeros_like(diagonal)
@@ -173,7 +180,7 @@ def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
         # A multiple that came out too low is held at its floor, and the others are fitted again.
         system = gram + torch.diag_embed(ridge + held)
         root = torch.linalg.cholesky_ex(system).L
-        change = torch.cholesky_solve(pull + (held * (_LEAST_MULTIPLE - 1))[..., None], root)
+        change = torch.cholesky_solve(projection + (held * (_LEAST_MULTIPLE - 1))[..., None], root)
         multiples = 1 + change[..., 0].nan_to_num(0, 0, 0)
         held = torch.where(multiples < _LEAST_MULTIPLE, 1e4 * ridge, held)
     # Raising the last few to their floor would leave every sum too high.
@@ -187,20 +194,20 @@ def reduce_to_tolerance(
     full: Tabulated,
     tables: Tables,
     guide: Hyper,
-    pull: Array,
+    sensitivity: Array,
     tolerance: float,
     bands: int = 1,
     refinement: int = 1,
 ) -> Tabulated:
     """The smallest reduced sums whose error in ln L is within `tolerance` nats, or the largest.
 
-    Even where every sample is kept, the fitted weights take up most of the tables' error.
+    Even where every sample is kept, the fitted weights make up for most of the tables' error.
 
     Args:
         full: The sums over every sample.
         tables: What the reduced sums read.
         guide: Points near the posterior. Some are held out of the fit, to measure its error.
-        pull: How much ln L changes with the logarithm of each set's sum.
+        sensitivity: How much ln L changes with the logarithm of each set's sum.
         tolerance: The rms error to aim for.
         bands: See `Reduction`.
         refinement: Multiplies the sizes that are tried.
@@ -208,7 +215,8 @@ def reduce_to_tolerance(
     if not len(full.integrand):
         return full
     held_out, fitted = select(guide, slice(_HELD_OUT)), select(guide, slice(_HELD_OUT, None))
-    truth, weights = integrate(full, held_out).log_value, torch.tensor(pull, device=full.device)
+    truth = integrate(full, held_out).log_value
+    weights = torch.tensor(sensitivity, device=full.device)
     reduction = Reduction(full, fitted, bands)
     for count in _SIZES:
         reduced = reduction.reduced(count * refinement, tables)

@@ -21,8 +21,10 @@ from flowpop.population.priors import Hyper, batch_size
 ZERO = -1e4
 """The logarithm that stands for a density of zero."""
 
-# Along an axis of this many nodes, only a step falls by this many powers of 2 in one cell.
-_FINE, _FALL_AT_A_STEP = 129, 2.3
+# From this many nodes on, a sudden fall within one cell is taken for a step of the density.
+_FINE = 129
+# A density whose logarithm falls evenly by this many powers of 2 averages half of its first value.
+_FALL_AT_A_STEP = 2.3
 
 
 class Group(NamedTuple):
@@ -69,11 +71,12 @@ def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Ten
 
 
 def with_fair_steps(table: Tensor, axis: int) -> Tensor:
-    """`table` with the node beyond each step raised to a fixed fall below the one before it.
+    """`table`, corrected so that a cell in which the density steps keeps half of its weight.
 
-    Interpolating a logarithm towards zero would lose the whole cell in which a density steps. With
-    this fall across it, the cell keeps half of its weight, which is right on average. A fall that
-    follows a steep stretch is no step, but the flank of a peak, and is left alone.
+    Where a density drops to zero, as at a largest mass, its logarithm drops to `ZERO`.
+    Interpolating that would empty the whole cell, though on average the step lies half way across
+    it. So the node beyond the step is raised to `_FALL_AT_A_STEP` below the one before. A fall that
+    follows a steep stretch is the flank of a peak and not a step, so it is left alone.
     """
     count = table.shape[axis]
     steep = (table.diff(dim=axis).detach().abs() - 1).clamp(min=0) * ZERO - _FALL_AT_A_STEP
@@ -141,7 +144,10 @@ class Tables:
         return TableValues(torch.cat(logs), rest)
 
     def taps(self, sources: Mapping[str, Tensor], subpopulation: int) -> tuple[Tensor, Tensor]:
-        """The rows and weights, each (sources, taps), that read a sub-population's tables."""
+        """The table rows that each source reads, and their weights in linear interpolation.
+
+        Each such pair is called a tap, as in a digital filter. Both are (sources, taps).
+        """
         rows, weights, first_row = [], [], 0
         for group, counts in self.counts.items():
             if group.subpopulation == subpopulation:

@@ -17,8 +17,9 @@ from flowpop.population.priors import batch_size
 _LOG_UNIT, _LOG_RANGE = 30, 60
 # The kernel adds this many rows in single precision before they go into a double.
 _SEGMENT = 1024
-# Below these sizes, plain torch finishes before the kernel has been loaded or has filled its lanes.
+# The kernel works on 64 points side by side. With fewer than this many, plain torch is quicker.
 _KERNEL_POINTS = 12
+# Taps are worked out for this many rows at a time, to bound the memory.
 _ROWS_AT_ONCE = 2**16
 # On a CPU, a batch is cut so that its largest table has about this many values.
 _TABLE_ELEMENTS = 3 * 2**18

@@ -1,4 +1,4 @@
-"""Where a model lives, and the precision in which it is evaluated there."""
+"""The region, the precision and the device in which a model is evaluated."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +10,7 @@ from flowpop.population.coordinates import Support
 from flowpop.population.taper_rule import taper_rule
 
 FINEST = 32
+"""The highest `fineness` of a `Domain`, which the exact likelihood uses."""
 
 
 class Domain:

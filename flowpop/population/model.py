@@ -42,12 +42,18 @@ from flowpop.population.trends import Trend
 
 
 class PopulationModel:
-    """The merger rate's density over redshift, masses and spins.
+    r"""The merger rate's density over redshift, masses and spins.
+
+    $$n(\theta \mid \lambda) = R \sum_k f_k \, p_k(m_1, q \mid z) \,
+    p_k(\mathrm{spins} \mid m_1, q, z) \, \frac{R_k(z)}{R_k(0)} \, \frac{dV_c/dz}{1 + z}$$
+
+    R is the parameter `rate`, in Gpc⁻³ yr⁻¹ at z = 0, and $f_k$ is sub-population k's share of it.
+    An `Analysis` builds its own model. Build one yourself to evaluate or draw from a population.
 
     Args:
         mass: A built-in model's name, `"file.py:name"`, a function or a `Component`.
-        spin: Likewise.
-        redshift: Likewise.
+        spin: The spin model, in any of those forms.
+        redshift: The model of the rate's change with redshift, in any of those forms.
         trends: For each parameter that changes with a coordinate, a table such as
             `{"with": "redshift", "pivot": 0.5}`.
         subpopulations: For each further sub-population, the roles in which it has a model of its
@@ -60,7 +66,15 @@ class PopulationModel:
     Attributes:
         subpopulations: The `Part` in each role, for "main" and then for each further one.
         shape_parameters: The names of all parameters but `rate`.
-        covered: Where samples count, in `cosmology`. Without a `frame`, it is the support.
+        covered: The masses and redshifts in which samples get weight, written in `cosmology`.
+            Without a `frame`, it is the support.
+
+    Examples:
+        >>> model = PopulationModel(spin="gaussian_chi_eff")
+        >>> [name for name in model.shape_parameters if "chi" in name]
+        ['mu_chi_eff', 'sigma_chi_eff']
+        >>> model.prior({"mmax": 90}).sample(100)["alpha"].shape
+        torch.Size([100])
     """
 
     def __init__(
@@ -121,7 +135,7 @@ class PopulationModel:
 
     @property
     def charted(self) -> Support:
-        """What results show of the support, which a free cosmology extends far in redshift."""
+        """The region that plots show. Even with a free cosmology, it ends with the injections."""
         return min(self.support, self.covered, key=lambda one: one.redshift_max)
 
     @property
@@ -153,7 +167,12 @@ class PopulationModel:
         return description | {k: v for k, v in (("trends", trends), ("subpopulations", names)) if v}
 
     def prior(self, overrides: Mapping[str, Any] | None = None) -> JointPrior:
-        """The default priors, with `overrides` written as in a configuration."""
+        """The prior of all the hyper-parameters.
+
+        Args:
+            overrides: Priors that differ from the defaults, by name. They are written as in a
+                configuration: `{"uniform": [0, 1]}`, or a number to fix the parameter.
+        """
         priors = dict(self.default_priors)
         for name, spec in (overrides or {}).items():
             if name not in priors:
@@ -251,12 +270,21 @@ class PopulationModel:
         ]
 
     def density(self, sources: Mapping[str, Array], values: Values) -> Tensor:
-        """n(θ|λ) at unit rate, (sources, batch). With isotropic spins, theirs may be left out."""
+        """The density n(θ|λ) for a rate of 1 Gpc⁻³ yr⁻¹.
+
+        Args:
+            sources: Arrays (sources,) named `mass_1_source` (M☉), `mass_ratio` and `redshift`.
+                Unless the spins are isotropic, also `a_1`, `a_2`, `cos_tilt_1` and `cos_tilt_2`.
+            values: The hyper-parameters by name, as numbers or arrays (batch,).
+
+        Returns:
+            Mergers a year for each unit of every coordinate in `sources`, (sources, batch).
+        """
         first, *others = self.subpopulation_densities(sources, values)
         return sum(others, first)
 
     def signature(self, values: Values) -> Tensor:
-        """The density at fixed places: it tells models apart by what they do, not by name."""
+        """The density at some fixed sources. It shows whether two models are really the same."""
         return self.density(self.places(), values)
 
     def places(self, count: int = 128) -> dict[str, Array]:
@@ -286,7 +314,7 @@ def _require_subpopulation(name: str, specs: Any) -> None:
 
 
 def spin_measure(sources: Mapping[str, Array], basis: tuple[str, ...]) -> Array | float:
-    """What turns a density in the spin coordinates `basis` into one in those of `sources`."""
+    """The factor that turns a density in the spin coordinates `basis` into one in all four."""
     if set(basis) & set(SPINS):
         return 1.0
     isotropic: Array | float = 1.0

@@ -21,10 +21,15 @@ def pairing_priors() -> dict[str, Prior]:
 
 
 class PairedMass(Component):
-    """p(m1) ∝ primary(m1) S(m1) and p(q | m1) ∝ q^beta S(q m1). Subclasses give `primary`.
+    r"""The base of mass models whose mass ratio is a power law, with a taper at low masses.
+
+    $$p(m_1) \propto f(m_1)\, S(m_1), \qquad p(q \mid m_1) \propto q^\beta S(q\, m_1)$$
+
+    S rises smoothly from 0 at `mmin` to 1 at `mmin + delta_m`, as in arXiv:1801.02699. A subclass
+    gives the shape f as `primary`, and this class normalises both densities.
 
     Attributes:
-        primary_taper: The names of the foot and of the width of the primary's taper S.
+        primary_taper: The names of the lowest mass (the foot) and the width of the primary's taper.
         secondary_taper: The same for the secondary.
     """
 
@@ -76,8 +81,9 @@ class PairedMass(Component):
         return factors
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        # Just above the taper's foot a primary has almost no partners, and 1/∫ diverges. That part
-        # is a simple factor of its own, which leaves the costly one smooth.
+        # p(q | m1) is divided by its integral over m2, which falls to zero as m1 nears the taper's
+        # foot. That divergence is made a cheap factor of its own. The costly integral then stays
+        # smooth, so a small table can hold it.
         def divergence(mass: Tensor) -> Tensor:
             low, width = (hyper[name] for name in self.secondary_taper)
             height, width = _past_foot(mass - low, low), _past_foot(width, low)

@@ -1,4 +1,4 @@
-"""A component in its place in a population: under a prefix, and with its trends applied."""
+"""A component as one part of a population, with its parameters' prefix and their trends."""
 
 import itertools
 import math

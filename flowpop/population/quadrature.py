@@ -21,9 +21,10 @@ Integrand = Callable[..., Tensor]
 Edges = Callable[..., Tensor]
 """Called with problems' indices and their outer coordinates; gives cell edges (edges, problems)."""
 
-_SPLITS = 4
-_LEVELS = 12
+# A cell in doubt is split into so many, at most so many times.
+_SPLITS, _LEVELS = 4, 12
 _CELLS_AT_ONCE = 2**14
+# The points at which a density is tested for being a product of independent groups.
 _PROBES = 96
 
 
@@ -86,7 +87,7 @@ class Quadrature:
         probes = (low + (high - low) * unit).T[..., None].to(self.nodes.device)
         with torch.no_grad():
             values = self.function(self.problems, *probes)
-        # The density's highest probe is where the other coordinates wait while a group varies.
+        # While one group varies, the other coordinates are held at the highest probe.
         anchor = probes[:, values.argmax(0), 0]
         height = self.function(self.problems, *anchor[:, None])[0]
 

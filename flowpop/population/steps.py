@@ -10,6 +10,7 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.priors import JointPrior
 
 _TRIALS = 512
+# After so many, a smooth change has shrunk by 10⁸, and a jump not at all.
 _HALVINGS = 26
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from flowpop.cosmology import Array
 
 ROWS = 513
+"""The values of u at which the rule is worked out. It is interpolated between them."""
 
 
 @cache

@@ -21,14 +21,15 @@ _ROUND = 3
 _MOST_ROUNDS = 16
 # Points that each island remembers, and to which each proposal is fitted.
 _MEMORY = 3000
-# What a chain's remembered points are worth, in independent ones, just after resampling.
+# The effective size of one chain's remembered points, just after resampling.
 _WORTH_AT_START = 0.7
 # Independent steps whose importance weights are kept for the evidence.
 _EVIDENCE_STEPS = 120
+# The acceptance rate that each kind of local step is tuned to.
 _ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6}
-# In radians. At a right angle a local step would forget its start, as an independent one does.
+# The longest local step, in radians. At a right angle it would be an independent step.
 _WIDEST_ANGLE = 1.3
-# In likelihood calls, counting three for a gradient.
+# The cost of a step in likelihood calls, counting three for a gradient.
 _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1}
 
 

@@ -13,7 +13,10 @@ _ENTRY = struct.Struct("<dd")
 
 
 class Journal:
-    """The key, then each call's first coordinate and ln L. Whatever does not match is dropped."""
+    """A file that holds the run's `key`, and then each call's first coordinate and ln L.
+
+    A file with another key is replaced. So is the rest of one, from the first call that differs.
+    """
 
     def __init__(self, path: Path | None, key: str) -> None:
         header = key.encode()

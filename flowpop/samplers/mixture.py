@@ -9,13 +9,14 @@ from torch import Tensor
 from flowpop.samplers.randomness import categorical, normal, resample
 
 DEGREES = 20
-"""Of freedom, of every component. Its tails are then a little heavier than a Gaussian's."""
+"""Each component's degrees of freedom, which make its tails a little heavier than a Gaussian's."""
 _MOST_COMPONENTS = 12
 _ITERATIONS = 10
-# Imagined members, like the average component's, that each component counts beside its own: for
-# its variances, and for each entry of its covariance matrix.
+# A small component is shrunk towards the average one, as if it had this many further members from
+# that: for its variances, and for each entry of its covariance matrix.
 _BORROWED_FOR_VARIANCES = 5
 _BORROWED_PER_ENTRY = 0.2
+# A component with this many members keeps its own variances.
 _ENOUGH_FOR_VARIANCES = 80
 
 

@@ -13,6 +13,7 @@ from flowpop.samplers.randomness import categorical, normal, uniform
 from flowpop.samplers.warp import Warp
 
 LEAPFROGS = 3
+"""The gradients in one Hamiltonian step."""
 
 
 class Particles(NamedTuple):
@@ -34,7 +35,7 @@ class Particles(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The particles afterwards. A proposal was accepted with odds exp(`proposed` − `current`)."""
+    """The outcome of a step. A proposal is accepted with chance exp(`proposed` − `current`)."""
 
     particles: Particles
     proposal: Particles
@@ -45,7 +46,16 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Moves:
-    """The steps at one temperature. `mixture` lies beyond the `warp`; `whole` is one Gaussian."""
+    """The kinds of step at one temperature, with their fitted proposals.
+
+    Attributes:
+        likelihood: ln L in probit coordinates.
+        beta: The power of the likelihood.
+        warp: Makes each coordinate roughly normal.
+        mixture: The proposal, in the warped coordinates.
+        whole: One Gaussian with the points' mean and covariance, in probit coordinates.
+        generator: The source of random numbers.
+    """
 
     likelihood: ProbitLikelihood
     beta: float
@@ -124,7 +134,7 @@ class Moves:
             momentum = momentum + kick * (4 / kick.norm(dim=-1, keepdim=True)).clamp(max=1)
             position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
         there = 0.5 * momentum.square().sum(-1)
-        return self._judge(particles, mean + position @ factor.mT, here, there)
+        return self._accept(particles, mean + position @ factor.mT, here, there)
 
     def _jitter(self, points: Tensor, angle: float) -> Tensor:
         """Varied lengths, so that particles in narrow places move too."""
@@ -133,9 +143,9 @@ class Moves:
     def _unwarp(self, particles: Particles, warped: Tensor, here: Tensor) -> Step:
         proposal, log_jacobian = self.warp.backward(warped)
         there = self.mixture.log_density(warped) + log_jacobian
-        return self._judge(particles, proposal, here, there)
+        return self._accept(particles, proposal, here, there)
 
-    def _judge(self, particles: Particles, proposal: Tensor, here: Tensor, there: Tensor) -> Step:
+    def _accept(self, particles: Particles, proposal: Tensor, here: Tensor, there: Tensor) -> Step:
         log_likelihood = self.likelihood(proposal)
         current = self.beta * particles.log_likelihood + log_prior(particles.points) - here
         proposed = self.beta * log_likelihood + log_prior(proposal) - there

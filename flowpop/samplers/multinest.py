@@ -33,8 +33,11 @@ from flowpop.weights import kish_size
 
 logger = logging.getLogger(__name__)
 
+# The most posterior points that are returned.
 _DRAWS = 3000
+# The Metropolis steps whose proposals give the evidence.
 _BRIDGE_STEPS = 8
+# The stages between prior and posterior that the trail covers.
 _WAYPOINTS = 5
 _SEEDS = 30_000  # The range of MultiNest's generator.
 
@@ -43,8 +46,8 @@ class MultiNest(Section):
     """Nested sampling by MultiNest, for comparison with published work.
 
     Attributes:
-        live_points: At least five for each parameter.
-        tolerance: On ln Z, for stopping.
+        live_points: The number of live points, at least five for each parameter.
+        tolerance: The run stops when the live points could add no more than this to ln Z.
         efficiency: A lower value gives wider, safer ellipsoids, and more calls.
         max_calls: A run that reaches this stops, with `Draws.trouble`.
     """

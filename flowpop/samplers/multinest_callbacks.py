@@ -13,6 +13,7 @@ from flowpop.samplers.base import Problem, UndefinedLikelihood
 from flowpop.samplers.journal import Journal
 from flowpop.samplers.probit import LOG_ZERO
 
+# A ln L above any real one, which is returned to make MultiNest stop.
 _PLATEAU = 1e9
 
 

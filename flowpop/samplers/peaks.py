@@ -21,21 +21,23 @@ from flowpop.samplers.randomness import uniform
 from flowpop.samplers.sorting import sort
 
 _LEADS = 24
-"""Kept on each island. More than are climbed, because a later proposal ranks them differently."""
+"""The leads that each island keeps. Few are climbed, but a later proposal may favour others."""
 _SCANS = 4
 """Calls for each chain, in the scan along the axes."""
 _CLIMBERS = 3
+"""The leads that each island climbs from."""
 _ROUNDS = 10
+"""The steps of a climb."""
 _PROBE = 0.5
 """The distance of a probe from its climber, in standard deviations of the peak."""
 _DRAWS = 32
-"""For weighing one peak."""
+"""The draws that estimate one peak's share of the posterior."""
 _THIN_NATS = 4.0
 """The proposal misses a place if its density there is this far below the posterior's."""
 _LEAST_MASS = 0.005
-"""Of the posterior. A missed peak with less moves ln Z by less than its error."""
+"""A missed peak with less of the posterior than this moves ln Z by less than its error."""
 _MOST_WEIGHT = 0.3
-"""Of the proposal, for the peaks of one search."""
+"""The largest share of the proposal that the peaks of one search may get."""
 
 
 def leads_among(step: Step, beta: float) -> Particles:

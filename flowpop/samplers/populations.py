@@ -17,14 +17,15 @@ from flowpop.samplers.estimates import bridge, normal_scores
 from flowpop.samplers.moves import Particles
 
 ISLANDS = 4
+"""The number of groups of chains that are resampled separately."""
 
-# In standard errors. These take the chains for independent, and are up to 30% too small while
-# chains remember common ancestors. That leaves about four true ones, or one chance in 10,000.
+# A difference is significant at this many standard errors. The errors assume independent chains, so
+# they can be 30% too small. That leaves about four true ones, or one chance in 10,000.
 _SIGNIFICANT = 5.0
-# In posterior standard deviations: 3% of a 90% interval.
+# Smaller differences are ignored. The shift is in standard deviations, or 3% of a 90% interval.
 _NEGLIGIBLE_SHIFT = 0.1
 _NEGLIGIBLE_NATS = 0.03
-# Resampling leaves copies, so that at least this many chains begin with the worth of one.
+# Resampling leaves copies, so at least this many chains are taken to share an ancestor.
 _CHAINS_PER_ANCESTOR = 4
 _BOTH = "The sampler's two independent populations"
 
@@ -96,7 +97,7 @@ def effective_size(start: Particles, draws: list[Particles]) -> float:
     scatter = mean.square().mean((0, 1)) / later.square().mean((0, 1, 2)).clamp(min=1e-12)
     # The squared correlation with the start, less what chance makes of it at three deviations.
     remembered = ((first * mean).mean((0, 1)).square() - 9 * scatter / chains).relu()
-    # The islands' means show how many chains began with the worth of one.
+    # The islands' means show how many chains share an ancestor.
     per_ancestor = (first.mean(1).var(0).mean() * first.shape[1]).clamp(min=_CHAINS_PER_ANCESTOR)
     variance = (scatter + (per_ancestor - 1) * remembered) / chains
     return 1 / max(float(variance.max()), 1 / (count * chains))

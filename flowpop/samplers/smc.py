@@ -38,41 +38,42 @@ _DRAWS_PER_CHAIN = MOST_DRAWS // 2
 # After so many steps at β = 1, twice the points are returned. That about halves the steps that slow
 # chains need for the same effective size.
 _SLOW_STEPS = 90
-# On each island. Fewer cannot fit a proposal.
+# The least chains on each island. Fewer cannot fit a proposal.
 _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
 # The effective sample size that a run must reach, as a share of the points that it returns.
 _EFFECTIVE_SHARE = 0.8
-# At each temperature of a pilot run.
-_PILOT_STEPS = 6
-# At β = 1, so that the evidence has enough proposals.
+# A pilot run leaves a temperature once no correlation with its start there is above this, or after
+# the most steps.
+_PILOT_CORRELATION, _LEAST_PILOT_STEPS, _MOST_PILOT_STEPS = 0.7, 6, 45
+# The least steps at β = 1, so that the evidence has enough proposals.
 _LEAST_LAST_STEPS = 9
-# In all, before the search for missed modes. With fewer, no proposal may have come near one.
+# The least steps before the search for missed modes. With fewer, no proposal may come near one.
 _STEPS_BEFORE_SEARCH = 45
-# For chains to move into a mode that the search has found.
+# The steps for chains to move into a mode that the search has found.
 _MIGRATION_STEPS = 30
 # After so many steps and below this correlation with their start, chains have mixed as well as they
 # will.
 _MIXED_STEPS = 45
 _MIXED_CORRELATION = 0.15
-_ATTEMPTS = 3
-# Of the number of chains, from one attempt to the next.
+# If the populations disagree, the run starts again with this many times as many chains.
 _GROWTH = 3
+_ATTEMPTS = 3
 
 
 class SMC(Section):
     """The default sampler: tempered sequential Monte Carlo.
 
     Attributes:
-        particles: How many points are returned. They are worth at least 80% as many independent
-            draws. Where the chains mix slowly, twice the points are returned for that worth.
-        moves: The kind of local step. "auto" is "pcn", which needs no gradients.
+        particles: How many points are returned. Their effective sample size is at least 80% of
+            this. Where the chains mix slowly, twice the points are returned to reach that size.
+        moves: The kind of local step: preconditioned Crank–Nicolson ("pcn"), which needs no
+            gradients, or Hamiltonian Monte Carlo ("hmc"). "auto" is "pcn".
         max_steps: The steps allowed at one temperature, and three times as many at β = 1. A
             run that needs more ends early, with `Draws.trouble`.
-        pilot: Only find the posterior's region, roughly. `SMC(particles=500, pilot=True)` makes six
-            steps at each temperature and stops soon after β = 1, which takes about 35,000 calls
-            for 14 parameters. It resumes like any run. Its points may repeat, they may miss a
-            small part of the posterior, and nothing is checked, so it always has `trouble`.
+        pilot: Only find the posterior's region, roughly, with fewer steps at each temperature. The
+            points may repeat, they may miss a small part of the posterior, and nothing is checked.
+            So a pilot run always reports `trouble`.
     """
 
     particles: int = Field(default=3600, ge=100, le=1_000_000)
@@ -132,14 +133,16 @@ class SMC(Section):
 
     def _has_moved(self, state: State) -> bool:
         if self.pilot and state.beta > 0:
-            return state.steps >= _PILOT_STEPS
+            if _LEAST_PILOT_STEPS <= state.steps < _MOST_PILOT_STEPS:
+                return annealing.correlation(state) < _PILOT_CORRELATION
+            return state.steps >= _MOST_PILOT_STEPS
         return annealing.has_moved(state)
 
     def _review(self, state: State, moves: Moves) -> State:
         """After a block at β = 1: go on, finish, or return the start of a new attempt."""
         if state.steps < _LEAST_LAST_STEPS:
             return state
-        if self.pilot:
+        if self.pilot and self._has_moved(state):
             state.trouble = "This was a pilot run, whose draws are rough."
         settled = state.steps >= state.draw_after + _LEAST_LAST_STEPS
         ready = settled and state.all_steps >= _STEPS_BEFORE_SEARCH
@@ -150,7 +153,7 @@ class SMC(Section):
         draws = state.draws(self._count(state))
         state.worth = populations.effective_size(state.history[0], draws)
         out_of_steps = state.steps >= self.max_steps * _DRAWS_PER_CHAIN
-        enough = state.pooled and state.worth >= self._needed_worth(state)
+        enough = state.pooled and not self.pilot and state.worth >= self._needed_worth(state)
         if state.trouble:
             state.finished = True
         elif enough and not populations.drifts(state.settled_log_weights):
@@ -191,7 +194,7 @@ class SMC(Section):
         return state
 
     def _needed_worth(self, state: State) -> float:
-        """What all the chains' draws must be worth, for those returned to be worth enough."""
+        """The effective size that all the chains' draws need, for those returned to have enough."""
         chains = ISLANDS * state.chains
         needed = 1 / (1 / (_EFFECTIVE_SHARE * self.particles) - self._thinning(state))
         # However few points are wanted, the evidence's error needs nearly independent chains.

@@ -12,7 +12,7 @@ from flowpop.samplers.mixture import Mixture
 from flowpop.samplers.moves import Particles
 
 MOST_DRAWS = 6
-"""From one chain. The first of them lies a sixth of the way through its history."""
+"""The most draws that are taken from one chain, at even times in its history."""
 
 _KIND = "smc"
 # The history's entries are at most this fraction of its span apart, or else one round.
@@ -30,7 +30,7 @@ class State:
     Attributes:
         particles: The chains as they stand.
         memory: Positions that the chains have visited, to which proposals are fitted.
-        leads: Proposals that may lie on the flank of a missed mode.
+        leads: Proposals with high importance weights, which may point to a missed mode.
         history: The chains as they began at this temperature and, at β = 1, after recent blocks.
         times: The value of `steps` for each entry of `history`.
         waypoints: Some points from each temperature, (temperature, point, dimension).

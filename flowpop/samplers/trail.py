@@ -10,6 +10,8 @@ from flowpop.samplers.probit import ProbitLikelihood, log_prior, to_cube
 from flowpop.samplers.randomness import normal
 
 WAYPOINT_SIZE = 250
+"""The points that a sampler keeps from each stage between the prior and the posterior."""
+# The points in each quarter of the trail.
 _SHARE = 100
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from flowpop.samplers.sorting import sort
 
 _KNOTS = 9
+# The outermost knots leave about this many independent points outside them.
 _POINTS_BEYOND = 4
 
 
