@@ -1,7 +1,7 @@
 """The one place that chooses how an analysis's sums are computed."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from flowpop.analysis import networks
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.guarded import GuardedLikelihood
 from flowpop.analysis.inputs import Inputs
-from flowpop.analysis.pilot import guide, pilot_points
+from flowpop.analysis.pilot import Pilot
 from flowpop.cosmology import Array
 from flowpop.devices import full_precision
 from flowpop.emulators.pdet import PDetEmulator
@@ -22,28 +22,27 @@ from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.integrals.collapsed import collapsed
 from flowpop.integrals.fitting import TableFitter
-from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import Integrator, SampleSum
-from flowpop.integrals.reduction import reduce_to_tolerance, thinned
+from flowpop.integrals.reduction import reduce_to_tolerance
+from flowpop.integrals.tables import Tables
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.likelihood import Likelihood
 from flowpop.outputs import discard_state
 from flowpop.population.priors import Hyper
 from flowpop.posterior import Posterior
 
-# For the pilot run, the reduced sums and the sums over all samples: the error in ln L that each
-# table may make, in nats, and the least nodes along a mass.
-_PILOT_TABLES, _REDUCED_TABLES, _FULL_TABLES = (0.3, 257), (0.03, 1025), (0.004, 4097)
-# Reduced sums are doubled if their error passes this, in the events or in the selection. The
-# certificate corrects a smaller error for less than slower sums would cost.
+# For the tables of the reduced sums, and those of the sums over all samples: the error in ln L that
+# each table may make, in nats, and the least nodes along a mass.
+_REDUCED_TABLES, _FULL_TABLES = (0.03, 1025), (0.004, 4097)
+# Reduced sums are doubled if their error at the guide passes this many nats, in the events or in
+# the selection. The certificate corrects a smaller error for less than slower sums would cost.
 _REDUCED_SUMS = 0.3
-_GUIDE_POINTS = 1024
-# The rows that the pilot run keeps, for each event: of its samples, and of the injections.
-_PILOT_SAMPLES, _PILOT_INJECTIONS = 128, 96
-# Small catalogues are treated as if they had this many events.
-_LEAST_EVENTS = 40
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
+_FITTING = "Fitting the fast sums"
+# The sampler's variance limit is this much looser than the exact one, which is about the error of
+# the variance: with a VT emulator, and with sums.
+_NETWORK_SLACK, _SUMS_SLACK = 1.03, 1.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +58,8 @@ class Choice:
         emulator: The network behind the selection, if there is one.
         pdet_sums: VT from a p_det emulator, summed over all of its quadrature's points.
         smooth: Whether the sampler follows gradients, and so needs a smooth posterior.
+        pilot_mixed: Whether the pilot run's chains mixed well. If not, `guide` may miss part of the
+            posterior, and any further run will be slow.
     """
 
     selection: str
@@ -69,6 +70,7 @@ class Choice:
     emulator: VTEmulator | PDetEmulator | None = None
     pdet_sums: PDetSums | None = None
     smooth: bool = False
+    pilot_mixed: bool = True
 
     def __str__(self) -> str:
         return f"{self.selection} ({self.emulator.source})" if self.emulator else self.selection
@@ -80,8 +82,9 @@ class Choice:
 
     @cached_property
     def posterior(self) -> Posterior:
-        """`fast` on the unit cube. Its variance limit is looser by about its variance's error."""
-        return Posterior(self.fast, 1.03 if self.selection == "neural_vt" else 1.005, self.smooth)
+        """`fast` times the prior, on the unit cube."""
+        slack = _NETWORK_SLACK if self.selection == "neural_vt" else _SUMS_SLACK
+        return Posterior(self.fast, slack, self.smooth)
 
     @cached_property
     def everywhere(self) -> Likelihood:
@@ -124,58 +127,83 @@ def choose_integrators(
         selection = "binned" if binned else "exact"
         key = fingerprint(inputs.key, selection, refinement)
         return Choice(selection, binned or exact, exact, {}, key, smooth=smooth)
-    events, injections = as_sum(exact.events).integrand, as_sum(exact.selection).integrand
     vt = networks.stored_vt(inputs) if selection in ("auto", "neural_vt") else None
     if selection == "auto":
         selection = "neural_vt" if vt else "grid"
     pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
-    detected = networks.pilot_quadrature(inputs, pdet) if pdet else injections
 
-    # A pilot run on thinned sums finds the region in which the sums must be accurate.
-    probes, rough = _thinned_posterior(inputs, detected)
+    pilot, mixed = Pilot(inputs, networks.pilot_quadrature(inputs, pdet) if pdet else None), True
     if points is None:
-        points = pilot_points(
-            inputs, rough, "p_det" if pdet else "sums", state_dir and state_dir / "pilot"
-        )
-    near = guide(rough, points, _GUIDE_POINTS)
+        points, mixed = pilot.run(state_dir and state_dir / "pilot")
+    sums = _FastSums(inputs, pilot, pilot.guide(points), refinement)
 
-    inputs.progress("Fitting the fast sums", 0.0)
-    fitter = TableFitter(probes, near, exact.device)
-    fine = fitter.tables(*_finer(_FULL_TABLES, refinement), len(events) + len(injections))
-    full = replace(exact, events=Tabulated(events, fine), selection=Tabulated(injections, fine))
-    pdet_sums = networks.pdet_sums(inputs, pdet, near, fine, refinement) if pdet else None
-    fast = replace(full, selection=pdet_sums) if pdet_sums else full
-    # The last refinement of a run with p_det gives up the reduced sums, as "separable" does.
-    if selection != "separable" and not (pdet and refinement > 2):
-        coarse = fitter.tables(
-            *_finer(_REDUCED_TABLES, refinement), 2 * sum(len(p) for p, _ in probes), local=True
-        )
-
-        def reduced(sums: Integrator, pull: Array, bands: int) -> Tabulated:
-            assert isinstance(sums, Tabulated)
-            tolerance = _REDUCED_SUMS / refinement
-            return reduce_to_tolerance(sums, coarse, near, pull, tolerance, bands, refinement)
-
-        fast = replace(full, events=reduced(full.events, probes[0][1], 1))
-        inputs.progress("Fitting the fast sums", 0.6)
-        if selection != "neural_vt":
-            whole = pdet_sums.sums if pdet_sums else as_sum(full.selection)
-            sets = whole.integrand.set_count
-            bands = max(events.set_count // 2, _LEAST_BANDS) // sets
-            sums = reduced(whole, np.full(sets, probes[1][1][0] / sets), bands)
-            fast = replace(fast, selection=pdet_sums.on(sums) if pdet_sums else sums)
-    inputs.progress("Fitting the fast sums", 1.0)
+    full, pdet_sums = sums.full, None
     if selection == "neural_vt":
-        vt = vt or networks.cached_vt(
-            inputs, lambda state: networks.new_vt(inputs, points, near, state)
-        )
-        fast = replace(fast, selection=VTIntegrator(vt, exact.device), trained_box=vt.box)
+        train = partial(networks.new_vt, inputs, points, sums.guide)
+        vt = vt or networks.cached_vt(inputs, train)
+        network = VTIntegrator(vt, exact.device)
+        fast = replace(full, events=sums.events(), selection=network, trained_box=vt.box)
+    elif pdet:
+        pdet_sums = networks.pdet_sums(inputs, pdet, sums.guide, sums.fine_tables, refinement)
+        fast = replace(full, selection=pdet_sums)
+        # The last refinement gives up the reduced sums, as "separable" does.
+        if refinement <= 2:
+            reduced = pdet_sums.on(sums.selection(pdet_sums.sums))
+            fast = replace(full, events=sums.events(), selection=reduced)
+    elif selection == "grid":
+        fast = replace(full, events=sums.events(), selection=sums.selection(full.selection))
+    else:
+        fast = full
+    inputs.progress(_FITTING, 1.0)
 
     emulator = vt or pdet
     weights = emulator.network.state_dict().values() if emulator else ()
     arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
     key = fingerprint(inputs.key, selection, refinement, *arrays)
-    return Choice(selection, fast, full, near, key, emulator, pdet_sums, smooth)
+    return Choice(selection, fast, full, sums.guide, key, emulator, pdet_sums, smooth, mixed)
+
+
+class _FastSums:
+    """Builds the tabulated and the reduced sums of an analysis, to be accurate at `guide`."""
+
+    def __init__(self, inputs: Inputs, pilot: Pilot, guide: Hyper, refinement: int) -> None:
+        inputs.progress(_FITTING, 0.0)
+        self.guide, self._pilot, self._refinement = guide, pilot, refinement
+        self._fitter, exact = TableFitter(pilot.probes, guide, inputs.exact.device), inputs.exact
+        events, injections = (as_sum(sums).integrand for sums in (exact.events, exact.selection))
+        self.fine_tables = self._tables(*_FULL_TABLES, len(events) + len(injections))
+        self.full = replace(
+            exact,
+            events=Tabulated(events, self.fine_tables),
+            selection=Tabulated(injections, self.fine_tables),
+        )
+
+    def events(self) -> Tabulated:
+        """The events' reduced sums."""
+        (_, p_astro), _ = self._pilot.probes
+        return self._reduced(self.full.events, p_astro, bands=1)
+
+    def selection(self, whole: Integrator) -> Tabulated:
+        """The reduced form of `whole`, whose sets add up to VT."""
+        (_, p_astro), (_, sensitivity) = self._pilot.probes
+        sets = as_sum(whole).integrand.set_count
+        bands = max(len(p_astro) // 2, _LEAST_BANDS) // sets
+        return self._reduced(whole, np.full(sets, sensitivity[0] / sets), bands)
+
+    def _reduced(self, whole: Integrator, sensitivity: Array, bands: int) -> Tabulated:
+        tolerance, tables = _REDUCED_SUMS / self._refinement, self._coarse_tables
+        return reduce_to_tolerance(
+            as_sum(whole), tables, self.guide, sensitivity, tolerance, bands, self._refinement
+        )
+
+    @cached_property
+    def _coarse_tables(self) -> Tables:
+        rows = 2 * sum(len(probe) for probe, _ in self._pilot.probes)
+        return self._tables(*_REDUCED_TABLES, rows, local=True)
+
+    def _tables(self, error: float, mass_nodes: int, rows: int, local: bool = False) -> Tables:
+        nodes = (mass_nodes - 1) * self._refinement + 1
+        return self._fitter.tables(error / self._refinement, nodes, rows, local=local)
 
 
 def _collapsed(inputs: Inputs, refinement: int) -> Likelihood | None:
@@ -188,38 +216,18 @@ def _collapsed(inputs: Inputs, refinement: int) -> Likelihood | None:
     return replace(exact, events=events, selection=selection) if events and selection else None
 
 
-def _finer(tables: tuple[float, int], refinement: int) -> tuple[float, int]:
-    tolerance, mass_nodes = tables
-    return tolerance / refinement, (mass_nodes - 1) * refinement + 1
-
-
-def _thinned_posterior(
-    inputs: Inputs, detected: Integrand
-) -> tuple[list[tuple[Integrand, Array]], Posterior]:
-    """The thinned integrands, each with its sets' pull on ln L, and their posterior."""
-    exact = inputs.exact
-    p_astro = exact.p_astro.cpu().numpy()
-    events = thinned(as_sum(exact.events).integrand, _PILOT_SAMPLES)
-    found = thinned(detected, _PILOT_INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
-    probes = [(events, p_astro), (found, np.array([-max(p_astro.sum(), 1)]))]
-    fitter = TableFitter(probes, inputs.prior.sample(24), exact.device)
-    tables = fitter.tables(*_PILOT_TABLES, len(events) + len(found))
-    rough = replace(exact, events=Tabulated(events, tables), selection=Tabulated(found, tables))
-    # A thinned set's variance is rough, so the limit is loose.
-    return probes, Posterior(rough, slack=1.3)
-
-
 @torch.no_grad()
 @full_precision()
 def train_around_pilot(inputs: Inputs, state_file: Path | None) -> VTEmulator:
     """A new VT emulator, which is most accurate where a pilot run finds the posterior."""
     if inputs.model.has_arrays:
         raise InputError("A VT emulator cannot be trained for a binned model, or other arrays.")
-    _, rough = _thinned_posterior(inputs, as_sum(inputs.exact.selection).integrand)
-    state_dir = state_file and state_file.with_name(f"{state_file.name}.pilot")
-    points = pilot_points(inputs, rough, "sums", state_dir)
-    near = guide(rough, points, _GUIDE_POINTS)
-    emulator = networks.new_vt(inputs, points, near, state_file)
+    pilot, state_dir = (
+        Pilot(inputs),
+        state_file and state_file.with_name(f"{state_file.name}.pilot"),
+    )
+    points, _ = pilot.run(state_dir)
+    emulator = networks.new_vt(inputs, points, pilot.guide(points), state_file)
     if state_dir:
         discard_state(state_dir)
     return emulator

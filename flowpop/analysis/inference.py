@@ -2,6 +2,9 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from flowpop.analysis.exact import explain_no_support
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.one_point import TRIALS, AtOnePoint
 from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
+from flowpop.analysis.pilot import renamed
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper
 from flowpop.progress import Progress, silent
@@ -38,7 +42,12 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
     attempt = 0
     while True:
         logger.info("Selection: %s.", choice)
-        draws = sample(inputs, choice, sampler, state_dir and state_dir / f"attempt_{attempt}")
+        folder = state_dir and state_dir / f"attempt_{attempt}"
+        needs_refit = not (attempt or choice.pilot_mixed or choice.fast is choice.full)
+        if needs_refit and isinstance(sampler, SMC):
+            draws, choice = _sample_in_halves(inputs, choice, sampler, folder)
+        else:
+            draws = sample(inputs, choice, sampler, folder)
         judged = certify(inputs, choice, draws)
         # Finer sums cannot help a sampler that did not converge.
         sums_at_fault = len(judged.faults) > (not draws.converged)
@@ -51,19 +60,46 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
             selection = "separable"
         if choice.quadrature:
             selection = "neural_pdet"
-        choice = choose_integrators(
-            inputs, selection=selection, points=draws.points, refinement=2**attempt
-        )
+        choice = _refitted(inputs, choice, selection, draws, 2**attempt)
+
+
+def _refitted(
+    inputs: Inputs, choice: Choice, selection: str, draws: Draws, refinement: int = 1
+) -> Choice:
+    new = choose_integrators(
+        inputs, selection=selection, points=draws.points, refinement=refinement
+    )
+    return replace(new, pilot_mixed=choice.pilot_mixed)
+
+
+def _sample_in_halves(
+    inputs: Inputs, choice: Choice, sampler: SMC, state_dir: Path | None
+) -> tuple[Draws, Choice]:
+    """Sample a posterior that the pilot run could not map, and fit the sums again half way."""
+    seed, folder = inputs.settings.seed, state_dir and state_dir / "first_half"
+    progress = renamed(inputs.progress, "Mapping the posterior")
+    with _explaining_no_support(inputs):
+        first = sampler.first_half(sampler_problem(choice, seed, folder, progress))
+    if first.trouble:
+        return first, choice
+    choice = _refitted(inputs, choice, choice.selection, first)
+    problem = sampler_problem(choice, seed, state_dir, inputs.progress)
+    return sampler.second_half(problem, first), choice
 
 
 def sample(
     inputs: Inputs, choice: Choice, sampler: SMC | MultiNest | NUTS, state_dir: Path | None = None
 ) -> Draws:
     """Draw from the fast posterior."""
+    problem = sampler_problem(choice, inputs.settings.seed, state_dir, inputs.progress)
+    with _explaining_no_support(inputs):
+        return sampler.sample(problem)
+
+
+@contextmanager
+def _explaining_no_support(inputs: Inputs) -> Iterator[None]:
     try:
-        return sampler.sample(
-            sampler_problem(choice, inputs.settings.seed, state_dir, inputs.progress)
-        )
+        yield
     except NoSupport:
         raise explain_no_support(inputs.exact, inputs.names) from None
 

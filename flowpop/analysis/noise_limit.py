@@ -10,8 +10,8 @@ from flowpop.analysis.choice import Choice
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inference import sampler_problem
 from flowpop.analysis.inputs import Inputs
+from flowpop.analysis.pilot import PILOT_SAMPLER, renamed
 from flowpop.analysis.uncertainty import errors_of
-from flowpop.progress import Stage
 from flowpop.validation.errors import MonteCarloError
 from flowpop.validation.remedy import LEAST_DRAWS, find_remedy, in_words, worth
 from flowpop.validation.reweighting import Judged, Weighted
@@ -19,9 +19,8 @@ from flowpop.validation.reweighting import Judged, Weighted
 # A short run samples with the limit this many times higher. The second is tried only if the first
 # runs away, to a peak that is nothing but noise.
 _LOOSER = (16.0, 4.0)
-_PARTICLES = 600
-# With more parameters than this, that run can take longer than the main one, and not converge.
-_MOST_PARAMETERS = 20
+# A pilot run will do if it reaches this effective sample size. Otherwise a longer run is made.
+_LEAST_EFFECTIVE_SIZE, _PARTICLES = 250, 500
 _UNKNOWN = (
     "What lies past the limit is not known. Run again with a higher max_variance, "
     "and compare the medians and their Monte Carlo errors."
@@ -58,10 +57,11 @@ def _look_past(
     """Draws under a higher limit, if any can be had."""
     # Where no draw is within the limit, the search starts from the variance that they have.
     start = max(judged.terms.variance.median().item(), inputs.settings.max_variance)
-    if len(inputs.prior.sampled) > _MOST_PARAMETERS or not math.isfinite(start):
+    if not math.isfinite(start):
         return None
     wider = None
-    for index, looser in enumerate(_LOOSER):
+    # Where chains mix slowly, there is time for only one run, so it is the safer one.
+    for index, looser in enumerate(_LOOSER if choice.pilot_mixed else [min(_LOOSER)]):
         folder = state_dir and state_dir / f"past_the_limit_{index}"
         wider = _sample_past(inputs, choice, judged, looser * start, folder) or wider
         if wider and worth(wider, min(_LOOSER) * start) >= LEAST_DRAWS:
@@ -73,17 +73,15 @@ def _sample_past(
     inputs: Inputs, choice: Choice, judged: Judged, limit: float, state_dir: Path | None
 ) -> Weighted | None:
     """Exactly weighted draws under another `limit`, or None if the sampler does not converge."""
-
-    def progress(stage: str, fraction: float) -> None:
-        detail = getattr(stage, "detail", "")
-        inputs.progress(Stage("Looking past the variance limit", detail), fraction)
-
+    progress = renamed(inputs.progress, "Looking past the variance limit")
     fast, exact = (replace(one, max_variance=limit) for one in (choice.fast, judged.likelihood))
     looser = replace(choice, fast=fast, key=f"{choice.key} {limit}")
-    sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES})
-    draws = sampler.sample(sampler_problem(looser, inputs.settings.seed, state_dir, progress))
-    if not draws.converged:
-        return None
+    problem = sampler_problem(looser, inputs.settings.seed, state_dir, progress)
+    draws = PILOT_SAMPLER.sample(problem) if choice.pilot_mixed else None
+    if draws is None or draws.effective_size < _LEAST_EFFECTIVE_SIZE:
+        draws = inputs.settings.smc.model_copy(update={"particles": _PARTICLES}).first_half(problem)
+        if not draws.converged:
+            return None
     found = looser.posterior.evaluate(draws.points)
     terms = exact.terms(found.hyper)
     change = terms.log_likelihood - found.terms.log_likelihood + found.penalty

@@ -1,40 +1,101 @@
-"""A quick run on thinned sums, which shows where the fast integrators must be accurate."""
+"""The pilot run: a quick run on few samples, which shows where the fast sums must be accurate."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inputs import Inputs
 from flowpop.files import fingerprint
+from flowpop.integrals.fitting import TableFitter
+from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.reduction import thinned
+from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.priors import Hyper, select
 from flowpop.posterior import Posterior
-from flowpop.progress import Stage
+from flowpop.progress import Progress, Stage
 from flowpop.samplers.base import NoSupport, Problem
 from flowpop.samplers.smc import SMC
 
-_PARTICLES = 500
+PILOT_SAMPLER = SMC(particles=500, pilot=True)
+"""The sampler of a pilot run."""
+
+# A pilot run with a lower effective sample size may have missed part of the posterior.
+_LEAST_EFFECTIVE_SIZE = 80
+# The rows that are kept for each event: of its samples, and of the injections.
+_SAMPLES, _INJECTIONS = 128, 96
+# Small catalogues keep as many injections as one of this many events would.
+_LEAST_EVENTS = 40
+# The error in ln L that each table may make, in nats, and the least nodes along a mass.
+_TABLE_ERROR, _TABLE_NODES = 0.3, 257
+# The variance of a thinned sum is rough, so the variance limit is this much looser.
+_SLACK = 1.3
+_GUIDE_POINTS = 1024
 
 
-def pilot_points(inputs: Inputs, rough: Posterior, name: str, state_dir: Path | None) -> Tensor:
-    """A rough posterior on the unit cube, or prior draws if there is none to find.
+class Pilot:
+    """A rough posterior of an analysis, from thinned sums and coarse tables.
 
-    `name` is that of the selection in `rough`.
+    Args:
+        inputs: The analysis.
+        detected: The sum that gives VT, if it is not the one over the injections.
+
+    Attributes:
+        probes: The thinned events and the thinned VT, as `TableFitter` takes them.
+        posterior: The rough posterior.
     """
-    prior, device = inputs.prior, rough.likelihood.device
 
-    def progress(stage: str, fraction: float) -> None:
-        inputs.progress(Stage("Locating the posterior", getattr(stage, "detail", "")), fraction)
+    def __init__(self, inputs: Inputs, detected: Integrand | None = None) -> None:
+        exact = inputs.exact
+        self._inputs, self._key = inputs, fingerprint(inputs.key, detected is None)
+        if detected is None:
+            detected = as_sum(exact.selection).integrand
+        p_astro = exact.p_astro.cpu().numpy()
+        events = thinned(as_sum(exact.events).integrand, _SAMPLES)
+        found = thinned(detected, _INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
+        self.probes = [(events, p_astro), (found, np.array([-max(p_astro.sum(), 1)]))]
+        fitter = TableFitter(self.probes, inputs.prior.sample(24), exact.device)
+        tables = fitter.tables(_TABLE_ERROR, _TABLE_NODES, len(events) + len(found))
+        rough = replace(exact, events=Tabulated(events, tables), selection=Tabulated(found, tables))
+        self.posterior = Posterior(rough, _SLACK)
 
-    if prior.sampled:
-        key, seed = fingerprint(inputs.key, name), inputs.settings.seed + 1
-        problem = Problem(rough, rough.dimension, device, seed, key, state_dir, progress)
-        try:
-            return SMC(particles=_PARTICLES, pilot=True).sample(problem).points
-        except NoSupport:
+    def run(self, state_dir: Path | None) -> tuple[Tensor, bool]:
+        """Rough posterior draws on the unit cube, and whether their chains mixed well.
+
+        If the thinned sums allow no population at all, the draws are the prior's.
+        """
+        inputs, prior = self._inputs, self._inputs.prior
+        device, seed = inputs.exact.device, inputs.settings.seed + 1
+        if prior.sampled:
+            progress = renamed(inputs.progress, "Locating the posterior")
+            problem = Problem(
+                self.posterior, prior.dimension, device, seed, self._key, state_dir, progress
+            )
             # Thinning may have dropped the only samples that the population reaches.
-            pass
-    return prior.sample_cube(_PARTICLES).to(device)
+            with suppress(NoSupport):
+                draws = PILOT_SAMPLER.sample(problem)
+                return draws.points, draws.effective_size >= _LEAST_EFFECTIVE_SIZE
+        return prior.sample_cube(PILOT_SAMPLER.particles).to(device), False
+
+    @torch.no_grad()
+    def guide(self, points: Tensor) -> Hyper:
+        """Hyper-parameters that cover these posterior draws, for fitting the fast sums at.
+
+        They are in random order. A third more are tried, and the least likely are dropped.
+        """
+        tried = self.posterior.evaluate(around(points, 4 * _GUIDE_POINTS // 3))
+        # `evaluate` replaces a point that breaks a constraint, so even the worst one is valid.
+        order = tried.log_density.nan_to_num(-1e300).argsort(descending=True, stable=True)
+        return select(tried.hyper, order[:_GUIDE_POINTS].sort().values)
+
+
+def renamed(progress: Progress, name: str) -> Progress:
+    """`progress`, with every stage reported under this `name`."""
+    return lambda stage, fraction: progress(Stage(name, getattr(stage, "detail", "")), fraction)
 
 
 def around(points: Tensor, count: int, seed: int = 0) -> Tensor:
@@ -47,12 +108,3 @@ def around(points: Tensor, count: int, seed: int = 0) -> Tensor:
     picks = normal[torch.randint(len(normal), (3, count), generator=generator)]
     reach = torch.rand(count, 1, generator=generator, dtype=normal.dtype)
     return torch.special.ndtr(picks[0] + reach * (picks[1] - picks[2])).to(points.device)
-
-
-@torch.no_grad()
-def guide(rough: Posterior, points: Tensor, count: int) -> Hyper:
-    """`count` hyper-parameters around `points`, in random order, without the most unlikely."""
-    tried = rough.evaluate(around(points, 4 * count // 3))
-    # A point outside the constraints was replaced by one inside, so any will do at worst.
-    best = tried.log_density.nan_to_num(-1e300).argsort(descending=True, stable=True)[:count]
-    return select(tried.hyper, best.sort().values)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.integrals.integrand import GRAIN, Indices, Integrand
-from flowpop.integrals.integrator import Batch, batches, integrate
+from flowpop.integrals.integrator import Batch, SampleSum, batches, integrate
 from flowpop.integrals.tables import Tables
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.priors import Hyper, select
@@ -61,7 +61,7 @@ class Reduction:
     """
 
     @torch.no_grad()
-    def __init__(self, full: Tabulated, guide: Hyper, bands: int = 1) -> None:
+    def __init__(self, full: SampleSum, guide: Hyper, bands: int = 1) -> None:
         self.integrand, self.guide = full.integrand, guide
         self.importance = _importance(full, Batch(select(guide, slice(_IMPORTANCE_POINTS))))
         self.starts = _band_starts(self.importance, self.integrand.starts, bands)
@@ -101,7 +101,7 @@ class Reduction:
         return Tabulated(fitted, tables)
 
 
-def _importance(full: Tabulated, batch: Batch) -> Array:
+def _importance(full: SampleSum, batch: Batch) -> Array:
     """How much each row adds to the error of thinning, with a floor."""
     integrand = full.integrand
     totals = full.sums(batch)[0]
@@ -191,7 +191,7 @@ def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
 
 @torch.no_grad()
 def reduce_to_tolerance(
-    full: Tabulated,
+    full: SampleSum,
     tables: Tables,
     guide: Hyper,
     sensitivity: Array,
@@ -213,7 +213,7 @@ def reduce_to_tolerance(
         refinement: Multiplies the sizes that are tried.
     """
     if not len(full.integrand):
-        return full
+        return Tabulated(full.integrand, tables)
     held_out, fitted = select(guide, slice(_HELD_OUT)), select(guide, slice(_HELD_OUT, None))
     truth = integrate(full, held_out).log_value
     weights = torch.tensor(sensitivity, device=full.device)

@@ -3,9 +3,10 @@
 import torch
 
 from flowpop.samplers import estimates
+from flowpop.samplers.base import Draws
 from flowpop.samplers.moves import Particles
 from flowpop.samplers.populations import ISLANDS, each_population
-from flowpop.samplers.probit import ProbitLikelihood
+from flowpop.samplers.probit import ProbitLikelihood, to_probit
 from flowpop.samplers.randomness import resample
 from flowpop.samplers.smc_state import State
 from flowpop.samplers.trail import WAYPOINT_SIZE
@@ -24,15 +25,35 @@ def from_prior(likelihood: ProbitLikelihood, chains: int, generator: torch.Gener
     index = torch.arange(ISLANDS * chains, device=points.device).view(-1, ISLANDS).T
     # Too few draws are repeated, each on one island if there are enough for that.
     index = index % (len(points) // ISLANDS * ISLANDS or len(points))
-    particles = Particles(points[index], log_likelihood[index])
+    state = _starting_at(Particles(points[index], log_likelihood[index]), likelihood)
+    state.scarce = len(points) < ISLANDS * chains / 2
+    return state
+
+
+def from_first_half(
+    likelihood: ProbitLikelihood, first: Draws, generator: torch.Generator
+) -> State:
+    """The state at β = 1, with the chains of `first` resampled to suit this `likelihood`."""
+    points = to_probit(first.points).unflatten(0, (ISLANDS, -1))
+    particles = Particles(points, likelihood(points))
+    log_weight = particles.log_likelihood - first.log_likelihood.view(ISLANDS, -1)
+    particles = particles.take(resample(log_weight, points.shape[1], generator))
+    state = _starting_at(particles, likelihood)
+    _add_waypoint(state)
+    state.beta, state.pooled = 1.0, True
+    return state
+
+
+def _starting_at(particles: Particles, likelihood: ProbitLikelihood) -> State:
+    points = particles.points
     return State(
         particles=particles,
         memory=particles,
         leads=particles,
         history=[particles],
         waypoints=points.new_empty(0, WAYPOINT_SIZE, likelihood.dimension),
-        log_weights=points.new_empty(0, 2, ISLANDS, chains),
-        scarce=len(points) < ISLANDS * chains / 2,
+        log_weights=points.new_empty(0, 2, *points.shape[:2]),
+        scarce=False,
         calls=likelihood.calls,
     )
 
@@ -53,9 +74,7 @@ def correlation(state: State) -> float:
 
 def raise_beta(state: State, generator: torch.Generator, *, at_once: bool) -> None:
     """Go to the next temperature, or `at_once` to β = 1, and resample each island."""
-    flat = state.particles.points.flatten(0, 1)
-    waypoint = flat[:: len(flat) // WAYPOINT_SIZE][:WAYPOINT_SIZE]
-    state.waypoints = torch.cat([state.waypoints, waypoint[None]])
+    _add_waypoint(state)
     beta = min(
         1.0 if at_once else estimates.next_beta(own.log_likelihood, state.beta, _KEPT)
         for own in each_population(state.particles)
@@ -68,3 +87,9 @@ def raise_beta(state: State, generator: torch.Generator, *, at_once: bool) -> No
     state.particles, state.memory = resampled(state.particles), resampled(state.memory)
     state.beta, state.steps, state.travelled = beta, 0, 0.0
     state.history, state.times = [state.particles], [0]
+
+
+def _add_waypoint(state: State) -> None:
+    flat = state.particles.points.flatten(0, 1)
+    waypoint = flat[:: len(flat) // WAYPOINT_SIZE][:WAYPOINT_SIZE]
+    state.waypoints = torch.cat([state.waypoints, waypoint[None]])

@@ -8,6 +8,7 @@ and move until their draws are nearly independent.
 
 import logging
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -43,9 +44,8 @@ _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
 # The effective sample size that a run must reach, as a share of the points that it returns.
 _EFFECTIVE_SHARE = 0.8
-# A pilot run leaves a temperature once no correlation with its start there is above this, or after
-# the most steps.
-_PILOT_CORRELATION, _LEAST_PILOT_STEPS, _MOST_PILOT_STEPS = 0.7, 6, 45
+# The steps at each temperature of a pilot run.
+_PILOT_STEPS = 6
 # The least steps at β = 1, so that the evidence has enough proposals.
 _LEAST_LAST_STEPS = 9
 # The least steps before the search for missed modes. With fewer, no proposal may come near one.
@@ -88,15 +88,35 @@ class SMC(Section):
             NoSupport: The likelihood is zero on every prior draw that was tried.
             UndefinedLikelihood: The likelihood gave NaN or +inf.
         """
-        return on_all_ranks(problem, partial(self._sample, problem))
+        return on_all_ranks(problem, partial(self._sample, problem, False, None))
 
-    def _sample(self, problem: Problem, evaluate: Evaluate) -> Draws:
+    def first_half(self, problem: Problem) -> Draws:
+        """Sample only until the two populations agree, and return where each chain then stands.
+
+        The points cover the posterior, but are not yet independent. They are in the order of their
+        islands, as `second_half` needs them.
+        """
+        return on_all_ranks(problem, partial(self._sample, problem, True, None))
+
+    def second_half(self, problem: Problem, first: Draws) -> Draws:
+        """Finish a run whose `first_half` was made with a slightly different likelihood."""
+        draws = on_all_ranks(problem, partial(self._sample, problem, False, first))
+        # Only the first half has seen the way from the prior.
+        trail = {"trail": first.trail, "trail_log_density": first.trail_log_density}
+        return replace(draws, calls=first.calls + draws.calls, **trail)
+
+    def _sample(
+        self, problem: Problem, until_agreed: bool, first: Draws | None, evaluate: Evaluate
+    ) -> Draws:
         likelihood = ProbitLikelihood(evaluate, problem.dimension, problem.device)
         stream = partial(generator_for, problem.seed, device=problem.device)
         path = problem.state_dir and problem.state_dir / "smc.safetensors"
         settings = problem.seed, problem.dimension, problem.device.type, self.model_dump()
-        key = fingerprint(problem.key, _STATE_LAYOUT, *settings)
-        state = State.load(path, key, problem.device) or self._begin(likelihood, stream("prior"))
+        key = fingerprint(problem.key, _STATE_LAYOUT, until_agreed, *settings)
+        state = State.load(path, key, problem.device)
+        if first and not state:
+            state = annealing.from_first_half(likelihood, first, stream("second half"))
+        state = state or self._begin(likelihood, stream("prior"))
         likelihood.calls = state.calls
 
         def report() -> None:
@@ -110,12 +130,19 @@ class SMC(Section):
             run_block(state, moves, "hmc" if self.moves == "hmc" else "pcn", report)
             if state.beta == 1:
                 state = self._review(state, moves)
+                state.finished |= until_agreed and state.pooled
             elif state.steps >= self.max_steps and not self._has_moved(state):
                 state.trouble = self._out_of_steps()
             state.calls, state.done = likelihood.calls, max(state.done, self._done(state))
             if path and is_first_rank():
                 state.save(path, key)
         draws = self._finish(state, likelihood, stream("finish"))
+        if until_agreed:
+            points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
+            size = populations.effective_size(state.history[0], [state.particles])
+            draws = replace(
+                draws, points=to_cube(points), log_likelihood=log_likelihood, effective_size=size
+            )
         state.done = 1.0
         report()
         return draws
@@ -133,16 +160,14 @@ class SMC(Section):
 
     def _has_moved(self, state: State) -> bool:
         if self.pilot and state.beta > 0:
-            if _LEAST_PILOT_STEPS <= state.steps < _MOST_PILOT_STEPS:
-                return annealing.correlation(state) < _PILOT_CORRELATION
-            return state.steps >= _MOST_PILOT_STEPS
+            return state.steps >= _PILOT_STEPS
         return annealing.has_moved(state)
 
     def _review(self, state: State, moves: Moves) -> State:
         """After a block at β = 1: go on, finish, or return the start of a new attempt."""
         if state.steps < _LEAST_LAST_STEPS:
             return state
-        if self.pilot and self._has_moved(state):
+        if self.pilot:
             state.trouble = "This was a pilot run, whose draws are rough."
         settled = state.steps >= state.draw_after + _LEAST_LAST_STEPS
         ready = settled and state.all_steps >= _STEPS_BEFORE_SEARCH
@@ -153,7 +178,7 @@ class SMC(Section):
         draws = state.draws(self._count(state))
         state.worth = populations.effective_size(state.history[0], draws)
         out_of_steps = state.steps >= self.max_steps * _DRAWS_PER_CHAIN
-        enough = state.pooled and not self.pilot and state.worth >= self._needed_worth(state)
+        enough = state.pooled and state.worth >= self._needed_worth(state)
         if state.trouble:
             state.finished = True
         elif enough and not populations.drifts(state.settled_log_weights):

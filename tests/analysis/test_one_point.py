@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import flowpop
-from flowpop.analysis.choice import _thinned_posterior
 from flowpop.analysis.one_point import AtOnePoint
+from flowpop.analysis.pilot import Pilot
 from flowpop.tracing.recorder import NotRecordable, Recorder
 
 GRID = torch.linspace(0.1, 3, 7, dtype=torch.float64)[:, None]
@@ -76,7 +76,7 @@ def test_built_in_models_are_recorded(catalog, search, model):
     analysis = flowpop.Analysis(
         events, search.injections, **model, all_candidates_real=True, device="cpu"
     )
-    rough = _thinned_posterior(analysis, analysis.exact.selection.integrand)[1]
+    rough = Pilot(analysis).posterior
 
     def function(likelihood, cube):
         terms = likelihood.terms(likelihood.prior.transform(cube))
