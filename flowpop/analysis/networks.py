@@ -30,12 +30,14 @@ from flowpop.population.priors import Hyper, select
 
 logger = logging.getLogger(__name__)
 
-# The tables behind a VT emulator's labels: the error in ln VT that each may make near the
-# posterior, the least nodes along a mass, and the injections on which that error is measured.
-_LABEL_ERROR, _LABEL_NODES, _LABEL_PROBES = 4e-4, 1025, 4096
+# The tables behind a VT emulator's labels: the error that each may make near the posterior, the
+# least nodes along a mass, and the injections on which that error is measured. `TableFitter` counts
+# an error in ln VT ten times, so this allows 0.0005 in ln VT.
+_LABEL_ERROR, _LABEL_NODES, _LABEL_PROBES = 5e-3, 1025, 4096
 # A campaign of more than twice this many injections is reduced to this many for labelling, in bands
 # of the second size.
 _LABELLING_ROWS, _BAND = 2**16, 256
+# The points at which a pilot run evaluates a p_det emulator.
 _PILOT_QUADRATURE = 4096
 
 

@@ -21,7 +21,9 @@ from flowpop.population.priors import Hyper, JointPrior, LogUniform, batch_size,
 from flowpop.progress import Progress, silent
 from flowpop.sections import Section
 
+# The prior draws in a training step. A quarter as many again lie around the posterior.
 _BATCH = 512
+# The points of each region on which the trained network is tested.
 _HELD_OUT = 256
 # How much more an error counts near the posterior than elsewhere in the prior, and how much an
 # error in the logarithm of the variance counts against one in ln VT.
@@ -40,7 +42,7 @@ class VTSettings(Section):
     """
 
     points: int = Field(default=80_000, ge=256, le=10_000_000)
-    steps: int = Field(default=4000, ge=1)
+    steps: int = Field(default=3000, ge=1)
     width: int = Field(default=64, ge=4, le=1024)
     depth: int = Field(default=4, ge=1, le=16)
 
@@ -130,7 +132,7 @@ def train_vt(
 
 
 def rms_error(fast: Integrator, exact: Integrator, hyper: Hyper) -> float:
-    """Of ln VT, over the points that some injection reaches."""
+    """The rms difference in ln VT, over the points where some injection is in the population."""
     errors = integrate(fast, hyper).log_value - integrate(exact, hyper).log_value
     return errors[errors.isfinite()].square().mean().sqrt().item()
 

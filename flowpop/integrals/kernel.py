@@ -20,11 +20,13 @@ from numba.extending import intrinsic
 _intrinsic: Callable[..., Any] = intrinsic
 
 LANES = 64
+"""The points of λ that are computed side by side."""
 _ROWS_AT_ONCE = 256
 
 LOWEST, HIGHEST = -60.0, 60.0
 """Summands lie between these powers of 2, or are zero, so that their squares stay in range."""
 
+# The liberties that the compiler may take with rounding, so that it can vectorise the loops.
 FAST = {"nsz", "arcp", "contract", "reassoc", "nnan", "ninf"}
 # 2^x for x in [−½, ½], to 3 parts in a million: a Chebyshev fit, lowest power first.
 _C0, _C1, _C2, _C3, _C4 = (
@@ -54,13 +56,25 @@ def _from_bits(context: Any, bits: Any) -> Any:
     return types.float32(types.int32), build
 
 
+@_intrinsic
+def _to_bits(context: Any, value: Any) -> Any:
+    """The 32 bits of this float."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(32))
+
+    return types.int32(types.float32), build
+
+
 @njit(inline="always", fastmath=FAST)
 def _exp2(exponent: Any) -> Any:
     """2^exponent. The C library's would keep the loop from being vectorised."""
-    bounded = min(max(exponent, np.float32(LOWEST)), np.float32(HIGHEST))
-    biased = np.int32(bounded + np.float32(127.5))
-    x = bounded - np.float32(np.int32(biased - np.int32(127)))
-    value = (_C0 + x * (_C1 + x * (_C2 + x * (_C3 + x * _C4)))) * _from_bits(np.int32(biased << 23))
+    bounded = min(exponent, np.float32(HIGHEST))
+    whole = np.rint(bounded)
+    x = bounded - whole
+    fraction = _C0 + x * (_C1 + x * (_C2 + x * (_C3 + x * _C4)))
+    # A float's power of 2 is stored from bit 23 upwards, so adding there multiplies by 2^whole.
+    value = _from_bits(np.int32(_to_bits(fraction) + np.int32(np.int32(whole) << 23)))
     return value if exponent > np.float32(LOWEST) else np.float32(0)
 
 
@@ -92,11 +106,11 @@ def _add_rows(
     exponent, value = carray(stack_space(), LANES), carray(stack_space(), LANES)
     total, squares = carray(stack_space(), LANES), carray(stack_space(), LANES)
     for lane in range(LANES):
-        total[lane] = squares[lane] = 0
+        total[lane] = squares[lane] = value[lane] = 0
+    parts = index.shape[1]
     for row in range(index.shape[0]):
-        for lane in range(LANES):
-            value[lane] = 0
-        for part in range(index.shape[1]):
+        counted = square_weight[row]
+        for part in range(parts):
             for lane in range(LANES):
                 exponent[lane] = offset[row, part]
             for tap in range(index.shape[2]):
@@ -106,12 +120,20 @@ def _add_rows(
             if extra.shape[0]:
                 for lane in range(LANES):
                     exponent[lane] += extra[row, part, lane]
+            # With one sub-population, going straight to the totals is a tenth quicker.
+            if parts == 1:
+                for lane in range(LANES):
+                    summand = _exp2(exponent[lane])
+                    total[lane] += summand
+                    squares[lane] += summand * summand * counted
+            else:
+                for lane in range(LANES):
+                    value[lane] += _exp2(exponent[lane])
+        if parts > 1:
             for lane in range(LANES):
-                value[lane] += _exp2(exponent[lane])
-        counted = square_weight[row]
-        for lane in range(LANES):
-            total[lane] += value[lane]
-            squares[lane] += value[lane] * value[lane] * counted
+                total[lane] += value[lane]
+                squares[lane] += value[lane] * value[lane] * counted
+                value[lane] = 0
     for lane in range(LANES):
         out[0, lane], out[1, lane] = total[lane], squares[lane]
 

@@ -22,7 +22,7 @@ _KERNEL_POINTS = 12
 # Taps are worked out for this many rows at a time, to bound the memory.
 _ROWS_AT_ONCE = 2**16
 # On a CPU, a batch is cut so that its largest table has about this many values.
-_TABLE_ELEMENTS = 3 * 2**18
+_TABLE_ELEMENTS = 3 * 2**19
 
 
 def _keep_freed_memory() -> None:
@@ -55,7 +55,7 @@ class Tabulated(SampleSum):
         self.tables, self.most_points = tables, 4096
         if device.type == "cpu":
             largest = max(map(math.prod, tables.counts.values()))
-            self.most_points = 64 * min(max(round(_TABLE_ELEMENTS / largest / 64), 1), 16)
+            self.most_points = 64 * min(max(round(_TABLE_ELEMENTS / largest / 64), 1), 32)
             _keep_freed_memory()
         self._sources = {name: torch.from_numpy(x) for name, x in integrand.sources.items()}
         self._index, self._weight = (x.to(device) for x in self._taps())

@@ -13,6 +13,8 @@ from flowpop.samplers.trail import WAYPOINT_SIZE
 
 # The share of the effective sample size that a rise in β keeps.
 _KEPT = 0.4
+# A rise that would end above this goes on to β = 1, since a further temperature would add little.
+_NEARLY_ONE = 0.85
 # Chains have moved enough once no correlation with their start at this temperature is higher.
 _MOST_CORRELATION = 0.55
 # Where few prior draws have L > 0, their copies make so many steps to spread over the support.
@@ -79,6 +81,8 @@ def raise_beta(state: State, generator: torch.Generator, *, at_once: bool) -> No
         1.0 if at_once else estimates.next_beta(own.log_likelihood, state.beta, _KEPT)
         for own in each_population(state.particles)
     )
+
+    beta = 1.0 if beta > _NEARLY_ONE else beta
 
     def resampled(particles: Particles) -> Particles:
         log_weight = (beta - state.beta) * particles.log_likelihood

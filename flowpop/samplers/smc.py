@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 # State that was saved in another layout is not resumed.
 _STATE_LAYOUT = 3
+# The state is saved each time that the calls have grown by this share, so a kill loses no more.
+_SHARE_BETWEEN_SAVES = 0.1
 _DRAWS_PER_CHAIN = MOST_DRAWS // 2
 # After so many steps at β = 1, twice the points are returned. That about halves the steps that slow
 # chains need for the same effective size.
@@ -117,7 +119,7 @@ class SMC(Section):
         if first and not state:
             state = annealing.from_first_half(likelihood, first, stream("second half"))
         state = state or self._begin(likelihood, stream("prior"))
-        likelihood.calls = state.calls
+        likelihood.calls, next_save = state.calls, 0.0
 
         def report() -> None:
             problem.progress(self._stage(state, likelihood.calls), state.done)
@@ -134,8 +136,9 @@ class SMC(Section):
             elif state.steps >= self.max_steps and not self._has_moved(state):
                 state.trouble = self._out_of_steps()
             state.calls, state.done = likelihood.calls, max(state.done, self._done(state))
-            if path and is_first_rank():
+            if path and is_first_rank() and (state.finished or state.calls >= next_save):
                 state.save(path, key)
+                next_save = state.calls * (1 + _SHARE_BETWEEN_SAVES)
         draws = self._finish(state, likelihood, stream("finish"))
         if until_agreed:
             points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
