@@ -31,8 +31,8 @@ from flowpop.validation.reweighting import Judged, Judges, judge
 
 logger = logging.getLogger(__name__)
 
-# Below this ESS fraction the draws may be an artefact of the reduced sums, so those are given up.
-_LEAST_ESS_FOR_REDUCED_SUMS = 0.1
+# A lower ESS fraction means an error above 1 nat. Doubling the reduced sums would not cure that.
+_LEAST_ESS_FOR_REDUCED_SUMS = 0.3
 
 
 def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:

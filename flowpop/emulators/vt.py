@@ -68,7 +68,7 @@ class VTEmulator:
 
     Examples:
         >>> VTEmulator.load("o3_power_law_peak_vt").box["mmin"]
-        (2.0, 10.0)
+        (2, 10)
     """
 
     network: VTNetwork

@@ -104,8 +104,12 @@ class SMC(Section):
         """Finish a run whose `first_half` was made with a slightly different likelihood."""
         draws = on_all_ranks(problem, partial(self._sample, problem, False, first))
         # Only the first half has seen the way from the prior.
-        trail = {"trail": first.trail, "trail_log_density": first.trail_log_density}
-        return replace(draws, calls=first.calls + draws.calls, **trail)
+        return replace(
+            draws,
+            calls=first.calls + draws.calls,
+            trail=first.trail,
+            trail_log_density=first.trail_log_density,
+        )
 
     def _sample(
         self, problem: Problem, until_agreed: bool, first: Draws | None, evaluate: Evaluate
@@ -115,10 +119,11 @@ class SMC(Section):
         path = problem.state_dir and problem.state_dir / "smc.safetensors"
         settings = problem.seed, problem.dimension, problem.device.type, self.model_dump()
         key = fingerprint(problem.key, _STATE_LAYOUT, until_agreed, *settings)
-        state = State.load(path, key, problem.device)
-        if first and not state:
-            state = annealing.from_first_half(likelihood, first, stream("second half"))
-        state = state or self._begin(likelihood, stream("prior"))
+        state = State.load(path, key, problem.device) or (
+            annealing.from_first_half(likelihood, first, stream("second half"))
+            if first
+            else self._begin(likelihood, stream("prior"))
+        )
         likelihood.calls, next_save = state.calls, 0.0
 
         def report() -> None:

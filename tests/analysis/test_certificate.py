@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flowpop.analysis import choice as choosing
-from flowpop.analysis.inference import certify, sample
+from flowpop.analysis.inference import certify, infer, sample
 from flowpop.integrals.integrator import Integrals
 from flowpop.samplers.base import Draws
 from flowpop.samplers.smc import SMC
@@ -95,6 +95,20 @@ def test_reduced_sums_that_are_far_off_give_way_to_the_sums_over_every_sample(
     result = analysis.replace(inference={"selection": "grid", "refinements": 1}).run()
     assert result.certificate.passed
     assert result.provenance["selection"] == "separable"
+
+
+def test_sums_are_fitted_again_where_the_pilot_run_missed_the_posterior(
+    analysis, result, monkeypatch
+):
+    lost = analysis.prior.sample_cube(500).to(analysis.exact.device) ** 4
+    monkeypatch.setattr(choosing.Pilot, "run", lambda *_: (lost, False))
+    fresh = analysis.replace(inference={"refinements": 0})
+    judged, choice = infer(fresh, fresh.choice(), None)
+    assert judged.certificate.passed and judged.certificate.error_nats < 0.03
+    assert judged.log_evidence == pytest.approx(result.log_evidence, abs=0.1)
+    low, _, high = result.quantiles["alpha"]
+    assert low < choice.guide["alpha"].median() < high
+    assert fresh.choice().guide["alpha"].median() < low
 
 
 def test_a_sampler_that_stopped_early_fails(analysis):

@@ -1,5 +1,6 @@
 import logging
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,6 +76,21 @@ def test_pilot_is_cheap_and_finds_the_region(device, tmp_path):
     assert (draws.points.mean(0) - 0.5).abs().max() < 0.5 * 0.08
     assert (draws.points.std(0) / 0.08).log().abs().max() < 0.4
     assert_identical(pilot.sample(known.problem(device, state_dir=tmp_path)), draws)
+
+
+@pytest.mark.parametrize("name", ["two_modes", "ridge"])
+def test_a_second_half_samples_its_own_likelihood(name, device, tmp_path):
+    known, sampler = TARGETS[name], SMC(particles=2000)
+    # This gives one of the two modes twice its weight, and tilts the ridge.
+    tilted = replace(
+        known, log_likelihood=lambda u: known.log_likelihood(u) + 0.7 * (u[:, 0] < 0.5) + 3
+    )
+    first = sampler.first_half(tilted.problem(device))
+    problem = known.problem(device, state_dir=tmp_path)
+    draws = sampler.second_half(problem, first)
+    assert_matches(draws, known)
+    assert len(first.points) < draws.effective_size and draws.calls > first.calls
+    assert_identical(sampler.second_half(problem, first), draws)
 
 
 def test_resuming_is_announced_and_cut_state_is_rebuilt(device, tmp_path, caplog):
