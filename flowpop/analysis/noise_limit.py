@@ -57,7 +57,8 @@ def _look_past(
     """Draws under a higher limit, if any can be had."""
     # Where no draw is within the limit, the search starts from the variance that they have.
     start = max(judged.terms.variance.median().item(), inputs.settings.max_variance)
-    if not math.isfinite(start):
+    # The SMC cannot follow the hundreds of parameters of a binned model.
+    if inputs.prior.arrays or not math.isfinite(start):
         return None
     wider = None
     # Where chains mix slowly, there is time for only one run, so it is the safer one.
