@@ -13,7 +13,10 @@ from flowpop.population.priors import LogUniform
 _STEEPNESS = 100.0
 # For a smooth posterior: the standard deviation of its fall in ln(variance), and how many times
 # wider than the posterior the rate is drawn.
-_SMOOTH_FALL, _SMOOTH_WIDENING = 0.05, 6.0
+_SMOOTH_FALL, _SMOOTH_WIDENING = 0.1, 6.0
+# Its fall starts at this share of the limit. A gentle fall allows long steps, and with this early
+# start it leaves no more draws past the limit than a steep one does.
+_SMOOTH_START = 0.92
 
 
 class Evaluation(NamedTuple):
@@ -59,7 +62,7 @@ class Posterior:
     def __init__(self, likelihood: Likelihood, slack: float = 1.0, smooth: bool = False) -> None:
         self.likelihood, self.prior, self._smooth = likelihood, likelihood.prior, smooth
         self.dimension = self.prior.dimension
-        self._limit = min(slack * likelihood.max_variance, 1e300)
+        self._limit = min(slack * likelihood.max_variance, 1e300) * (_SMOOTH_START if smooth else 1)
         self._count = max(likelihood.p_astro.sum().item(), 1.0)
         self._log_allowed = math.log(self.prior.allowed_fraction)
         self.allowed_point = self.prior.sample_cube(1).to(likelihood.device)
