@@ -20,7 +20,8 @@ from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.vt import VTEmulator, VTIntegrator
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
-from flowpop.integrals.collapsed import collapsed
+from flowpop.integrals.binned_tables import BinnedSums, BinnedTables
+from flowpop.integrals.collapsed import Collapsed, can_collapse
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.integrator import Integrator, SampleSum
 from flowpop.integrals.reduction import reduce_to_tolerance
@@ -122,11 +123,11 @@ def choose_integrators(
     exact, selection = inputs.exact, selection or networks.asked_selection(inputs)
     smooth = inputs.settings.sampler == "nuts"
     if selection == "exact" or inputs.model.has_arrays:
-        # Tables would blur the edges of bins, and no pilot run could map so many parameters.
-        binned = None if selection == "exact" else _collapsed(inputs, refinement)
-        selection = "binned" if binned else "exact"
+        # No pilot run could map so many parameters.
+        fast, full = (exact, exact) if selection == "exact" else _binned(inputs, refinement)
+        selection = "exact" if fast is exact else "binned"
         key = fingerprint(inputs.key, selection, refinement)
-        return Choice(selection, binned or exact, exact, {}, key, smooth=smooth)
+        return Choice(selection, fast, full, {}, key, smooth=smooth)
     vt = networks.stored_vt(inputs) if selection in ("auto", "neural_vt") else None
     if selection == "auto":
         selection = "neural_vt" if vt else "grid"
@@ -206,14 +207,16 @@ class _FastSums:
         return self._fitter.tables(error / self._refinement, nodes, rows, local=local)
 
 
-def _collapsed(inputs: Inputs, refinement: int) -> Likelihood | None:
-    """The likelihood with both sums as matrix products, if the model allows that."""
+def _binned(inputs: Inputs, refinement: int) -> tuple[Likelihood, Likelihood]:
+    """The `fast` and the `full` likelihood of a model with bins or other arrays."""
     exact, example = inputs.exact, inputs.prior.sample(1)
-    events, selection = (
-        collapsed(as_sum(sums).integrand, example, exact.device, refinement)
-        for sums in (exact.events, exact.selection)
-    )
-    return replace(exact, events=events, selection=selection) if events and selection else None
+    events, found = as_sum(exact.events).integrand, as_sum(exact.selection).integrand
+    tables = BinnedTables(inputs.model, example, exact.device, refinement)
+    full = replace(exact, events=BinnedSums(events, tables), selection=BinnedSums(found, tables))
+    if not can_collapse(events, example):
+        return full, full
+    quick = [Collapsed(own, example, exact.device, refinement) for own in (events, found)]
+    return replace(exact, events=quick[0], selection=quick[1]), full
 
 
 @torch.no_grad()

@@ -17,10 +17,10 @@ from flowpop.files import fingerprint
 from flowpop.population.priors import ArrayPrior, Hyper, Prior
 
 MOST_ELEMENTS = 10_000
-"""In one array. A few thousand draws of so many already fill a few gigabytes."""
+"""The most elements in one array. Some thousands of draws of that many take a gigabyte."""
 
-# It keeps a point on the cube's face from becoming infinite.
-_HAIR = 1e-15
+# Points are kept this far inside the unit cube, on whose faces a normal's quantile is infinite.
+_MARGIN = 1e-15
 
 
 class _ScaledNormal(ArrayPrior):
@@ -41,6 +41,7 @@ class _ScaledNormal(ArrayPrior):
 
     @property
     def needs(self) -> list[str]:
+        """The parameter that holds the scale, if one does."""
         return [self.scale] if isinstance(self.scale, str) else []
 
     @abstractmethod
@@ -57,16 +58,19 @@ class _ScaledNormal(ArrayPrior):
         return like.new_full((1, 1), self.scale)
 
     def quantile(self, unit: Tensor, earlier: Hyper) -> Tensor:
-        white = torch.special.ndtri(unit.clamp(_HAIR, 1 - _HAIR))
+        """The array (batch, size) at the points `unit` (batch, dimension) of the unit cube."""
+        white = torch.special.ndtri(unit.clamp(_MARGIN, 1 - _MARGIN))
         return self.mean.to(unit) + self._scale(earlier, unit) * self._correlate(white)
 
     def log_density(self, values: Tensor, others: Hyper) -> Tensor:
+        """The logarithm of the density at `values` (batch, size), as (batch,)."""
         scale = self._scale(others, values).abs()
         white = self._whiten(values - self.mean.to(values)) / scale
         each = 0.5 * white.square() + (math.sqrt(2 * math.pi) * scale).log()
         return -each.sum(1) - self.log_volume
 
     def renamed(self, prefix: str, names: Collection[str]) -> Prior:
+        """The same prior, for a model whose parameters `names` have gained a `prefix`."""
         twin = copy(self)
         twin.scale = f"{prefix}{self.scale}" if self.scale in names else self.scale
         return twin
@@ -79,6 +83,11 @@ class MultivariateNormal(_ScaledNormal):
         covariance: A positive definite matrix, (size, size).
         mean: A number, or one for each element.
         scale: A number, or the name of the parameter that holds it.
+
+    Examples:
+        >>> prior = MultivariateNormal([[1.0, 0.5], [0.5, 1.0]], mean=3)
+        >>> prior.quantile(torch.full((1, 2), 0.5), {}).tolist()
+        [[3.0, 3.0]]
     """
 
     def __init__(self, covariance: ArrayLike, mean: ArrayLike = 0, scale: float | str = 1) -> None:
@@ -104,35 +113,46 @@ class MultivariateNormal(_ScaledNormal):
         return torch.linalg.solve_triangular(self._root.to(values), values.T, upper=False).T
 
     def to_spec(self) -> dict[str, Any]:
+        """The prior as a result describes it. A configuration file cannot hold it."""
         return {"multivariate_normal": {"size": self.size, "scale": self.scale, "key": self._key}}
 
 
 class Autoregressive(_ScaledNormal):
-    """The intrinsic conditional autoregressive prior, on values that lie on a lattice.
+    r"""The intrinsic conditional autoregressive prior, which keeps neighbouring values alike.
 
-    Its density is proportional to exp(−Σ (x_i − x_j)² / 2 scale²), summed over pairs of neighbours.
-    That says nothing of the values' mean, which is held at zero.
+    For $n$ values $x_i$ on a lattice and the scale $\sigma$, it is
+
+    $$p(x \mid \sigma) \propto \sigma^{1 - n} \exp\left[-\sum (x_i - x_j)^2 / 2\sigma^2\right],$$
+
+    where the sum is over pairs of neighbours. That leaves the values' mean free, so it is held at
+    zero. See Heinzel et al., arXiv:2406.16813.
 
     Args:
         shape: The number of sites along each axis. The array holds them flat, in row-major order.
             An entry may instead be a Boolean array, which stands for as many axes as it has, and of
             which only the true sites exist. They must be connected.
         scale: A number, or the name of the parameter that holds it.
+
+    Examples:
+        >>> prior = Autoregressive([4, 5], scale="roughness")
+        >>> prior.size, prior.needs
+        (20, ['roughness'])
     """
 
     def __init__(self, shape: Sequence[int | np.ndarray], scale: float | str = 1) -> None:
         self._counts = [int(np.sum(entry)) for entry in shape]
         size = math.prod(max(count, 0) for count in self._counts)
         super().__init__(size, size - 1, scale)
-        # The lattice's Laplacian is a Kronecker sum, so each entry is diagonalised on its own.
+        # The eigenvectors of the Laplacian are independent normals under this prior. They are
+        # products of one eigenvector for each entry of `shape`, and their eigenvalues add up.
         masks = [entry if np.ndim(entry) else np.ones(entry, bool) for entry in shape]
         spectra = [np.linalg.eigh(_laplacian(np.asarray(mask))) for mask in masks]
         self._modes = [torch.from_numpy(vectors.copy()) for _, vectors in spectra]
         # The first mode is the constant one, and is left out.
-        stiffness = np.ravel(sum(np.ix_(*(values for values, _ in spectra))))[1:]
-        if stiffness.min() < 1e-9:
+        eigenvalues = np.ravel(sum(np.ix_(*(values for values, _ in spectra))))[1:]
+        if eigenvalues.min() < 1e-9:
             raise InputError("The sites of an autoregressive prior must be connected.")
-        self._widths, self.mean = torch.from_numpy(stiffness**-0.5), torch.zeros(())
+        self._widths, self.mean = torch.from_numpy(eigenvalues**-0.5), torch.zeros(())
         self.log_volume = self._widths.log().sum().item()
 
     def _along_axes(self, flat: Tensor, matrices: Sequence[Tensor]) -> Tensor:
@@ -149,6 +169,7 @@ class Autoregressive(_ScaledNormal):
         return self._along_axes(values, self._modes)[:, 1:] / self._widths.to(values)
 
     def to_spec(self) -> dict[str, Any]:
+        """The prior as a result describes it. A configuration file cannot hold it."""
         return {"autoregressive": {"sites": self._counts, "scale": self.scale}}
 
 

@@ -31,28 +31,29 @@ NAME = "binned"
 """What a configuration calls the model."""
 
 SHARED_NAME = "binned with the masses"
-"""What a result calls a redshift or spin model whose place the mass model's bins have taken."""
+"""What a result calls the redshift or spin model, if the mass model's bins include its axis."""
 
 _DEFAULT_AXES = {"mass": MASSES[:2], "spin": ("chi_eff",), "redshift": ("redshift",)}
 _DEFAULT_BINS = 20
-# The prior diagonalises a matrix with a row for each of these.
+# The most bins in the mass plane or along one axis. The prior diagonalises a matrix of that size.
 _MOST_IN_ONE_BLOCK = 2500
 # ln(rate) may differ between neighbours by anything from almost nothing to a hundredfold.
 _SCATTER = LogUniform(0.05, 5.0)
 # Bins that the detectors cannot see may hold any rate, so the total needs a wide prior.
 _RATE = LogUniform(1e-3, 1e7)
-# A log rate this far below the highest counts as this far, so that no ratio becomes 0/0.
-_DEEPEST = 200.0
+# Log rates are kept within this distance of the highest, so that no ratio becomes 0/0.
+_LOG_RANGE = 200.0
 
 
 @dataclass(frozen=True, eq=False)
 class BinnedFactor(Factor):
-    """A factor that is a value for each cell, times a function that no parameter changes.
+    """A factor of a density that is constant within each cell, apart from a fixed Jacobian.
 
     Attributes:
         lattice: The cells.
-        table: The values, (cells, batch).
-        jacobian: That function. It takes the coordinates by name.
+        table: The value in each cell, (cells, batch).
+        jacobian: Takes the coordinates by name, and gives what turns the table's density (in
+            ln m, for a mass) into the one that the model must give. No parameter changes it.
     """
 
     lattice: Lattice = field(kw_only=True)
@@ -60,12 +61,25 @@ class BinnedFactor(Factor):
     jacobian: Callable[[Mapping[str, Tensor]], Tensor | float] = field(kw_only=True)
 
 
+def binned_and_others(factors: Sequence[Factor]) -> tuple[list[BinnedFactor], list[Factor]]:
+    """Those of `factors` that are binned, and then the others."""
+    binned = [factor for factor in factors if isinstance(factor, BinnedFactor)]
+    return binned, [factor for factor in factors if not isinstance(factor, BinnedFactor)]
+
+
 class Binned(Component):
-    """One role's part of a binned density: its own coordinates, given those of earlier roles.
+    r"""A mass, spin or redshift model with a free log rate in each bin.
+
+    In bin $b$ the rate per unit of the binned coordinates, with masses in their logarithm, is
+    proportional to $\exp x_b$, and $x$ has an `Autoregressive` prior (Heinzel et al.,
+    arXiv:2406.16813). If m1 is the only binned mass, the density within a bin goes as $q^\beta$.
+
+    A population is a product R(z) · p(masses | z) · p(spins | masses, z). So bins in m1 and z, say,
+    make two components which share one array: one gives R(z), and the other p(masses | z).
 
     Args:
-        role: The role that this part plays.
-        owner: The role under which the bins were configured. Its part holds the parameters:
+        role: Which factor this one gives: "redshift", "mass" or "spin".
+        owner: The role under which the bins were configured. Its component holds the parameters
             `OWNER_bins`, the log rates, and `OWNER_scatter`, the scale of their prior.
         lattice: The bins.
 
@@ -82,17 +96,19 @@ class Binned(Component):
         self._read = lattice.only(EARLIER_AXES[role] + OWN_AXES[role])
         volumes = lattice.volumes()
         self._volumes = torch.from_numpy(volumes.ravel())
-        # For each cell, its element of the array. One outside the support borrows a neighbour's.
+        # For each cell, its element of the array. One outside the support may take any.
         self._elements = torch.from_numpy(((volumes > 0).cumsum() - 1).clip(min=0))
         self._own_volumes = torch.from_numpy(lattice.only(OWN_AXES[role]).volumes().ravel())
         self._pairs_by_power_law = role == "mass" and len(lattice.only(MASSES).axes) == 1
 
     @property
     def name(self) -> str:
+        """The model's name with its axes and their numbers of bins, as results store it."""
         bins = (f"{axis}: {self.lattice.count(axis)}" for axis in self.lattice.axes)
         return SHARED_NAME if self.borrowed else f"{NAME}({', '.join(bins)})"
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The priors of the scatter, of the log rates and, if m1 is the only mass, of `beta`."""
         if self.borrowed:
             return {}
         shape: list[Any] = list(self.lattice.shape)
@@ -104,12 +120,13 @@ class Binned(Component):
         return {scatter: _SCATTER, **pairing, self.array: Autoregressive(shape, scatter)}
 
     def cell_rates(self, log_rates: Tensor) -> Tensor:
-        """The rate in each cell, up to one factor for each point, as (batch, cells)."""
-        relative = (log_rates - log_rates.detach().amax(1, keepdim=True)).clamp(min=-_DEEPEST)
+        """Each cell's unnormalised rate (batch, cells), from the log rates (batch, size)."""
+        relative = (log_rates - log_rates.detach().amax(1, keepdim=True)).clamp(min=-_LOG_RANGE)
         spread = relative.exp().index_select(1, self._elements.to(log_rates.device))
         return spread * self._volumes.to(log_rates)
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """The density of this role's coordinates, given those of earlier roles."""
         # The rates may span more than single precision holds.
         rates = self.cell_rates(hyper[self.array].double())
         # As (batch, cells of the earlier roles, cells of this role), with later roles summed over.
@@ -179,11 +196,15 @@ def spec_of_name(name: str) -> dict[str, Any] | None:
 def with_binned_components(
     specs: Mapping[str, Any], defaults: Mapping[str, str], support: Support
 ) -> dict[str, Any]:
-    """`specs`, a model for each role, with a `Binned` in each role that some bins describe.
+    """`specs`, with a `Binned` component in each role that some bins describe.
 
-    Bins under `mass` describe all their axes jointly, and so take the place of the redshift or spin
-    model if they have its coordinate and it is among the `defaults`. Bins under `spin` are
-    conditional on masses and redshift.
+    Bins under `mass` describe all their axes jointly. So if one is the redshift or a spin, they
+    also replace that role's model. Bins under `spin` are conditional on masses and redshift.
+
+    Args:
+        specs: The model of each role, as a configuration gives it.
+        defaults: The default model of each role. Only these may be replaced.
+        support: The masses and redshifts that the bins span.
     """
     resolved = dict(specs)
     for owner in (role for role, spec in specs.items() if is_binned(spec)):

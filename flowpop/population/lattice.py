@@ -17,7 +17,9 @@ LOGARITHMIC = ("mass_1_source", "mass_2_source")
 
 @dataclass(frozen=True)
 class Lattice:
-    """Even bins across the support, along each of `axes`. Cells are numbered in row-major order.
+    """A grid of equally wide bins that spans the support along each of `axes`.
+
+    A cell is one bin along every axis. Cells are numbered in row-major order.
 
     Attributes:
         axes: The coordinates, in the order redshift, masses, spins.
@@ -39,7 +41,7 @@ class Lattice:
         return self.shape[self.axes.index(axis)]
 
     def edges(self, axis: str) -> Array:
-        """The bins' edges along `axis`, in the coordinate's own unit."""
+        """The bins' edges along `axis`, (bins + 1,). Masses are in M☉."""
         spaced = np.geomspace if axis in LOGARITHMIC else np.linspace
         return spaced(*self.support.ends(axis), self.count(axis) + 1)
 
@@ -49,7 +51,10 @@ class Lattice:
         return (math.log(high / low) if axis in LOGARITHMIC else high - low) / self.count(axis)
 
     def volumes(self) -> Array:
-        """The part of each cell that lies in the support, in the units of `width`, as `shape`."""
+        """The volume of each cell that lies in the support, as an array of `shape`.
+
+        For a whole cell it is the product of the `width` along each axis.
+        """
         volumes = np.full(self.shape, math.prod(map(self.width, self.axes)))
         if (inside := self.mass_plane()) is None:
             return volumes
@@ -57,7 +62,10 @@ class Lattice:
         return volumes * inside.reshape(inside.shape + (1,) * later)
 
     def mass_plane(self) -> Array | None:
-        """Where two axes are masses, the share of each of their cells with m_min ≤ m2 ≤ m1."""
+        """The share of each cell in the plane of two masses that has m_min ≤ m2 ≤ m1.
+
+        It is (m1 bins, m2 or q bins), or None if fewer than two axes are masses.
+        """
         if {"mass_1_source", "mass_2_source"} <= set(self.axes):
             count = self.count("mass_1_source")
             return np.tri(count) - np.eye(count) / 2
@@ -73,7 +81,10 @@ class Lattice:
         return np.where(shares > 1e-9, shares, 0)
 
     def locate(self, columns: Mapping[str, Tensor]) -> Tensor:
-        """The cell of each source. One beyond the support gets the nearest cell."""
+        """The number of each source's cell, from its coordinates by name and in their shape.
+
+        A source outside the support gets the nearest cell.
+        """
         cell = torch.zeros((), dtype=torch.long)
         for axis, count in zip(self.axes, self.shape, strict=True):
             low, values = self.support.ends(axis)[0], columns[axis]

@@ -18,14 +18,15 @@ from flowpop.population.priors import Hyper, as_hyper
 from flowpop.population.rates import REFERENCE_REDSHIFT, subpopulation_evolution
 from flowpop.results.statistics import LEVELS, equally_weighted
 
-# A bin's neighbourhood reaches this share of each axis to either side.
+# Whether the data inform a bin is judged on a neighbourhood, so that the answer does not depend on
+# how fine the bins are. It reaches this share of each axis to either side.
 _REACH = 0.05
-# The data inform a bin if its neighbourhood might hold this many detections.
+# The data inform a bin if its neighbourhood might hold this many detections, at the 95% level.
 _LEAST_DETECTIONS = 1.0
 
 
 def binned_parts(model: PopulationModel) -> dict[str, Part]:
-    """The parts that hold bins, by the name of their array."""
+    """The mass, spin and redshift models of `model` that are binned, by their array's name."""
     return {
         part.prefix + part.component.array: part
         for part in model.parts
@@ -34,10 +35,15 @@ def binned_parts(model: PopulationModel) -> dict[str, Part]:
 
 
 class BinnedRates:
-    """The rate in each cell of one binned `part`, at the draws `hyper`.
+    """The merger rate in each cell of a binned model, in Gpc⁻³ yr⁻¹, at some posterior draws.
 
-    With sub-populations it is that of the one which the part belongs to. Bins under `spin` that
+    With sub-populations, it is the rate of the one that the bins belong to. Bins under `spin` that
     are conditional on masses or redshift give a probability, not a rate.
+
+    Args:
+        model: The population.
+        part: One of its `binned_parts`.
+        hyper: The draws, on the CPU.
 
     Attributes:
         lattice: The bins.
@@ -85,7 +91,7 @@ class BinnedRates:
         return np.divide(totals, volumes, out=np.zeros_like(totals), where=volumes > 0)
 
     def views(self) -> list[tuple[str, ...]]:
-        """Each axis, each pair of them and all three, except those with conditions alone."""
+        """The sets of axes that a result shows: all that have an axis which is not a condition."""
         axes = self.lattice.axes
         subsets = (own for count in (1, 2, 3) for own in itertools.combinations(axes, count))
         return [own for own in subsets if not set(own) <= set(self.conditions)]
@@ -103,12 +109,12 @@ def binned_summaries(
     some: Hyper,
     detected: SampleSum,
 ) -> dict[str, Array]:
-    """What `ResultContents.binned` holds.
+    """The bands and maps of every binned part, as `Result.binned` holds them.
 
     Args:
         model: The population.
-        draws: Posterior draws.
-        weights: Their weights.
+        draws: Posterior draws of each parameter, (draws,) or (draws, size).
+        weights: Their weights, (draws,).
         some: A few hundred equally weighted draws, which show where the data say nothing.
         detected: The sum over the found injections.
     """

@@ -19,7 +19,13 @@ def binned_rates(result: ResultContents) -> Figure:
     """For a binned model: the 90% band along each axis, and maps of each pair of axes.
 
     One map shows the median, and one the width of the 90% interval. Where the data say nothing,
-    bands and maps are hatched.
+    bands and maps are hatched. Rates are in Gpc⁻³ yr⁻¹, at z = 0.2 unless z is an axis.
+
+    Args:
+        result: The result of a run with a binned model.
+
+    Returns:
+        A Matplotlib figure.
     """
     views = [key.split(":") for key in result.binned if key.endswith((":rate", ":density"))]
     if not views:
@@ -52,8 +58,8 @@ def _band(panel: Axes, maps: dict[str, Array], name: str, axis: str, kind: str) 
     edges, (low, median, high) = maps[f"{name}:{axis}:edges"], maps[f"{name}:{axis}:{kind}"]
     panel.stairs(high, edges, baseline=low, fill=True, color=COLOURS[0], alpha=0.22)
     panel.stairs(median, edges, baseline=None, color=COLOURS[0])
-    silent = np.where(maps[f"{name}:{axis}:informed"], low, high)
-    panel.stairs(silent, edges, baseline=low, hatch=_HATCH, edgecolor=GREY, linewidth=0)
+    uninformed = np.where(maps[f"{name}:{axis}:informed"], low, high)
+    panel.stairs(uninformed, edges, baseline=low, hatch=_HATCH, edgecolor=GREY, linewidth=0)
     panel.set(yscale="log", ylabel=_quantity([axis], kind), **_axis_style("x", axis))
     panel.set(xlim=edges[[0, -1]], ylim=(max(low.min() / 1.5, high.max() / 1e7), 1.5 * high.max()))
     plain_log_ticks(panel.yaxis)
@@ -67,14 +73,14 @@ def _maps(
     axes = plane.split(",")
     edges = [maps[f"{name}:{axis}:edges"] for axis in axes]
     low, median, high = np.ma.masked_less_equal(maps[f"{name}:{plane}:{kind}"], 0)
-    silent = np.ma.masked_where(maps[f"{name}:{plane}:informed"], median)
+    uninformed = np.ma.masked_where(maps[f"{name}:{plane}:informed"], median)
     shown = (
         (median, f"Median {_quantity(axes, kind)}", "viridis"),
         (high / low, "95% level over 5% level", "magma_r"),
     )
     for panel, (values, title, colours) in zip(pair, shown, strict=True):
         mesh = panel.pcolormesh(*edges, values.T, norm=LogNorm(), cmap=colours)
-        panel.pcolor(*edges, silent.T, hatch=_HATCH, facecolor="none", edgecolor="white", lw=0)
+        panel.pcolor(*edges, uninformed.T, hatch=_HATCH, facecolor="none", edgecolor="white", lw=0)
         panel.set(title=title, **_axis_style("x", axes[0]), **_axis_style("y", axes[1]))
         plain_log_ticks(figure.colorbar(mesh, ax=panel, pad=0.02).ax.yaxis)
         for own, axis in zip((panel.xaxis, panel.yaxis), axes, strict=True):
