@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowpop.analysis.chains import chain_findings
+from flowpop.analysis.chains import chain_findings, reported_quantities
 from flowpop.analysis.choice import Choice, choose_integrators
 from flowpop.analysis.exact import explain_no_support
 from flowpop.analysis.inputs import Inputs
@@ -131,6 +131,7 @@ def sampler_problem(
         state_dir,
         progress,
         single=lambda: _one_at_a_time(choice),
+        reported=lambda points: reported_quantities(posterior, points),
     )
 
 

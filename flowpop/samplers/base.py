@@ -48,6 +48,8 @@ class Problem:
         single: Builds the same likelihood, tuned for one point at a time. MultiNest uses it.
         dtype: Of the points that the likelihood is given. The sampler's own arithmetic and its
             draws are always float64, since narrow posteriors need that.
+        reported: Turns points (batch, dimension) into the quantities that a result shows,
+            (batch, quantities). NUTS draws until these have converged. None means the points.
     """
 
     log_likelihood: LogLikelihood
@@ -59,6 +61,7 @@ class Problem:
     progress: Progress = silent
     single: Callable[[], LogLikelihood] | None = None
     dtype: torch.dtype = torch.float64
+    reported: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

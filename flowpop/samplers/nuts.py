@@ -1,14 +1,18 @@
 """The no-U-turn sampler (NUTS), for differentiable likelihoods with many parameters."""
 
 import logging
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from flowpop.cosmology import Array
 from flowpop.devices import is_first_rank
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
@@ -16,26 +20,35 @@ from flowpop.learning.storage import load_state, save_tensors
 from flowpop.progress import Stage
 from flowpop.samplers.base import Draws, Problem, UndefinedLikelihood
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
+from flowpop.samplers.metric import Metric
 from flowpop.samplers.probit import ProbitLikelihood, evaluate, log_prior, to_cube
 from flowpop.samplers.randomness import generator_for, shuffled
-from flowpop.samplers.trajectories import Phase, Trajectory
+from flowpop.samplers.trajectories import Asking, Point, Trajectory, run_together
 from flowpop.sections import Section
 
 logger = logging.getLogger(__name__)
 
 _KIND = "nuts"
-# Each chain starts from the likeliest of so many prior draws of its own. With more, all chains
+# Each chain starts from the likeliest of this many prior draws of its own. With more, all chains
 # might start in one mode, and R-hat could not show the others.
 _STARTS = 4
+# The steps uphill before the warm-up, and the first one's length in the prior's widths.
 _CLIMBING_STEPS = 60
 _FIRST_STEP = 0.05
-# The shares of the warm-up at which the scales are measured anew.
-_WINDOW_ENDS = (0.1, 0.2, 0.4, 0.75)
-# Transitions between two saves of the state.
-_BLOCK = 20
-# For the worst of perhaps thousands of parameters, which chance alone can put above 1.01.
-_HIGHEST_R_HAT = 1.05
+# The shares of the warm-up at which the metric is fitted anew. The rest only tunes the step.
+_WINDOW_ENDS = (0.07, 0.15, 0.27, 0.45, 0.85)
+# For this share of the warm-up, trajectories are cut at this depth: long ones would gain little.
+_EARLY_SHARE, _EARLY_DEPTH = 0.15, 5
+# The most transitions between two saves of the state.
+_BLOCK = 50
+# The chains go on until they meet these. Vehtari et al., arXiv:1903.08008, advise that R-hat and
+# 400 effective samples. More are wanted since reweighting to the variance limit loses some.
+_WANTED_R_HAT, _WANTED_SIZE = 1.01, 1000
+HIGHEST_R_HAT = 1.05
+"""Above this, chains plainly disagree. Chance can put one of a thousand parameters above 1.01."""
+# With fewer effective samples than this in a chain, R-hat itself is not reliable.
 _LEAST_SIZE_PER_CHAIN = 50
+# The share of transitions that may diverge.
 _MOST_DIVERGENT = 0.01
 
 
@@ -44,13 +57,16 @@ class ChainDraws(Draws):
     """Draws of Markov chains. They have no evidence, and `effective_size` is the worst parameter's.
 
     Attributes:
-        chains: The points in the order in which they were drawn, (draw, chain, dimension).
+        chains: The points of the unit cube in the order in which they were drawn,
+            (draw, chain, dimension).
+        reported: The quantities that `Problem.reported` makes of them, (draw, chain, quantities).
         r_hat: Split R-hat of each parameter and, last, of ln L.
         effective_sizes: The bulk effective size of each parameter and, last, of ln L.
         divergences: How many transitions after the warm-up diverged.
     """
 
     chains: Tensor
+    reported: Tensor
     r_hat: Tensor
     effective_sizes: Tensor
     divergences: int
@@ -58,33 +74,48 @@ class ChainDraws(Draws):
 
 @dataclass
 class _State:
-    """The chains between two transitions.
+    """The chains between two blocks of transitions.
+
+    The history is that of the current window of the warm-up, and later that of all the draws.
 
     Attributes:
-        point: Where they stand, in probit coordinates.
-        scale: The posterior's width along each axis, (dimension,).
-        log_step: The log of each chain's step length in units of `scale`, (chain, 1).
-        sums: Of position and gradient, and of their squares, over this window of the warm-up:
-            (power, position or gradient, chain, dimension).
-        kept: The draws so far, each (chain, dimension + 1) with ln L last.
-        window: The transitions that `sums` covers.
+        points: The history in probit coordinates, (transition, chain, dimension). The chains stand
+            at its last entry.
+        log_density: ln(prior × L) at `points`, (transition, chain).
+        gradients: Its gradient there. After the warm-up only the last one is kept.
+        reported: The reported quantities of each draw, (draw, chain, quantities).
+        log_step: The logarithm of each chain's step length, (chain,).
+        metric: The coordinates in which the chains move.
+        transitions: How many each chain has made.
+        calls: How many points the likelihood has been given.
+        divergences: How many transitions after the warm-up diverged.
     """
 
-    point: Phase
-    scale: Tensor
+    points: Tensor
+    log_density: Tensor
+    gradients: Tensor
+    reported: Tensor
     log_step: Tensor
-    sums: Tensor
-    kept: list[Tensor] = field(default_factory=list)
+    metric: Metric
     transitions: int = 0
-    window: int = 0
     calls: int = 0
     divergences: int = 0
 
+    def draws(self) -> Tensor:
+        """The history after its starting point, as (draw, chain, dimension + 1) with ln L last."""
+        log_likelihood = self.log_density - log_prior(self.points)
+        return torch.cat([self.points, log_likelihood[..., None]], 2)[1:]
+
+    def forget_history(self) -> None:
+        """Keep only where the chains stand."""
+        self.points, self.log_density = self.points[-1:], self.log_density[-1:]
+        self.gradients = self.gradients[-1:]
+
     def save(self, path: Path, key: str) -> None:
-        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int)}
-        tensors = {"scale": self.scale, "log_step": self.log_step, "sums": self.sums}
-        tensors["kept"] = torch.stack(self.kept) if self.kept else self.scale[:0]
-        save_tensors(path, _KIND, tensors | self.point._asdict(), {"key": key, "numbers": numbers})
+        parts = vars(self) | self.metric._asdict()
+        numbers = {name: value for name, value in parts.items() if isinstance(value, int)}
+        tensors = {name: value for name, value in parts.items() if isinstance(value, Tensor)}
+        save_tensors(path, _KIND, tensors, {"key": key, "numbers": numbers})
 
     @classmethod
     def load(cls, path: Path | None, key: str, device: torch.device) -> "_State | None":
@@ -92,24 +123,37 @@ class _State:
         if not tensors:
             return None
         parts = {name: part.to(device) for name, part in tensors.items()}
-        point, kept = Phase(*map(parts.pop, Phase._fields)), list(parts.pop("kept"))
-        return cls(point=point, kept=kept, **(description["numbers"] | parts))
+        metric = Metric(*map(parts.pop, Metric._fields))
+        return cls(metric=metric, **(description["numbers"] | parts))
+
+
+class _Walk(NamedTuple):
+    """What one chain did in a block of transitions."""
+
+    points: list[Point]
+    log_step: float
+    divergences: int
 
 
 class NUTS(Section):
     """The no-U-turn sampler, with independent chains evaluated as one batch. It gives no evidence.
 
+    Each chain makes `draws` draws, and then goes on until the quantities that a result reports have
+    an R-hat below 1.01 and 1,000 effective samples, or until it has made `max_draws`.
+
     Attributes:
         chains: How many run side by side.
         warmup: The transitions in which each chain finds the posterior and tunes its steps.
-        draws: The transitions after that. Each gives one point for each chain.
+        draws: The least number of transitions after that. Each gives one point for each chain.
+        max_draws: The number past which no draws are added to those.
         acceptance: What the step length is tuned to. A higher value gives shorter, safer steps.
         max_depth: A trajectory has fewer than 2^`max_depth` steps.
     """
 
     chains: int = Field(default=8, ge=2, le=1024)
-    warmup: int = Field(default=300, ge=50, le=100_000)
-    draws: int = Field(default=500, ge=20, le=100_000)
+    warmup: int = Field(default=150, ge=50, le=100_000)
+    draws: int = Field(default=200, ge=20, le=100_000)
+    max_draws: int = Field(default=2000, ge=20, le=100_000)
     acceptance: float = Field(default=0.8, gt=0, lt=1)
     max_depth: int = Field(default=8, ge=1, le=15)
 
@@ -125,27 +169,11 @@ class NUTS(Section):
         settings = problem.seed, problem.dimension, problem.device.type, self.model_dump()
         key = fingerprint(problem.key, *settings)
         state = _State.load(path, key, problem.device) or self._begin(problem, stream("prior"))
-
-        def density(points: Tensor) -> tuple[Tensor, Tensor]:
-            state.calls += len(points)
-            return _log_density(problem, points)
-
-        total = self.warmup + self.draws
-        while state.transitions < total:
-            warming = state.transitions < self.warmup
-            detail = f"{'warming up' if warming else 'drawing'}, {state.calls:,} calls"
-            problem.progress(Stage("Sampling", detail), state.transitions / total)
-            step = state.log_step.exp() * state.scale
-            trajectory = Trajectory(density, state.point, step, stream(state.transitions))
-            point = state.point = trajectory.follow(self.max_depth)
-            state.transitions += 1
-            if warming:
-                self._tune(state, trajectory.acceptance)
-            else:
-                log_likelihood = point.log_density - log_prior(point.position)[:, None]
-                state.kept.append(torch.cat([point.position, log_likelihood], 1))
-                state.divergences += int(trajectory.diverged.sum())
-            if path and is_first_rank() and (total - state.transitions) % _BLOCK == 0:
+        while (plan := self._plan(state)) is not None:
+            stop, detail, done = plan
+            problem.progress(Stage("Sampling", f"{detail}, {state.calls:,} calls"), done)
+            self._advance(problem, state, min(stop - state.transitions, _BLOCK))
+            if path and is_first_rank():
                 state.save(path, key)
         draws = _finish(state, stream("finish"))
         problem.progress(Stage("Sampling", f"{state.calls:,} calls"), 1.0)
@@ -154,42 +182,123 @@ class NUTS(Section):
     def _begin(self, problem: Problem, generator: torch.Generator) -> _State:
         likelihood = ProbitLikelihood(partial(evaluate, problem), problem.dimension, problem.device)
         points, values, _ = likelihood.draw_prior(_STARTS * self.chains, generator)
-        # Too few draws with L > 0 are repeated.
+        # If too few draws have L > 0, they are used more than once.
         places = torch.arange(_STARTS * self.chains, device=points.device) % len(points)
         places = places.view(self.chains, _STARTS)
         points = points[places.gather(1, values[places].argmax(1, keepdim=True))[:, 0]]
         points, value, gradient = _climb(problem, points)
         return _State(
-            point=Phase(points, torch.zeros_like(points), value[:, None], gradient),
-            scale=torch.ones_like(points[0]),
-            log_step=torch.full_like(value[:, None], _FIRST_STEP).log(),
-            sums=points.new_zeros(2, 2, *points.shape),
+            points[None],
+            value[None],
+            gradient[None],
+            reported=_reported(problem, points[None])[:0],
+            log_step=torch.full_like(value, _FIRST_STEP).log(),
+            metric=Metric.of_prior(points[0]),
             calls=likelihood.calls + self.chains * (_CLIMBING_STEPS + 1),
         )
 
-    def _tune(self, state: _State, acceptance: Tensor) -> None:
-        """Lengthen the steps of chains that accept too much, and at a window's end rescale."""
-        state.window += 1
-        # Corrections shrink within a window, so that the step length settles.
-        gain = 2 / state.window**0.6
-        state.log_step = state.log_step + gain * (acceptance - self.acceptance)
-        now = torch.stack([state.point.position, state.point.gradient])
-        state.sums = state.sums + torch.stack([now, now.square()])
-        if state.transitions in [round(share * self.warmup) for share in _WINDOW_ENDS]:
-            mean, mean_square = state.sums / state.window
-            position, gradient = (mean_square - mean.square()).mean(1).clamp(min=1e-30)
-            # This is a Gaussian's width, however little of it the chains have crossed.
-            scale = (position / gradient) ** 0.25
-            # The tightest axis limits the step, so its step is what stays the same.
-            state.log_step = state.log_step + (state.scale / scale).max().log()
-            state.scale, state.sums, state.window = scale, torch.zeros_like(state.sums), 0
+    @property
+    def _window_ends(self) -> list[int]:
+        return [round(share * self.warmup) for share in _WINDOW_ENDS]
+
+    def _plan(self, state: _State) -> tuple[int, str, float] | None:
+        """The next transition to stop at, a description, and the share done. None at the end."""
+        made, least = state.transitions, self.warmup + self.draws
+        most = self.warmup + self.max_draws
+        for stop in (*self._window_ends, self.warmup, least):
+            if made < stop:
+                # Half of the progress bar is left for the draws that may have to be added.
+                detail = "warming up" if made < self.warmup else "drawing"
+                return stop, detail, made / least / (1 + (most > least))
+        if made >= most:
+            return None
+        r_hats, sizes = r_hat_and_effective_size(state.reported)
+        r_hat, size = float(r_hats.max()), float(sizes.min())
+        is_enough = r_hat < _WANTED_R_HAT and size >= _WANTED_SIZE
+        if is_enough and _have_mixed(*r_hat_and_effective_size(state.draws()), self.chains):
+            return None
+        return most, f"R-hat {r_hat:.3f}", 0.5 + 0.5 * math.log(made / least, most / least)
+
+    def _advance(self, problem: Problem, state: _State, count: int) -> None:
+        """Let every chain make `count` transitions."""
+        metric = state.metric
+
+        def density(positions: Array) -> tuple[Array, Array]:
+            state.calls += len(positions)
+            points = metric.to_probit(torch.from_numpy(positions).to(problem.device))
+            value, gradient = _log_density(problem, points)
+            return value.cpu().numpy(), metric.gradient_from_probit(gradient).cpu().numpy()
+
+        starts = zip(
+            metric.from_probit(state.points[-1]).cpu().numpy(),
+            state.log_density[-1].tolist(),
+            metric.gradient_from_probit(state.gradients[-1]).cpu().numpy(),
+            strict=True,
+        )
+        chains = [
+            self._walk(state, problem.seed, chain, Point(*start), count)
+            for chain, start in enumerate(starts)
+        ]
+        walks = run_together(chains, density)
+
+        def gathered(name: str) -> Tensor:
+            values = np.array([[getattr(point, name) for point in walk.points] for walk in walks])
+            return torch.from_numpy(values).transpose(0, 1).to(problem.device)
+
+        points = metric.to_probit(gathered("position"))
+        state.points = torch.cat([state.points, points])
+        state.log_density = torch.cat([state.log_density, gathered("log_density")])
+        gradients = metric.gradient_to_probit(gathered("gradient"))
+        state.transitions += count
+        if state.transitions > self.warmup:
+            state.gradients = gradients[-1:]
+            state.reported = torch.cat([state.reported, _reported(problem, points)])
+            state.divergences += sum(walk.divergences for walk in walks)
+        else:
+            state.gradients = torch.cat([state.gradients, gradients])
+            state.log_step = state.log_step.new_tensor([walk.log_step for walk in walks])
+            self._retune(state)
+
+    def _walk(self, state: _State, seed: int, chain: int, at: Point, count: int) -> Asking[_Walk]:
+        """`count` transitions of one chain. In the warm-up, each also corrects its step."""
+        random = np.random.default_rng([seed, chain, state.transitions])
+        points, log_step, divergences = [], float(state.log_step[chain]), 0
+        is_early = state.transitions < round(_EARLY_SHARE * self.warmup)
+        depth = min(_EARLY_DEPTH, self.max_depth) if is_early else self.max_depth
+        for index in range(count):
+            trajectory = Trajectory(at, math.exp(log_step), random)
+            at = yield from trajectory.follow(depth)
+            points.append(at)
+            divergences += trajectory.diverged
+            if state.transitions < self.warmup:
+                # The corrections shrink within a window, so that the step settles (Robbins–Monro).
+                gain = 2 / (len(state.points) + index) ** 0.6
+                log_step += gain * (trajectory.acceptance - self.acceptance)
+        return _Walk(points, log_step, divergences)
+
+    def _retune(self, state: _State) -> None:
+        """Fit a new metric at the end of a window, and fix the step at the end of the warm-up."""
+        if state.transitions in self._window_ends:
+            old, state.metric = state.metric, Metric.fit(state.points[1:], state.gradients[1:])
+            before, after = (one.steepness(state.gradients[1:]) for one in (old, state.metric))
+            state.log_step = state.log_step + math.log(before / after)
+            state.forget_history()
         if state.transitions == self.warmup:
             # One chain's step is still noisy, and too long a step would diverge.
             state.log_step = state.log_step.mean().expand_as(state.log_step).clone()
+            state.forget_history()
+
+
+@torch.no_grad()
+def _reported(problem: Problem, points: Tensor) -> Tensor:
+    """The reported quantities at probit `points` (draw, chain, dimension)."""
+    cube = to_cube(points.flatten(0, 1), problem.dtype)
+    values = problem.reported(cube) if problem.reported else cube
+    return values.to(points).unflatten(0, points.shape[:2])
 
 
 def _log_density(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
-    """ln(prior × L) at probit `points`, and its gradient, which is the prior's where L has none."""
+    """ln(prior × L) at probit `points`, and its gradient. Where L has none, it is the prior's."""
     with torch.enable_grad():
         points = points.detach().requires_grad_()
         value = problem.log_likelihood(to_cube(points, problem.dtype))
@@ -206,8 +315,9 @@ def _log_density(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
 def _climb(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Points nearer to the posterior, with their log density and its gradient.
 
-    A trajectory that starts far down a slope would gain so much speed that it flew to a face of the
-    cube. So each coordinate first walks uphill, with steps that grow until the slope turns.
+    A trajectory that starts at a very low density gains so much momentum that it ends far out in a
+    tail of the prior. So each coordinate first moves uphill, with steps that grow until the sign of
+    its gradient changes (the optimiser Rprop).
     """
     value, gradient = _log_density(problem, points)
     step = torch.full_like(points, _FIRST_STEP)
@@ -222,7 +332,8 @@ def _climb(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _finish(state: _State, generator: torch.Generator) -> ChainDraws:
-    kept = torch.stack(state.kept)
+    """The draws so far, in random order, with their diagnostics."""
+    kept = state.draws()
     r_hat, sizes = r_hat_and_effective_size(kept)
     rows = shuffled(kept.flatten(0, 1), generator)
     worst, least = float(r_hat.max()), min(float(sizes.min()), len(rows))
@@ -234,13 +345,19 @@ def _finish(state: _State, generator: torch.Generator) -> ChainDraws:
     trouble = None
     if state.divergences > _MOST_DIVERGENT * len(rows):
         trouble = f"{summary} Raise acceptance under [inference.nuts]."
-    elif worst > _HIGHEST_R_HAT or least < _LEAST_SIZE_PER_CHAIN * kept.shape[1]:
-        trouble = f"{summary} Raise warmup and draws under [inference.nuts]."
+    elif not _have_mixed(r_hat, sizes, kept.shape[1]):
+        trouble = f"{summary} Raise warmup and max_draws under [inference.nuts]."
     draws = Draws.without_evidence(to_cube(rows[:, :-1]), rows[:, -1], least, state.calls, trouble)
     return ChainDraws(
         **vars(draws),
         chains=to_cube(kept[..., :-1]),
+        reported=state.reported,
         r_hat=r_hat,
         effective_sizes=sizes,
         divergences=state.divergences,
     )
+
+
+def _have_mixed(r_hat: Tensor, sizes: Tensor, chains: int) -> bool:
+    """Whether every one of the sampler's own coordinates passes the least demanding checks."""
+    return bool(r_hat.max() <= HIGHEST_R_HAT and sizes.min() >= _LEAST_SIZE_PER_CHAIN * chains)

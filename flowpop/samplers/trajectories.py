@@ -1,146 +1,167 @@
-"""One transition of the no-U-turn sampler, for a batch of chains side by side.
+"""One transition of the no-U-turn sampler, for one chain, and a way to run many chains together.
 
 It is the multinomial form of Betancourt, arXiv:1701.02434: a Hamiltonian trajectory doubles in
 length until it turns back, and one of its points is chosen by its probability.
+
+A chain is written as a Python generator, which yields each position at which it needs the density
+and is sent the answer. So `run_together` can evaluate one batch for all chains, and no chain waits
+for another's trajectory to end.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from flowpop.samplers.randomness import normal, uniform
+from flowpop.cosmology import Array
 
-Density = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""Points (chain, dimension) to their log density (chain,) and its gradient."""
+T = TypeVar("T")
 
-# An error in the energy of so many nats shows that the integration has diverged.
+Asking = Generator[Array, tuple[float, Array], T]
+"""A computation that yields positions, is sent their log density and gradient, and returns a T."""
+
+# An error in the energy of this many nats shows that the integration has diverged, as in Stan.
 _DIVERGENT_NATS = 1000.0
 
 
-class Phase(NamedTuple):
-    """A point on each trajectory. `log_density` is (chain, 1), the rest (chain, dimension)."""
+class Point(NamedTuple):
+    """A position (dimension,), with the log density there and its gradient (dimension,)."""
 
-    position: Tensor
-    momentum: Tensor
-    log_density: Tensor
-    gradient: Tensor
+    position: Array
+    log_density: float
+    gradient: Array
+
+
+class _Phase(NamedTuple):
+    """A point of a trajectory, and the momentum there."""
+
+    point: Point
+    momentum: Array
 
     @property
-    def energy(self) -> Tensor:
-        """Kinetic plus potential, (chain, 1)."""
-        return 0.5 * self.momentum.square().sum(1, keepdim=True) - self.log_density
-
-    def where(self, mask: Tensor, other: "Phase") -> "Phase":
-        """This point for the chains in `mask` (chain, 1), and `other` for the rest."""
-        return Phase(*(torch.where(mask, *pair) for pair in zip(self, other, strict=True)))
+    def energy(self) -> float:
+        return 0.5 * float(self.momentum @ self.momentum) - self.point.log_density
 
 
 class _Stretch(NamedTuple):
-    """Consecutive points of a trajectory. It is `valid` if it neither turns back nor breaks off."""
+    """Consecutive points of a trajectory, of which one is `chosen` by its weight, exp(−energy)."""
 
-    first: Phase
-    last: Phase
-    chosen: Phase
-    momentum_sum: Tensor
-    log_weight: Tensor
-    valid: Tensor
+    first: _Phase
+    last: _Phase
+    chosen: Point
+    momentum_sum: Array
+    log_weight: float
+
+    def reversed(self) -> "_Stretch":
+        return _Stretch(self.last, self.first, *self[2:])
 
 
 class Trajectory:
-    """The trajectories of one transition.
+    """The trajectory of one transition, for a particle of unit mass.
 
     Args:
-        density: What is sampled.
-        start: Where the chains stand. Its momentum is drawn afresh.
-        step: Each chain's step length along each axis, (chain, dimension).
-        generator: For every random choice.
+        start: Where the chain stands. Its momentum is drawn afresh.
+        step: The length of a leapfrog step.
+        random: The source of every random choice.
 
     Attributes:
-        diverged: Whether each chain's integration diverged, (chain, 1). Reaching a place where the
-            density is zero also ends a trajectory, but does not count.
+        diverged: Whether the integration diverged. Reaching a place where the density is zero also
+            ends a trajectory, but does not count.
     """
 
-    def __init__(
-        self, density: Density, start: Phase, step: Tensor, generator: torch.Generator
-    ) -> None:
-        self._density, self._step, self._generator = density, step, generator
-        self._start = start._replace(momentum=normal(step, generator, *step.shape))
-        self._energy = self._start.energy
-        self._accepted = self._steps = torch.zeros_like(self._energy)
-        self.diverged = self._steps > 0
+    def __init__(self, start: Point, step: float, random: np.random.Generator) -> None:
+        self._step, self._random = step, random
+        self._start = _Phase(start, random.standard_normal(len(start.position)))
+        self._energy, self._accepted, self._steps = self._start.energy, 0.0, 0
+        self.diverged = False
 
     @property
-    def acceptance(self) -> Tensor:
-        """The mean Metropolis probability of the points visited, (chain, 1). It tunes the step."""
-        return self._accepted / self._steps.clamp(min=1)
+    def acceptance(self) -> float:
+        """The mean Metropolis probability of the points visited, by which the step is tuned."""
+        return self._accepted / max(self._steps, 1)
 
-    def follow(self, max_depth: int) -> Phase:
-        """Double the trajectories at most `max_depth` times, and return each chain's next point."""
-        back = front = chosen = self._start
-        momentum_sum, log_weight = self._start.momentum, torch.zeros_like(self._energy)
-        going = log_weight == 0
+    def follow(self, max_depth: int) -> Asking[Point]:
+        """Double the trajectory at most `max_depth` times, and return the chain's next point."""
+        start, step = self._start, self._step
+        whole = _Stretch(start, start, start.point, start.momentum, 0.0)
         for depth in range(max_depth):
-            forwards = self._chance() < 0.5
-            near, far = front.where(forwards, back), back.where(forwards, front)
-            new = self._stretch(near, torch.where(forwards, self._step, -self._step), depth, going)
-            # Favouring the new half moves a chain further, and leaves its distribution alone.
-            taken = new.valid & (self._chance().log() < new.log_weight - log_weight)
-            chosen = new.chosen.where(taken, chosen)
-            going = _goes_on(_Stretch(far, near, chosen, momentum_sum, log_weight, going), new)
-            if not going.any():
+            if self._random.random() < 0.5:
+                whole, step = whole.reversed(), -step
+            new = yield from self._extend(whole.last, step, depth)
+            if new is None:
                 break
-            front, back = new.last.where(forwards, front), back.where(forwards, new.last)
-            momentum_sum = momentum_sum + new.momentum_sum
-            log_weight = log_weight.logaddexp(new.log_weight)
-        return chosen
+            turned = _turns_back(whole, new)
+            # Favouring the new half moves a chain further, and leaves its distribution alone.
+            whole = self._join(whole, new, favour_late=True)
+            if turned:
+                break
+        return whole.chosen
 
-    def _stretch(self, edge: Phase, step: Tensor, depth: int, going: Tensor) -> _Stretch:
-        """The 2^`depth` points after `edge`, for the chains that are `going`."""
+    def _extend(self, edge: _Phase, step: float, depth: int) -> Asking[_Stretch | None]:
+        """The 2^`depth` points after `edge`, or None if they turn back or break off."""
         if depth == 0:
-            return self._leapfrog(edge, step, going)
-        early = self._stretch(edge, step, depth - 1, going)
-        if not early.valid.any():
-            return early
-        late = self._stretch(early.last, step, depth - 1, early.valid)
-        log_weight = early.log_weight.logaddexp(late.log_weight)
-        chosen = late.chosen.where(
-            self._chance().log() < late.log_weight - log_weight, early.chosen
-        )
+            return (yield from self._leapfrog(edge, step))
+        early = yield from self._extend(edge, step, depth - 1)
+        if early is None:
+            return None
+        late = yield from self._extend(early.last, step, depth - 1)
+        if late is None or _turns_back(early, late):
+            return None
+        return self._join(early, late, favour_late=False)
+
+    def _join(self, early: _Stretch, late: _Stretch, favour_late: bool) -> _Stretch:
+        log_weight = float(np.logaddexp(early.log_weight, late.log_weight))
+        log_chance = late.log_weight - (early.log_weight if favour_late else log_weight)
+        chosen = late.chosen if -self._random.exponential() < log_chance else early.chosen
         momentum_sum = early.momentum_sum + late.momentum_sum
-        valid = _goes_on(early, late)
-        return _Stretch(early.first, late.last, chosen, momentum_sum, log_weight, valid)
+        return _Stretch(early.first, late.last, chosen, momentum_sum, log_weight)
 
-    def _leapfrog(self, edge: Phase, step: Tensor, going: Tensor) -> _Stretch:
-        momentum = edge.momentum + 0.5 * step * edge.gradient
-        position = edge.position + step * momentum
-        log_density, gradient = edge.log_density.clone(), edge.gradient.clone()
-        rows = going[:, 0].nonzero()[:, 0]
-        log_density[rows, 0], gradient[rows] = self._density(position[rows])
-        point = Phase(position, momentum + 0.5 * step * gradient, log_density, gradient)
-        log_weight = self._energy - point.energy
-        inside = going & (log_density > -math.inf)
-        valid = inside & (log_weight > -_DIVERGENT_NATS)
-        self.diverged = self.diverged | (inside & ~valid)
-        self._accepted = self._accepted + torch.where(valid, log_weight.clamp(max=0).exp(), 0)
-        self._steps = self._steps + inside
-        return _Stretch(point, point, point, point.momentum, log_weight, valid)
-
-    def _chance(self) -> Tensor:
-        return uniform(self._energy, self._generator, *self._energy.shape)
+    def _leapfrog(self, edge: _Phase, step: float) -> Asking[_Stretch | None]:
+        momentum = edge.momentum + 0.5 * step * edge.point.gradient
+        position = edge.point.position + step * momentum
+        point = Point(position, *(yield position))
+        if point.log_density == -math.inf:
+            return None
+        phase = _Phase(point, momentum + 0.5 * step * point.gradient)
+        log_weight = self._energy - phase.energy
+        self._steps += 1
+        if not log_weight > -_DIVERGENT_NATS:
+            self.diverged = True
+            return None
+        self._accepted += math.exp(min(log_weight, 0))
+        return _Stretch(phase, phase, point, phase.momentum, log_weight)
 
 
-def _goes_on(early: _Stretch, late: _Stretch) -> Tensor:
-    """Whether two stretches join without turning back, as a whole or across their joint."""
-    spans = [
-        (early.first, late.last, early.momentum_sum + late.momentum_sum),
-        (early.first, late.first, early.momentum_sum + late.first.momentum),
-        (early.last, late.last, early.last.momentum + late.momentum_sum),
-    ]
-    valid = late.valid
-    for start, end, total in spans:
-        for point in (start, end):
-            valid = valid & ((point.momentum * total).sum(1, keepdim=True) > 0)
-    return valid
+def _turns_back(early: _Stretch, late: _Stretch) -> bool:
+    """Whether two consecutive stretches make a U-turn, as a whole or across their joint."""
+    spans = [(early.first, late.last, early.momentum_sum + late.momentum_sum)]
+    if early.first is not early.last:
+        spans.append((early.first, late.first, early.momentum_sum + late.first.momentum))
+        spans.append((early.last, late.last, early.last.momentum + late.momentum_sum))
+    return any(
+        start.momentum @ total <= 0 or end.momentum @ total <= 0 for start, end, total in spans
+    )
+
+
+def run_together(
+    chains: Sequence[Asking[T]], density: Callable[[Array], tuple[Array, Array]]
+) -> list[T]:
+    """Run all `chains` to their ends, and return what each of them returns.
+
+    Args:
+        chains: Each must ask for at least one position.
+        density: Takes positions (batch, dimension), and gives their log density (batch,) and its
+            gradient (batch, dimension).
+    """
+    asked = {index: next(chain) for index, chain in enumerate(chains)}
+    results: dict[int, T] = {}
+    while asked:
+        values, gradients = density(np.stack(list(asked.values())))
+        for index, value, gradient in zip(list(asked), values.tolist(), gradients, strict=True):
+            try:
+                asked[index] = chains[index].send((value, gradient))
+            except StopIteration as end:
+                results[index] = end.value
+                del asked[index]
+    return [results[index] for index in range(len(chains))]

@@ -1,5 +1,7 @@
 """Binned models and array parameters, against closed forms and sums written in plain NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import oracle
 import pytest
@@ -10,7 +12,9 @@ import flowpop
 from flowpop.errors import InputError
 from flowpop.population.checks import normalisation_faults
 from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
+from flowpop.posterior import Posterior
 from flowpop.results.binned import BinnedRates, binned_parts
+from flowpop.simulation.run import O3_LIKE
 
 M1, M2, Q, Z = "mass_1_source", "mass_2_source", "mass_ratio", "redshift"
 WIDTH = np.log(50) / 5
@@ -94,6 +98,47 @@ def test_bins_are_normalised_and_their_fast_sums_and_gradients_are_right(analysi
     assert (gradient @ step).item() == pytest.approx(difference, rel=1e-4)
 
 
+WITH_PARAMETRIC = {
+    "default spins": {"mass": binned(M1, M2), "spin": "gwtc3_default"},
+    "a trend": {
+        "mass": binned(M1, Z),
+        "spin": "gaussian_chi_eff",
+        "trends": {"mu_chi_eff": {"with": Q}},
+    },
+    "parametric masses": {"spin": binned(Q, "chi_eff")},
+    "sub-populations": {
+        "mass": binned(M1, Q),
+        "subpopulations": {"other": {"mass": binned(M1), "spin": "gwtc4_default"}},
+    },
+}
+TYPICAL = O3_LIKE | {"mass_scatter": 0.7, "other_mass_scatter": 0.7, "other_beta": 1.0}
+TYPICAL |= {"mu_chi_eff": 0.05, "sigma_chi_eff": 0.15, "mu_chi_eff_slope": {"uniform": [-0.3, 0]}}
+TYPICAL |= {"mu_chi": {"uniform": [0.3, 0.4]}, "sigma_chi": 0.03, "other_sigma_chi": 0.3}
+TYPICAL |= {"alpha": {"uniform": [2, 4]}, "spin_scatter": 0.7, "rate": {"log_uniform": [1, 200]}}
+
+
+@pytest.mark.parametrize("spec", WITH_PARAMETRIC.values(), ids=WITH_PARAMETRIC)
+def test_bins_beside_parametric_models_have_the_exact_sums_and_gradients(analysis, spec):
+    names = model_of(spec).default_priors
+    own = analysis.replace(**spec, priors={n: x for n, x in TYPICAL.items() if n in names})
+    assert own.choice().selection == "binned"
+    points = (0.2 + 0.6 * own.prior.sample_cube(12)).to(own.exact.device)
+    with torch.no_grad():
+        hyper = own.choice().posterior.hyper(points)
+        fast, exact = (own.likelihood(exact).terms(hyper) for exact in (False, True))
+    assert torch.allclose(fast.log_likelihood, exact.log_likelihood, atol=0.03)
+    assert torch.allclose(fast.variance, exact.variance, rtol=0.02)
+
+    def with_gradient(likelihood):
+        at = points[:3].clone().requires_grad_()
+        values = Posterior(replace(likelihood, max_variance=np.inf))(at)
+        return values.detach(), torch.autograd.grad(values.sum(), at)[0]
+
+    (found, slope), (known, known_slope) = map(with_gradient, (own.likelihood(), own.exact))
+    assert torch.allclose(found, known, atol=0.03)
+    assert (slope - known_slope).norm() < 0.01 * known_slope.norm()
+
+
 def model_of(spec):
     return flowpop.PopulationModel(**spec)
 
@@ -165,9 +210,10 @@ class Quadratic(flowpop.Component):
 def test_a_users_array_parameter_reduces_to_the_power_law(analysis):
     own = analysis.replace(redshift=Quadratic)
     values = {"alpha": 3.0, "beta": 1.0, "rate": 20.0}
-    found = own.likelihood().terms(values | {"terms": [[2.5, 0], [-1, 0]]})
-    known = analysis.exact.terms(values | {"lamb": [2.5, -1]})
-    assert torch.allclose(found.log_likelihood, known.log_likelihood)
+    known = analysis.exact.terms(values | {"lamb": [2.5, -1]}).log_likelihood
+    values |= {"terms": [[2.5, 0], [-1, 0]]}
+    assert torch.allclose(own.exact.terms(values).log_likelihood, known)
+    assert torch.allclose(own.likelihood().terms(values).log_likelihood, known, atol=0.02)
     assert (own.settings.sampler, analysis.settings.sampler) == ("nuts", "smc")
     with pytest.raises(InputError, match=r"terms must have the shape \(batch, 2\)"):
         own.exact.terms(values | {"terms": [1.0, 2.0, 3.0]})
@@ -202,7 +248,7 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     priors = {"beta": 1.0, "lamb": 2.7, "mass_scatter": 3.0}
     settings = {
         "max_variance": 50.0,
-        "nuts": {"chains": 12, "warmup": 50, "draws": 170, "max_depth": 3},
+        "nuts": {"chains": 12, "warmup": 50, "draws": 100},
     }
     own = analysis.replace(mass=binned(M1, bins=2), priors=priors, inference=settings)
     own.run().save(tmp_path)
@@ -232,3 +278,32 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     expected = result.binned[f"mass_bins:{M1}:detections"].sum()
     assert expected == pytest.approx(result.events["p_astro"].sum(), rel=0.05)
     assert result.arrays["mass_bins"].shape == (len(result.weights), 2)
+
+
+def test_a_killed_run_on_a_device_resumes_to_the_same_result(analysis, stand_in, tmp_path):
+    events = [replace(e, samples=e.samples.select(slice(96))) for e in analysis.events[:4]]
+    nuts = {"chains": 2, "warmup": 50, "draws": 20, "max_draws": 20, "max_depth": 1}
+    settings = {"nuts": nuts, "max_variance": 50.0, "refinements": 0}
+    small = analysis.replace(events=events, mass=binned(M1, M2), priors={}, inference=settings)
+    seen = []
+
+    def die_once(stage, done):
+        if stage == "Sampling":
+            seen.append(done)
+            if len(seen) == 5:
+                raise KeyboardInterrupt
+
+    watched = small.replace(progress=die_once)
+    with pytest.raises(KeyboardInterrupt):
+        watched.run(tmp_path)
+    resumed, whole = watched.run(tmp_path), small.run()
+    assert seen[5] == seen[4] > 0
+    assert resumed.provenance["device"] == str(stand_in)
+    assert np.array_equal(resumed.arrays["mass_bins"], whole.arrays["mass_bins"])
+
+    def gradient(device):
+        spinning = small.replace(spin="gwtc4_default", device=device)
+        point = spinning.prior.sample_cube(2).to(device).requires_grad_()
+        return torch.autograd.grad(spinning.choice().posterior(point).sum(), point)[0].cpu()
+
+    assert torch.allclose(gradient(stand_in), gradient("cpu"), rtol=1e-3, atol=1e-3)

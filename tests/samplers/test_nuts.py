@@ -8,9 +8,9 @@ from samplers.sampler_targets import TARGETS, Known, correlated, log_normal, ndt
 from flowpop.errors import InputError
 from flowpop.samplers.base import Problem, UndefinedLikelihood
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
-from flowpop.samplers.nuts import NUTS
+from flowpop.samplers.nuts import HIGHEST_R_HAT, NUTS
 
-BRIEF = NUTS(chains=2, warmup=50, draws=30)
+BRIEF = NUTS(chains=2, warmup=50, draws=30, max_draws=30)
 WIDTHS = torch.logspace(-4, -1.3, 200, dtype=torch.float64)
 UNEVEN = Known(
     200,
@@ -22,11 +22,13 @@ UNEVEN = Known(
 
 @pytest.mark.parametrize(
     ("known", "chains", "count"),
-    [(UNEVEN, 16, 200), (correlated(2), 16, 250), (TARGETS["walled"], 128, 60)],
+    [(UNEVEN, 8, 200), (correlated(12), 8, 200), (TARGETS["walled"], 128, 60)],
     ids=["uneven", "correlated", "walled"],
 )
 def test_known_posterior(known, chains, count, device):
-    draws = NUTS(chains=chains, warmup=60, draws=count).sample(known.problem(device))
+    draws = NUTS(chains=chains, warmup=60, draws=count, max_draws=count).sample(
+        known.problem(device)
+    )
     # Trajectories end at a wall, so the chains beside one need more draws than a test can afford.
     assert draws.trouble is None or known is TARGETS["walled"]
     assert draws.effective_size > 100 and draws.divergences == 0 and math.isnan(draws.log_evidence)
@@ -37,16 +39,45 @@ def test_known_posterior(known, chains, count, device):
     assert (columns - expected).abs().max() < 2.23 / math.sqrt(draws.effective_size)
 
 
+def test_narrow_directions_off_the_axes_cost_few_steps(device):
+    """Of 300 coordinates, the data fix 5 combinations to a hundredth of the prior's width."""
+    generator = torch.Generator().manual_seed(0)
+    narrow = torch.linalg.qr(torch.randn(300, 5, generator=generator).double()).Q.to(device)
+
+    def log_likelihood(cube):
+        return -0.5 * (torch.special.ndtri(cube) @ narrow / 0.01).square().sum(1)
+
+    draws = NUTS(warmup=60, draws=100, max_draws=100).sample(Problem(log_likelihood, 300, device))
+    points = torch.special.ndtri(draws.points)
+    assert (points @ narrow).std(0).tolist() == pytest.approx([0.01] * 5, rel=0.15)
+    assert points.std().item() == pytest.approx((295 / 300) ** 0.5, rel=0.02)
+    # Scales along the axes alone would need the full 255 steps for every transition.
+    assert draws.calls < 40 * 8 * 160 and draws.r_hat.max() < 1.05
+
+
+def test_chains_go_on_until_what_is_reported_has_converged(device):
+    problem = correlated(2).problem(device, reported=lambda cube: cube.sum(1, keepdim=True))
+    draws = NUTS(warmup=50, draws=20).sample(problem)
+    torch.testing.assert_close(draws.reported, draws.chains.sum(2, keepdim=True))
+    r_hat, size = r_hat_and_effective_size(draws.reported)
+    assert r_hat < 1.01 and size >= 1000 and draws.trouble is None
+    r_hat, size = r_hat_and_effective_size(draws.reported[:-50])
+    assert r_hat >= 1.01 or size < 1000
+
+
 def test_chains_in_different_modes_are_trouble(device):
-    draws = NUTS(chains=16, warmup=50, draws=20).sample(TARGETS["two_modes"].problem(device))
-    assert draws.r_hat.max() > 1.2 and "R-hat" in draws.trouble
+    draws = NUTS(chains=16, warmup=50, draws=20, max_draws=20).sample(
+        TARGETS["two_modes"].problem(device)
+    )
+    assert 0 < (draws.chains[-1, :, 0] < 0.5).sum() < 16
+    assert draws.r_hat.min() > HIGHEST_R_HAT and "R-hat" in draws.trouble
 
 
 def test_cliff_shows_as_divergences(device):
     def log_likelihood(cube):
         return log_normal(cube, 0.5, 0.1).sum(1) - 1e5 * (cube[:, 0] > 0.65)
 
-    draws = NUTS(warmup=50, draws=50).sample(Problem(log_likelihood, 2, device))
+    draws = NUTS(warmup=50, draws=50, max_draws=50).sample(Problem(log_likelihood, 2, device))
     assert draws.divergences > 4 and "acceptance" in draws.trouble
 
 
@@ -57,11 +88,11 @@ def test_killed_run_resumes_to_the_same_draws(device, tmp_path):
 
     problem, seen = correlated(2).problem(device, state_dir=tmp_path), []
     whole = BRIEF.sample(replace(problem, state_dir=None))
-    for limit in (0.3, 0.8):  # noqa: B007
+    for limit in (0.2, 0.6):  # noqa: B007
         with pytest.raises(KeyboardInterrupt):
             BRIEF.sample(replace(problem, progress=die))
     resumed = BRIEF.sample(replace(problem, progress=lambda _, done: seen.append(done)))
-    assert seen[0] == 0.75 and resumed.calls == whole.calls
+    assert seen[0] == 50 / 80 and resumed.calls == whole.calls
     assert torch.equal(resumed.points, whole.points)
 
 
