@@ -1,24 +1,28 @@
-"""Binned populations: GWTC-3 in (m1, m2), the same beside pixelpop, and a simulated correlation.
+"""Binned populations: GWTC-3 in (m1, m2), the same beside pixelpop, and simulated correlations.
 
-The parts that need pixelpop (`pip install pixelpop`) import it when they run.
+`binned_likelihood` and `binned_gwtc3` need pixelpop (`pip install pixelpop`).
 """
 
-import time
 from dataclasses import replace
 
 import numpy as np
 import torch
 from common import Figure
+from pixelpop_peer import M1, M2, pixelpop_chains, pixelpop_model
 
 import flowpop
 from flowpop.population.priors import select
+from flowpop.results.binned import BinnedRates, binned_parts
 from flowpop.results.statistics import LEVELS
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
+from flowpop.simulation import noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
+from flowpop.simulation.signals import FoundSignals
 
-M1, M2 = "mass_1_source", "mass_2_source"
 BINS = 40
 MODEL = {"mass": {"name": "binned", "axes": [M1, M2], "bins": BINS}}
+MASS_AND_REDSHIFT = {"name": "binned", "axes": [M1, "redshift"], "bins": [20, 10]}
+SIMULATED = RunSettings(years=2.0, samples=2000, least_ifar_yr=0.2)
 
 
 def _chains(result):
@@ -26,20 +30,28 @@ def _chains(result):
 
 
 def binned_gradient(bench):
-    """One gradient of the posterior, for one chain and for eight."""
-    analysis = bench.analysis("gwtc3", model=MODEL)
-    posterior = analysis.choice().posterior
-    for count in (1, 8):
-        points = analysis.prior.sample_cube(count).to(bench.device).requires_grad_()
-        seconds = bench.seconds(lambda p=points: torch.autograd.grad(posterior(p).sum(), p))
-        yield Figure(f"40 × 40 bins: ms for a gradient, batch of {count}", 1e3 * seconds)
+    """One gradient of the posterior for a batch of chains, without and with a spin model."""
+    for spin in ("isotropic", "gwtc3_default"):
+        analysis = bench.analysis("gwtc3", model=MODEL | {"spin": spin})
+        posterior = analysis.choice().posterior
+        for count in (1, 8):
+            points = analysis.prior.sample_cube(count).to(bench.device).requires_grad_()
+            seconds = bench.seconds(
+                lambda p=points, f=posterior: torch.autograd.grad(f(p).sum(), p)
+            )
+            yield Figure(f"40 × 40 bins, {spin}: ms for {count} gradients", 1e3 * seconds)
 
 
-def binned_gwtc3(bench):
-    """The whole run from the command line, and then pixelpop on the same bins, data and prior."""
-    run = bench.command("run", bench.configuration("gwtc3", model=MODEL))
+def binned_gwtc3(bench, warmup=500, draws=4000):
+    """The whole run from the command line, and then pixelpop on the same bins, data and prior.
+
+    flowpop is charged for everything from reading the files to writing the report. pixelpop runs a
+    chain on each core, and is charged for neither compiling nor warming up.
+    """
+    configuration = bench.configuration("gwtc3", model=MODEL)
+    run = bench.command("run", configuration)
     result, chains = run.result, _chains(run.result)
-    # Reweighting to the exact variance limit costs the same share of every effective size.
+    # Reweighting to the exact variance limit is taken to cost every effective size the same share.
     size = chains["effective_size"] / (len(result.weights) * np.square(result.weights).sum())
     yield Figure("40 × 40 bins: R-hat of the marginal rates", chains["r_hat"], most=1.01)
     yield Figure("40 × 40 bins: their effective samples", size, least=400)
@@ -48,18 +60,24 @@ def binned_gwtc3(bench):
     yield Figure("40 × 40 bins: share near the limit", result.certificate.noisy_fraction)
     yield Figure("40 × 40 bins: s", run.seconds, most=600)
     yield Figure("40 × 40 bins: peak GB", run.gigabytes, most=3)
+    yield from beside_pixelpop(
+        result, size / run.seconds, pixelpop_chains(configuration, warmup, draws)
+    )
 
-    analysis = bench.analysis("gwtc3", model=MODEL)
-    marginals, kept, seconds = _pixelpop_run(analysis)
-    r_hats, sizes = r_hat_and_effective_size(torch.tensor(marginals))
-    theirs = float(sizes.min()) * kept.mean()
+
+def beside_pixelpop(result, size_per_second, peer):
+    """The figures that compare `result` with pixelpop's chains."""
+    r_hats, sizes = r_hat_and_effective_size(torch.tensor(peer.marginals))
+    theirs = float(sizes.min()) * peer.kept.mean()
     yield Figure("pixelpop: R-hat of the marginal rates", float(r_hats.max()))
     yield Figure("pixelpop: their effective samples", theirs)
-    ratio = size / run.seconds / (theirs / seconds)
+    yield Figure("pixelpop: s of drawing", peer.seconds)
+    ratio = size_per_second / (theirs / peer.seconds)
     yield Figure("Effective samples a second, over pixelpop's", ratio, least=5)
     ours = np.log(np.hstack([result.binned[f"mass_bins:{axis}:rate"] for axis in (M1, M2)]))
-    shifts = np.abs(np.log(np.quantile(marginals[kept], LEVELS, axis=0)) - ours)
+    shifts = np.abs(np.log(np.quantile(peer.marginals[peer.kept], LEVELS, axis=0)) - ours)
     shifts /= ours[2] - ours[0]
+    yield Figure("Rms shift from pixelpop's bands, over their width", np.sqrt(np.mean(shifts**2)))
     yield Figure("Largest shift from pixelpop's bands, over their width", shifts.max(), most=0.15)
 
 
@@ -68,7 +86,7 @@ def binned_likelihood(bench):
     from numpyro import handlers
 
     analysis = bench.analysis("gwtc3", model=MODEL)
-    model, _, arguments = _pixelpop_model(analysis)
+    model, _, arguments = pixelpop_model(analysis)
     hyper = analysis.model.prior({"mass_scatter": 0.3, "rate": 30, "lamb": {"uniform": [0, 4]}})
     hyper, errors = hyper.sample(8), []
     bins = analysis.model.subpopulations["main"]["mass"].component
@@ -86,107 +104,67 @@ def binned_likelihood(bench):
     yield Figure("Spread of ln L less pixelpop's, nat", np.ptp(errors), most=0.03)
 
 
-def _pixelpop_model(analysis):
-    """pixelpop's model of the same analysis, with its starting point and its arguments."""
-    import jax.numpy as jnp
-    import numpyro.distributions as dist
-    from pixelpop.models.probabilistic import setup_probabilistic_model
-    from pixelpop.utils.data import PixelPopData
-
-    support, found = analysis.model.support, analysis.data.injections
-
-    def columns(samples):
-        first, second = samples[M1], samples[M2]
-        isotropic = (2 * 0.998) ** 2 if samples.has_spins else 1
-        inside = support.holds(samples.coordinates) & ~found.uncovered(samples)
-        if samples.has_spins:
-            inside &= np.maximum(samples["a_1"], samples["a_2"]) <= 0.998
-        log_prior = np.log(samples.prior / samples.weight * isotropic * second)
-        return {
-            "log_mass_1": np.log(np.where(inside, first, 30)),
-            "log_mass_2": np.log(np.where(inside, second, 20)),
-            "redshift": np.where(inside, samples["redshift"], 0.5),
-            "log_prior": np.where(inside, log_prior, np.inf),
-        }
-
-    def scatter(low, high):
-        # Its sum over neighbours counts each pair twice, so its σ is √2 times larger. Its density
-        # has one more factor of 1/σ, which a prior that is uniform in σ takes out.
-        sigma = dist.Uniform(2**0.5 * low, 2**0.5 * high)
-        return dist.TransformedDistribution(sigma, dist.transforms.ExpTransform().inv)
-
-    events = [columns(e.samples) for e in analysis.events if e.name in analysis.names]
-    masses, box = ["log_mass_1", "log_mass_2"], analysis.prior.box
-    data = PixelPopData(
-        name="gwtc3",
-        posteriors={key: jnp.array([event[key] for event in events]) for key in events[0]},
-        injections={key: jnp.array(values) for key, values in columns(found.samples).items()}
-        | {"total_generated": found.total_generated, "analysis_time": found.analysis_time_yr},
-        pixelpop_parameters=masses,
-        other_parameters=["redshift"],
-        bins=BINS,
-        minima=dict.fromkeys(masses, np.log(support.mass_min)),
-        maxima=dict.fromkeys(masses, np.log(support.mass_max)),
-        priors={"lamb": (box["lamb"], dist.Uniform), "max_z": ([support.redshift_max], dist.Delta)},
-        UncertaintyCut=analysis.settings.max_variance**0.5,
-        lower_triangular=True,
-        coupling_prior=(box["mass_scatter"], scatter),
-    )
-    # It drops the samples in bins that hold no injection. They are put back, to keep the same data.
-    data.posteriors["log_prior"] = jnp.array([event["log_prior"] for event in events])
-    arguments = {"posteriors": data.posteriors, "injections": data.injections}
-    return *setup_probabilistic_model(data), arguments
-
-
-def _pixelpop_run(analysis, warmup=1000, draws=2000):
-    """Marginal rates (draw, chain, bins), which draws the variance limit keeps, and the time."""
-    from jax import random
-    from numpyro.infer import MCMC, NUTS, init_to_value
-
-    start = time.perf_counter()
-    model, first, arguments = _pixelpop_model(analysis)
-    # The acceptance is pixelpop's default.
-    kernel = NUTS(model, target_accept_prob=0.65, init_strategy=init_to_value(values=first))
-    sampler = MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=2, progress_bar=False)
-    sampler.run(random.PRNGKey(1), **arguments)
-    drawn = sampler.get_samples(group_by_chain=True)
-    drawn = {name: np.asarray(values, float).swapaxes(0, 1) for name, values in drawn.items()}
-    seconds = time.perf_counter() - start
-    lattice = analysis.model.subpopulations["main"]["mass"].component.lattice
-    rates = np.exp(drawn["merger_rate_density"]) * lattice.volumes() / lattice.width(M1)
-    marginals = np.concatenate([rates.sum(3), rates.sum(2)], 2) * 1.2 ** drawn["lamb"][..., None]
-    return marginals, drawn["log_likelihood_variance"] <= analysis.settings.max_variance, seconds
-
-
-def binned_correlation(bench, runs=3, nuts=None):
+def binned_correlation(bench, runs=3):
     """Simulated runs with marginal events, whose peak moves to higher masses with redshift."""
     trends = {"mpp": {"with": "redshift", "pivot": 0.0}}
     truth = O3_LIKE | {"alpha": 2.5, "mmin": 2.0, "delta_m": 0.0, "mmax": 100.0, "rate": 50.0}
     truth |= {"lam": 0.02, "mpp": 25.0, "sigpp": 5.0, "mpp_slope": 25.0}
-    population = flowpop.PopulationModel(trends=trends)
-    settings = RunSettings(years=2.0, samples=2000, least_ifar_yr=0.2)
-    injections, covered = simulate_search(settings, seed=0).injections, []
-    for seed in range(runs):
-        catalog = simulate_catalog(truth | {"trends": trends}, settings, seed)
+    true = _mean_rates(
+        flowpop.PopulationModel(trends=trends), truth, MASS_AND_REDSHIFT["bins"][::-1]
+    )
+    catalogs = (simulate_catalog(truth | {"trends": trends}, SIMULATED, n) for n in range(runs))
+    yield from _coverage("Moving peak", bench, ((catalog, true) for catalog in catalogs), {})
+
+
+def binned_calibration(bench, runs=6, signals=100):
+    """The same with truths drawn from the prior, for which 90% bands must hold 90% of them."""
+    priors = {"mass_scatter": {"log_uniform": [0.5, 1.5]}, "beta": 1.0}
+    model = flowpop.PopulationModel(mass=MASS_AND_REDSHIFT, support=SIMULATED.support)
+    drawn = model.prior(priors | {"rate": 1.0}).sample(runs)
+
+    def simulated(seed):
+        truth = select(drawn, slice(seed, seed + 1))
+        # The rate's prior is flat in its logarithm, so any rate is as good a draw as another.
+        volume = FoundSignals(model, truth, noise.THRESHOLD).volume
+        truth["rate"] = truth["rate"] * signals / (volume * SIMULATED.years)
+
+        class OfBinnedTruth(RunSettings):
+            def populations(self, population, *folder):
+                is_truth = population.to_spec() != self.reference.to_spec()
+                values = truth | {"rate": truth["rate"].item()}
+                return [(model, values)] if is_truth else super().populations(population, *folder)
+
+        rates = BinnedRates(model, binned_parts(model)["mass_bins"], truth)
+        catalog = simulate_catalog(O3_LIKE, OfBinnedTruth(**dict(SIMULATED)), seed)
+        return catalog, rates.over(["redshift", M1])[0]
+
+    yield from _coverage("Truths from the prior", bench, map(simulated, range(runs)), priors)
+
+
+def _coverage(name, bench, cases, priors):
+    """How often the bands hold the truth, for `cases` of a catalogue and its true rates."""
+    injections = simulate_search(SIMULATED, seed=0).injections
+    held, r_hats = [], []
+    for catalog, true in cases:
         pairs = zip(catalog.events, catalog.truth["p_astro"], strict=True)
-        maps = (
-            flowpop.Analysis(
-                [replace(event, p_astro=p_astro) for event, p_astro in pairs],
-                injections,
-                mass={"name": "binned", "axes": [M1, "redshift"], "bins": [20, 10]},
-                reference=settings.reference,
-                inference={"max_variance": 4.0, "nuts": nuts or {}},
-                device=bench.device,
-            )
-            .run()
-            .binned
-        )
-        low, _, high = maps[f"mass_bins:redshift,{M1}:rate"]
-        true = _mean_rates(population, truth, low.shape)
-        measured = maps[f"mass_bins:redshift,{M1}:detections"] >= 1
-        covered += list(((low <= true) & (true <= high))[measured])
-    yield Figure("Correlation: bins with at least one detection", len(covered), least=20 * runs)
-    yield Figure("Correlation: share whose 90% band holds the truth", np.mean(covered), 0.8, 0.98)
+        result = flowpop.Analysis(
+            [replace(event, p_astro=p_astro) for event, p_astro in pairs],
+            injections,
+            mass=MASS_AND_REDSHIFT,
+            priors=priors,
+            reference=SIMULATED.reference,
+            # Coverage needs fewer draws than a published band does.
+            inference={"max_variance": 4.0, "nuts": {"warmup": 80, "draws": 100, "max_draws": 100}},
+            device=bench.device,
+        ).run()
+        low, _, high = result.binned[f"mass_bins:redshift,{M1}:rate"]
+        measured = result.binned[f"mass_bins:redshift,{M1}:detections"] >= 1
+        held.append(((low <= true) & (true <= high))[measured])
+        r_hats.append(_chains(result)["r_hat"])
+    covered = np.concatenate(held)
+    yield Figure(f"{name}: largest R-hat", max(r_hats), most=1.05)
+    yield Figure(f"{name}: bins with at least one detection", len(covered), least=20 * len(held))
+    yield Figure(f"{name}: share whose 90% band holds the truth", covered.mean(), 0.8, 0.98)
 
 
 def _mean_rates(model, values, shape, points=8, ratios=32):

@@ -40,7 +40,7 @@ PARTS = {
         *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
         *(errors.errors, errors.errors_simulated, errors.errors_at_scale, errors.advice),
         *(binned.binned_gradient, binned.binned_likelihood),
-        *(binned.binned_gwtc3, binned.binned_correlation),
+        *(binned.binned_gwtc3, binned.binned_correlation, binned.binned_calibration),
         *(reading.audit_cost, reading.conversion),
         sirens.sirens,
         *(reports.reports, reports.questions),
