@@ -16,8 +16,12 @@ not_in_nav: /flowpop/checkpoints/
 nav:
   - Start:
       - Overview: README.md
+      - The ideas: docs/ideas.md
       - Tutorial: docs/tutorial.md
   - Guides:
+      - Spins and correlations: docs/guides/spins.md
+      - Two populations: docs/guides/populations.md
+      - Marginal events from triggers: docs/guides/marginal.md
       - The Hubble constant: docs/cosmology.md
       - A binned model: docs/binned.md
       - Moving from gwpopulation: docs/migrating.md
@@ -45,6 +49,7 @@ nav:
       - Plots: docs/reference/plots.md
   - Maintainers:
       - Architecture: docs/architecture.md
+      - Extending flowpop: docs/extending.md
       - Changelog: CHANGELOG.md
 
 theme:
