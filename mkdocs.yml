@@ -83,5 +83,6 @@ plugins:
             separate_signature: true
             show_bases: false
             show_root_heading: true
+            show_labels: false
             show_source: false
             show_symbol_type_heading: true
