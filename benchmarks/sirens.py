@@ -41,7 +41,9 @@ FREE = {
 }
 # The injections reach far enough in mass to cover the population at every H0 of the prior.
 # The threshold makes about a quarter of the candidates noise.
-SETTINGS = RunSettings(injections=300_000, samples=2000, least_ifar_yr=0.035, mass_max=150)
+SETTINGS = RunSettings(
+    years=0.5, injections=120_000, samples=1000, least_ifar_yr=0.022, mass_max=150
+)
 THRESHOLDS_YR = {"marginal": SETTINGS.least_ifar_yr, "confident": 1.0}
 
 
