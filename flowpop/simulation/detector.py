@@ -1,8 +1,14 @@
-"""What a mock detector records of a source: a template and ρ̃², and nothing else.
+"""The simulated detector: what it records of a source.
 
-The signal-to-noise ratio is Θ · loudness / distance plus unit Gaussian noise, with the orientation
-factor Θ ~ Beta(2, 4). The template is the source's, blurred by errors that depend on the observed
-ratio alone. So the likelihood of the data is known exactly.
+It records a *template*, which is a measured detector-frame chirp mass, mass ratio and χ_eff, and a
+ranking *statistic* ρ̃², which is the square of the observed signal-to-noise ratio (SNR).
+
+The observed SNR is Θ · loudness / distance plus unit Gaussian noise. The factor Θ ~ Beta(2, 4)
+stands for the source's orientation and sky position. The template is the source's true one plus
+Gaussian errors, whose sizes depend only on the observed SNR.
+
+The functions work on arrays with one element for each source. Masses are in M☉. `sensitivity` is
+the detector's range as a multiple of O3's.
 """
 
 from collections.abc import Mapping
@@ -13,18 +19,19 @@ from scipy.special import wrightomega
 from flowpop.cosmology import Array, Cosmology
 from flowpop.population.coordinates import effective_spin
 
-TEMPLATE = ("chirp_mass", "mass_ratio", "chi_eff")
-
-# Set so that the sensitive volume is near O3's from 10 to 80 solar masses.
+# The scale of the SNR, and the detector-frame total mass in M☉ above which it falls. They are set
+# so that the sensitive volume is near O3's from 10 to 80 M☉.
 _LOUDNESS_MPC = 2200.0
 _BAND_EDGE = 250.0
+# Below this chirp mass in M☉, the relative error of the chirp mass shrinks with the mass.
 _LIGHT = 50.0
 
+# Gauss–Hermite nodes and weights, to average over the SNR's Gaussian noise.
 _NOISE, _NOISE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 
 def chirp_fraction(ratio: Array) -> Array:
-    """Chirp mass over primary mass."""
+    """The chirp mass divided by the primary mass, at this mass `ratio`."""
     return ratio**0.6 / (1 + ratio) ** 0.2
 
 
@@ -36,9 +43,16 @@ def true_template(sources: Mapping[str, Array]) -> tuple[Array, Array, Array]:
 
 
 def loudness(chirp: Array, ratio: Array, spin: Array, sensitivity: float) -> Array:
-    """The best-oriented signal-to-noise ratio at 1 Mpc. Heavy binaries merge below the band.
+    """The SNR that a source with the best orientation would have at 1 Mpc.
 
-    `sensitivity` is the detector's range over O3's.
+    It rises as the chirp mass to the power 5/6, and then falls, because heavy binaries merge at
+    frequencies too low for the detector.
+
+    Args:
+        chirp: The detector-frame chirp mass.
+        ratio: The mass ratio.
+        spin: χ_eff. A positive one makes a heavy binary merge at a higher frequency.
+        sensitivity: The detector's range as a multiple of O3's.
     """
     total = chirp / chirp_fraction(ratio) * (1 + ratio)
     return (
@@ -50,27 +64,34 @@ def loudness(chirp: Array, ratio: Array, spin: Array, sensitivity: float) -> Arr
 
 
 def best_snr(sources: Mapping[str, Array], cosmology: Cosmology, sensitivity: float = 1.0) -> Array:
-    """The signal-to-noise ratio that each source would have if it were oriented best."""
+    """The SNR that each of `sources` would have with the best orientation, and no noise."""
     distance = cosmology.luminosity_distance(sources["redshift"])
     return loudness(*true_template(sources), sensitivity) / distance
 
 
 def chance_above(snr: Array | float, best: Array) -> Array:
-    """The probability of observing more than `snr` from sources with this `best_snr`."""
+    """The probability of observing an SNR above `snr`, for sources whose `best_snr` is `best`."""
     chance = np.zeros_like(best)
     for noise, weight in zip(_NOISE, _NOISE_WEIGHTS / _NOISE_WEIGHTS.sum(), strict=True):
         needed = ((snr - noise) / best).clip(0, 1)
+        # The probability that Θ ~ Beta(2, 4) exceeds `needed`.
         chance += weight * np.square(np.square(1 - needed)) * (1 + 4 * needed)
     return chance
 
 
 def errors(snr: Array) -> tuple[Array, Array, Array]:
-    """Standard deviations of the chirp-mass coordinate, of q and of χ_eff."""
+    """The standard deviations of the measured `chirp_coordinate`, mass ratio and χ_eff.
+
+    They shrink with the observed `snr`. The numbers are chosen to resemble real posteriors.
+    """
     return 1.6 / snr, 0.03 + 1.4 / snr, 0.06 + 1.2 / snr
 
 
 def chirp_coordinate(chirp: Array) -> Array:
-    """Errors are even in this coordinate: light binaries are measured best."""
+    """A function of the chirp mass in which the measurement error is the same at every mass.
+
+    It is steeper for light binaries, whose chirp masses are therefore measured better.
+    """
     return np.log(chirp) - _LIGHT / chirp
 
 
@@ -80,12 +101,15 @@ def chirp_from_coordinate(coordinate: Array) -> Array:
 
 
 def chirp_stretch(chirp: Array) -> Array:
-    """d(coordinate)/d ln(chirp mass)."""
+    """The derivative of `chirp_coordinate` with respect to ln(chirp mass)."""
     return 1 + _LIGHT / chirp
 
 
 def fold(values: Array, low: float, high: float) -> Array:
-    """Reflect into [low, high], which leaves a Gaussian kernel symmetric in truth and data."""
+    """Reflect `values` at the ends of [low, high] until they lie inside.
+
+    Unlike truncation, this keeps a Gaussian error symmetric between the truth and the measurement.
+    """
     return high - np.abs((values - low) % (2 * (high - low)) - (high - low))
 
 
@@ -96,9 +120,14 @@ def observe(
     sensitivity: float,
     random: np.random.Generator,
 ) -> dict[str, Array]:
-    """The template and `statistic` of each source, given that it is louder than `least_snr`."""
+    """Draw what the detector records of each source, given that its SNR exceeds `least_snr`.
+
+    Returns:
+        The columns `chirp_mass`, `mass_ratio`, `chi_eff` and `statistic`, each (sources,).
+    """
     best = best_snr(sources, cosmology, sensitivity)
     target = random.random(len(best)) * chance_above(least_snr, best)
+    # Bisection finds the SNR at which `chance_above` equals the target.
     low, high = np.full_like(best, least_snr), np.maximum(best, least_snr) + 8
     for _ in range(20):
         snr = np.sqrt(low * high)

@@ -1,4 +1,4 @@
-"""A mock run as the files that a real analysis starts from."""
+"""Writes a simulated run as the files that a real analysis starts from."""
 
 import json
 from collections.abc import Mapping
@@ -31,16 +31,20 @@ RUN_FILES = (
     "truth.json",
     "analysis.toml",
 )
+"""The names of the files that a simulated run consists of."""
 
 
 def read_population(path: Path) -> dict[str, Any]:
-    """A TOML file of parameter values. Those that it leaves out are O3-like, where they can be."""
+    """Read a true population from a TOML file of models and parameter values.
+
+    A parameter that the file leaves out takes its value from `O3_LIKE`, if it has one there.
+    """
     spec = read_toml(path)
     if "components" in spec or "draw" in spec:
         return spec
 
     def anchored(entry: Any) -> Any:
-        """With every model file named by its whole path."""
+        """`entry` with the path of every model file made absolute."""
         if isinstance(entry, Mapping):
             return {key: anchored(value) for key, value in entry.items()}
         is_file = isinstance(entry, str) and ".py:" in entry
@@ -67,16 +71,19 @@ def write_run(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> dict[str, float]:
-    """Simulate an observing run, write its files into `folder` together, and return its truth.
+    """Simulate an observing run and write its files. They appear together, once all are complete.
 
     Args:
-        folder: It receives `RUN_FILES`.
+        folder: Where to write the events, samples, injections, triggers, truth and `analysis.toml`.
         settings: The size of the run.
-        population: The true population, as `read_population` gives it.
-        seed: Seed of all random numbers.
-        extra: Further keys for the tables of `analysis.toml`.
+        population: The true models and parameter values, written as a [reference] table is.
+        seed: The seed of all random numbers.
+        extra: Further keys for the tables of `analysis.toml`, by the name of the table.
         overwrite: Whether existing files may be replaced.
-        progress: Told how far the simulation is.
+        progress: Is told how far the simulation has got.
+
+    Returns:
+        The true parameter values, and derived rates in Gpc⁻³ yr⁻¹.
     """
     job = fingerprint(repr((settings, population, seed, extra)))
     with claim(folder, RUN_FILES, job=job, overwrite=overwrite, wait=True) as outputs:
@@ -93,7 +100,7 @@ def write_run_files(
     extra: Mapping[str, Mapping[str, Any]] | None,
     progress: Progress,
 ) -> dict[str, float]:
-    """The work of `write_run`, into a scratch `folder`."""
+    """`write_run` without its protection of existing files, for a `folder` that is empty."""
     catalog = simulate_catalog(population, settings, seed, progress=progress)
     progress("Injecting signals", 0.0)
     search = simulate_search(settings, seed)

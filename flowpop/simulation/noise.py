@@ -1,4 +1,8 @@
-"""Noise triggers: a steep bulk over the whole bank, and slower glitches at high mass."""
+"""The simulated search's noise triggers.
+
+There are two kinds. Gaussian noise gives many quiet triggers over the whole template bank. Glitches
+give fewer but louder ones, mostly at high mass. The rate of each falls exponentially with ρ̃².
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,11 +16,19 @@ from flowpop.cosmology import Array
 THRESHOLD = 56.0
 """The least ρ̃² that the search keeps."""
 
+# The template bank's range of detector-frame chirp mass, in M☉.
 _LOG_CHIRP = np.log([4.0, 120.0])
 
 
 class _Kind(NamedTuple):
-    """Triggers a year, the scale of their excess in ρ̃², and a Beta shape for each template axis."""
+    """One kind of noise trigger.
+
+    Attributes:
+        rate: The triggers a year above `THRESHOLD`.
+        scale: The mean of their ρ̃² less `THRESHOLD`.
+        shapes: The parameters of a Beta distribution over the range of each of ln(chirp mass), the
+            mass ratio and χ_eff.
+    """
 
     rate: float
     scale: float
@@ -30,18 +42,18 @@ _KINDS = (
 
 
 def ifar_yr(statistic: Array) -> Array:
-    """One over the rate of louder noise triggers."""
+    """The inverse false-alarm rate in years: one over the rate of noise above `statistic`."""
     rate = sum(kind.rate * np.exp((THRESHOLD - statistic) / kind.scale) for kind in _KINDS)
     return 1 / np.maximum(rate, 1e-10)
 
 
 def statistic_at(ifar: float) -> float:
-    """The ρ̃² at which the IFAR is this many years."""
+    """The ρ̃² at which the IFAR is `ifar` years."""
     return brentq(lambda statistic: np.log(ifar_yr(statistic) / ifar), THRESHOLD, 1000)
 
 
 def draw_noise(years: float, random: np.random.Generator) -> dict[str, Array]:
-    """The templates and ρ̃² of the noise triggers in so many `years`."""
+    """Draw the noise triggers of so many `years`, with the columns of `detector.observe`."""
     parts = []
     for kind in _KINDS:
         count = random.poisson(kind.rate * years)
@@ -55,7 +67,7 @@ def draw_noise(years: float, random: np.random.Generator) -> dict[str, Array]:
 
 
 def noise_density(triggers: Mapping[str, Array]) -> Array:
-    """Triggers a year, per unit chirp mass, mass ratio, χ_eff and ρ̃²."""
+    """The rate of noise at each of `triggers`: per year, chirp mass in M☉, q, χ_eff and ρ̃²."""
     chirp = np.interp(np.log(triggers["chirp_mass"]), _LOG_CHIRP, [0, 1])
     unit = np.clip(
         [chirp, triggers["mass_ratio"], (triggers["chi_eff"] + 1) / 2], 1e-300, 1 - 1e-16

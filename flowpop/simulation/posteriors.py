@@ -1,7 +1,8 @@
-"""Exact posterior samples for a trigger, on the supposition that it is a signal.
+"""Exact posterior samples of a simulated candidate, assuming that it is a signal.
 
-The prior is flat in the chirp-mass coordinate and in q, isotropic in spins, and Euclidean in
-distance over loudness. Under it the posterior factorises, and no sampler is needed.
+The prior is uniform in `detector.chirp_coordinate` and in the mass ratio, isotropic in the spins,
+and proportional to x² in x = distance / loudness. With that prior the posterior is a product of
+parts that can each be drawn directly, so no Markov chain is needed.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from flowpop.data.samples import Samples
 from flowpop.population.coordinates import MAX_SPIN, effective_spin
 from flowpop.simulation import detector
 
-# The third moment of the orientation factor's Beta(2, 4), which tilts it to Beta(5, 4).
+# The mean of Θ³ for the orientation factor Θ ~ Beta(2, 4). The prior in distance weights Θ by Θ³,
+# so its posterior is Beta(5, 4).
 _MEAN_CUBE = 1 / 14
 
 
@@ -28,7 +30,20 @@ def draw_posterior(
     sensitivity: float,
     random: np.random.Generator,
 ) -> Samples:
-    """`prior` is scaled so that the mean of n(θ)/prior is the yearly density of such signals."""
+    """Draw independent samples of the source behind one candidate.
+
+    Args:
+        trigger: The candidate's `chirp_mass`, `mass_ratio`, `chi_eff` and `statistic`.
+        count: The number of samples.
+        cosmology: The one in which to write source-frame masses and redshifts.
+        sensitivity: The detector's range as a multiple of O3's.
+        random: The source of random numbers.
+
+    Returns:
+        The samples. Their `prior` is divided by the evidence. So for a population of density n(θ),
+        the mean of n(θ)/prior is the rate of signals at this trigger, in the units of
+        `noise.noise_density`.
+    """
     snr = np.sqrt(trigger["statistic"])
     chirp_error, ratio_error, spin_error = map(float, detector.errors(snr))
     observed = np.asarray(trigger["chirp_mass"])
@@ -38,6 +53,7 @@ def draw_posterior(
     sources, spin_evidence = _ratios_and_spins(trigger, ratio_error, spin_error, count, random)
     ratio = sources["mass_ratio"]
 
+    # The noise-free SNR has the prior SNR⁻⁴, and lies within 7 deviations of the observed one.
     grid = np.linspace(max(snr - 7, 1), snr + 7, 4001)
     density = _gaussian(grid - snr, 1) / grid**4
     cumulative = (
@@ -73,7 +89,11 @@ def _ratios_and_spins(
     count: int,
     random: np.random.Generator,
 ) -> tuple[dict[str, Array], float]:
-    """By rejection on χ_eff. Also the mean likelihood of the observed χ_eff."""
+    """Draw mass ratios and spins, by rejection sampling on the measured χ_eff.
+
+    Also returns the likelihood of that measurement, averaged over the prior.
+    """
+    # The measured χ_eff was reflected at ±1, so it has two mirror images.
     images = np.array([0, 2, -2]) + np.array([1, -1, -1]) * trigger["chi_eff"]
     ceiling = _gaussian(images - np.linspace(-1, 1, 2001)[:, None], spin_error).sum(1).max()
     blocks: list[dict[str, Array]] = []

@@ -1,4 +1,4 @@
-"""The priors that an analysis of a simulated population needs, beyond the model's defaults."""
+"""Priors for the analysis of a simulated population, where the model's defaults will not do."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _E_FOLDS = 4.0
 
 
 def priors_that_hold(model: PopulationModel, truth: Mapping[str, float]) -> dict[str, Any]:
-    """A [priors] table for each parameter that has no default prior, or whose default excludes it.
+    """A [priors] table for the parameters whose default prior is missing or excludes the truth.
 
     Args:
         model: The true population's model.
@@ -50,7 +50,7 @@ def _slope_reach(model: PopulationModel, trend: Trend, prior: Prior | None, valu
 
 
 def _widened(prior: Prior, value: float, least: float, most: float) -> Prior | None:
-    """`prior` stretched past `value`, but not past `least` and `most`. None if it holds `value`."""
+    """`prior` widened to hold `value`, within `least` and `most`. None if it already holds it."""
     ends = _ends(prior)
     if ends is None or ends[0] <= value <= ends[1]:
         return None

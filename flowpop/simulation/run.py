@@ -1,4 +1,4 @@
-"""A whole mock observing run: its injection campaign, time slides and candidates."""
+"""A simulated observing run: its injections, its noise triggers and its candidates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,24 +28,27 @@ O3_LIKE = {
     **{"rate": 16.0, "alpha": 3.5, "beta": 1.1, "mmin": 5.0, "delta_m": 4.5, "mmax": 87.0},
     **{"lam": 0.035, "mpp": 34.0, "sigpp": 4.0, "lamb": 3.0},
 }
-"""The default true population."""
+"""The default true population: Power Law + Peak, near what LVK inferred from O3."""
 
+# An arbitrary GPS time after the end of O3.
 _GPS_START = 1_400_000_000.0
 _YEAR_S = 31_557_600
+# A catalogue with more posterior samples than this would need over 10 GB of memory.
 _MAX_SAMPLES = 200_000_000
 
 
 class RunSettings(Section):
-    """The size of a mock observing run.
+    """The size of a simulated observing run.
 
     Attributes:
-        years: The observing time.
+        years: The observing time, in years.
         injections: About how many injections are found.
-        background_triggers: About how many time-slide triggers there are.
-        samples: The posterior samples of each candidate.
-        least_ifar_yr: The IFAR down to which candidates are kept.
-        mass_max: The heaviest injection, in M☉.
-        sensitivity: The detector's range over O3's. Every signal is this many times as loud.
+        background_triggers: About how many noise triggers the time slides give.
+        samples: The number of posterior samples of each candidate.
+        least_ifar_yr: The IFAR in years down to which candidates are kept.
+        mass_max: The largest primary mass of the injections, in M☉.
+        sensitivity: The detector's range as a multiple of O3's. Every signal's SNR is multiplied
+            by it.
     """
 
     years: float = Field(default=0.91, gt=0, le=100)
@@ -58,7 +61,11 @@ class RunSettings(Section):
 
     @property
     def support(self) -> Support:
-        """Where sources are placed. It ends as far past the detector's range as O3's injections."""
+        """The masses and redshifts of the sources.
+
+        They reach z = 1.9, as LVK's O3 injections do. For a more sensitive detector, they reach
+        `sensitivity` times that luminosity distance.
+        """
         cosmology, farthest = Cosmology(), Support().redshift_max
         if self.sensitivity > 1:
             distance = self.sensitivity * cosmology.luminosity_distance(farthest)
@@ -67,20 +74,37 @@ class RunSettings(Section):
 
     @property
     def reference(self) -> Reference:
-        """The injections' draw: LVK's O3 BBH set, at the rate of the paper's Eq. 18."""
+        """The population of the injections, which is also the reference for p_astro.
+
+        It has the shape of LVK's O3 black-hole injections, and the rate of 220 Gpc⁻³ yr⁻¹ that
+        Eq. 18 of arXiv:2508.15350 gives them.
+        """
         top = {"mmax": self.mass_max, **vars(self.support)}
         return Reference.from_spec({"draw": "o3_bbh", "rate": 220.0, **top})
 
     def populations(
         self, population: Reference, folder: Path = Path()
     ) -> list[tuple[PopulationModel, dict[str, float]]]:
-        """The model and the parameters of each component of `population`, on `support`."""
+        """The model and the parameter values of each component of `population`, on `support`.
+
+        Args:
+            population: The true population.
+            folder: Where the files of the user's model functions are.
+        """
         return true_populations(population, self.support, folder)
 
 
 @dataclass(frozen=True, eq=False)
 class MockSearch:
-    """What a search measures about itself. It serves any number of mock catalogues."""
+    """A simulated search's measurements of its own sensitivity and noise.
+
+    They do not depend on the true population, so one serves any number of catalogues.
+
+    Attributes:
+        injections: The injections that are found above `least_ifar_yr`.
+        foreground: The triggers of the injections.
+        background: The noise triggers of the time slides.
+    """
 
     injections: Injections
     foreground: Triggers
@@ -89,7 +113,14 @@ class MockSearch:
 
 @dataclass(frozen=True, eq=False)
 class MockCatalog:
-    """`table` is what a search would publish; `truth` says what each candidate was."""
+    """The candidates of a simulated run.
+
+    Attributes:
+        events: The candidates, with posterior samples and without p_astro.
+        table: What a search would publish: names, GPS times, IFARs, templates and statistics.
+        truth: Whether each candidate is a signal, its true coordinates if so, and its exact
+            `p_astro` under the reference population.
+    """
 
     events: list[Event]
     table: pd.DataFrame
@@ -97,7 +128,7 @@ class MockCatalog:
 
 
 def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
-    """The injections and the time slides of a run with these `settings`."""
+    """Simulate the injections and the time slides of a run. Equal seeds give equal results."""
     random = np.random.default_rng([seed, 0])
     ((model, values),) = settings.populations(settings.reference)
     signals = FoundSignals(model, values, noise.THRESHOLD, settings.sensitivity)
@@ -119,6 +150,7 @@ def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
         **vars(settings.support),
     )
     weight = injection_weight(values["rate"], whole, settings.years, generated)
+    # The number of time slides that gives the wanted number of noise triggers.
     slides = (
         settings.background_triggers
         * noise.ifar_yr(np.array(noise.THRESHOLD)).item()
@@ -140,7 +172,20 @@ def simulate_catalog(
     folder: Path = Path(),
     progress: Progress = silent,
 ) -> MockCatalog:
-    """The candidates of a run. `population` is written as a [reference] table is."""
+    """Simulate the candidates of a run: signals from `population`, mixed with noise.
+
+    Args:
+        population: The true models and parameter values, written as a [reference] table is.
+        settings: The size of the run.
+        seed: The seed of the random numbers.
+        folder: Where the files of the user's model functions are.
+        progress: Is told how far the simulation has got.
+
+    Examples:
+        >>> catalog = simulate_catalog(O3_LIKE, RunSettings(years=0.1, samples=10), seed=1)
+        >>> len(catalog.events[0].samples)
+        10
+    """
     random = np.random.default_rng([seed, 1])
     parts = [pd.DataFrame(noise.draw_noise(settings.years, random)).assign(is_signal=False)]
     for model, values in settings.populations(
@@ -160,7 +205,7 @@ def simulate_catalog(
     rows = rows[rows["ifar_yr"] > settings.least_ifar_yr].sample(
         frac=1, random_state=random, ignore_index=True
     )
-    # Times lie on a lattice of whole seconds, so that no two candidates look like one.
+    # The times are distinct whole seconds, so that no two candidates are taken for duplicates.
     rows["gps"] = _GPS_START + np.sort(
         random.choice(int(settings.years * _YEAR_S), len(rows), replace=False)
     )
@@ -188,6 +233,7 @@ def simulate_catalog(
 def _density(
     model: PopulationModel, values: Mapping[str, float], sources: Mapping[str, Array]
 ) -> Array:
+    """The model's density at `sources`, computed in pieces to limit the memory."""
     starts = range(0, len(sources["redshift"]), 2**18)
     pieces = (
         {name: column[start : start + 2**18] for name, column in sources.items()}

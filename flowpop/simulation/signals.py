@@ -1,4 +1,4 @@
-"""The sources of a population that a mock search finds, and how many there are."""
+"""The mergers of a population that the simulated search finds, and how many it expects."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -21,13 +21,14 @@ _HORIZON = [-0.11, 1.25, -3.9]
 class FoundSignals:
     """The mergers of a population that the search finds above a threshold.
 
-    They are drawn directly, since drawing every merger would waste a thousand for each one found.
+    Only about one merger in a thousand is found. So the found ones are drawn directly, by rejection
+    sampling from a proposal that is first adapted to them.
 
     Args:
         model: The population.
         values: Its parameters.
         least_statistic: The threshold in ρ̃².
-        sensitivity: The detector's range over O3's.
+        sensitivity: The detector's range as a multiple of O3's.
     """
 
     def __init__(
@@ -56,11 +57,16 @@ class FoundSignals:
 
     @cached_property
     def volume(self) -> float:
-        """The true sensitive volume in Gpc³: finds a year at unit rate."""
+        """The true sensitive volume in Gpc³. Times the rate, it is the signals found in a year."""
         return float(self._weights(self.proposal.draw(2**17, 0)).mean())
 
     def draw(self, count: int, random: np.random.Generator) -> tuple[Coordinates, dict[str, Array]]:
-        """Sources, and their triggers."""
+        """Draw `count` found mergers.
+
+        Returns:
+            Their true coordinates, and their triggers as `detector.observe` gives them. Each column
+            has the shape (count,).
+        """
 
         def propose(size: int) -> tuple[Coordinates, Array]:
             points = self.proposal.place(random.random((7, size)))

@@ -1,4 +1,4 @@
-"""The true cosmology of a mock run, which may differ from the one that its files are written in."""
+"""The true cosmology of a simulated run. Its files are written in LVK's, whatever the truth."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,12 +13,12 @@ from flowpop.population.frame import LIMITS, values_of
 from flowpop.population.model import PopulationModel
 from flowpop.population.reference import MODEL_KEYS, Reference
 
-# The priors of a mock run's analysis, which are widened where the truth lies outside.
+# The priors for analysing a simulated run. They are widened if the truth is outside or near an end.
 _PRIORS = {"H0": (20.0, 140.0), "Om0": (0.05, 0.95), "w0": (-3.0, -0.3)}
 
 
 def stated_cosmology(population: Reference, folder: Path = Path()) -> dict[str, float]:
-    """Those of H0, Om0 and w0 that the components of `population` give, on which they agree."""
+    """The values of H0, Om0 and w0 that `population` states. Its components must agree."""
     stated: dict[str, float] = {}
     for part in population.components:
         if not part.keys() & LIMITS.keys():
@@ -39,9 +39,12 @@ def stated_cosmology(population: Reference, folder: Path = Path()) -> dict[str, 
 def true_populations(
     population: Reference, support: Support, folder: Path = Path()
 ) -> list[tuple[PopulationModel, dict[str, float]]]:
-    """Each component's model, in the true cosmology, and its values.
+    """The model and the parameter values of each component of `population`, in the true cosmology.
 
-    It reaches as far in distance as `support` does in LVK's cosmology.
+    Args:
+        population: The true population.
+        support: Where sources lie, in LVK's cosmology. The models reach the same distance.
+        folder: Where the files of the user's model functions are.
     """
     stated = stated_cosmology(population, folder)
     if not stated:
@@ -56,7 +59,7 @@ def true_populations(
 
 
 def priors_around(truth: Mapping[str, float]) -> dict[str, Any]:
-    """A [priors] table that frees each cosmological parameter of `truth`."""
+    """A [priors] table with a uniform prior that holds each of the true H0, Om0 and w0."""
     priors = {}
     for name, value in truth.items():
         (low, high), (least, most) = _PRIORS[name], LIMITS[name]
