@@ -85,7 +85,7 @@ def _model(model):
     cosmology = "FlatwCDM" if model.frame else "Planck15_LAL"
     parts = [
         # Its cache holds the samples' source masses, which a free cosmology changes.
-        mass.SinglePeakSmoothedMassDistribution(cache=not model.frame),
+        mass.SinglePeakSmoothedMassDistribution(mmax=model.reach.mass_max, cache=not model.frame),
         evolution(z_max=model.support.redshift_max, cosmo_model=cosmology),
         *spins,
     ]

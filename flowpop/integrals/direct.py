@@ -29,7 +29,7 @@ class Direct(SampleSum):
         model, weights = self.integrand.model, self._weights[rows, :, None]
         if frame := model.frame:
             shifts = batch.once("shifts", lambda: frame.shifts(batch))
-            columns, change = in_source_frame(columns, shifts, model.support)
+            columns, change = in_source_frame(columns, shifts, model.reach)
             weights = weights * change[:, None]
         first, *others = (
             product(factors, columns) * weights[:, index]

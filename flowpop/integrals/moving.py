@@ -1,9 +1,13 @@
-"""Tables that are read at rows which move with the cosmology.
+"""Interpolation tables for a free cosmology, in which the samples' masses and redshifts move.
 
-Whatever depends on the redshift is tabulated against the redshift in the files, so that every row
-reads the same nodes in every cosmology. Only along a mass does the place of a row differ from point
-to point. There the nodes are even in the logarithm, so that a place follows from the row's shift
-with no search. The shift is one more table, after all the others.
+With a fixed cosmology, each sample reads the same table nodes at every point of the batch (see
+tables.py). Here a sample's redshift and masses depend on the point (see population/frame.py):
+
+- A factor of the redshift is tabulated against the redshift in the files' cosmology. So along
+  that axis, each sample still reads the same nodes at every point.
+- Along a mass, the nodes are evenly spaced in ln m. So the node that a sample reads follows from
+  its shift by arithmetic, with no search.
+- The shift itself is one more table, which is stored after all the others.
 """
 
 import math
@@ -31,14 +35,15 @@ def _mass_axes(group: Group) -> list[str]:
 
 
 class MovingTables(Tables):
-    """The tables of a model with a `frame`. The arguments are those of `Tables`, with even knots.
+    """The `Tables` of a model with a free cosmology.
 
-    A group of both masses gets no table, and is evaluated at the rows.
+    The arguments are those of `Tables`, but the knots must be evenly spaced. Factors that depend on
+    both masses get no table, and are evaluated at each sample.
 
     Attributes:
-        starts: The first row of each table.
-        merged: The smooth tables of one mass that are added into the sharp one of the same mass.
-            Reading a table at moving rows costs far more than that.
+        starts: The index of each table's first node.
+        merged: The coarse tables of smooth factors that are added into the fine table of the same
+            mass. Adding them once is much cheaper than reading two tables for every sample.
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class MovingTables(Tables):
             if len(_mass_axes(group)) < 2:
                 finer[group] = even(*nodes)
         super().__init__(model, finer, domain)
-        redshifts = model.covered.nodes("redshift", *even(_REDSHIFT_NODES))
+        redshifts = self.region.nodes("redshift", *even(_REDSHIFT_NODES))
         self._redshifts = domain.tensor(redshifts)[:, None]
         sizes = [math.prod(counts) for counts in self.counts.values()]
         self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
@@ -61,9 +66,9 @@ class MovingTables(Tables):
         for group, counts in self.counts.items():
             sharp = group._replace(smooth=False)
             if group.smooth and len(counts) == 1 and self.counts.get(sharp, (0,)) >= counts:
-                below, way = _cell(self.knots[sharp][0], counts[0])
+                below, fraction = _cell(self.knots[sharp][0], counts[0])
                 rows = (self.starts[group] + below).long().to(domain.device)
-                self.merged[group] = self.starts[sharp], rows, domain.tensor(way)[:, None]
+                self.merged[group] = self.starts[sharp], rows, domain.tensor(fraction)[:, None]
 
     def __call__(self, hyper: Hyper) -> TableValues:
         assert self.model.frame
@@ -74,20 +79,20 @@ class MovingTables(Tables):
                 density = partial(self._at_true_redshift, shifts, group.axes, groups[group])
                 groups[group] = [Factor(group.axes, density)]
         logs, rest = self.of_groups(groups, len(factors), batch_size(hyper))
-        for start, nodes, way in self.merged.values():
-            stop, smooth = start + len(nodes), torch.lerp(logs[nodes], logs[nodes + 1], way)
+        for start, nodes, fraction in self.merged.values():
+            stop, smooth = start + len(nodes), torch.lerp(logs[nodes], logs[nodes + 1], fraction)
             logs = torch.cat([logs[:start], logs[start:stop] + smooth, logs[stop:]])
         return TableValues(torch.cat([logs, shifts.at(self._redshifts)[0]]), rest)
 
     def _at_true_redshift(
         self, shifts: Shifts, axes: tuple[str, ...], factors: list[Factor], *nodes: Tensor
     ) -> Tensor:
-        """The `factors` at nodes whose last axis is the files' redshift."""
+        """The product of `factors` at `nodes`, whose last axis is the files' redshift."""
         shift, weight = shifts.at(nodes[-1])
         redshift = shifted({"redshift": nodes[-1]}, shift)["redshift"]
         columns = dict(zip(axes, nodes, strict=True))
         columns["redshift"] = redshift.clamp(max=self.model.support.redshift_max)
-        # Each sub-population has exactly one group of the redshift alone.
+        # The weight counts once: each sub-population has one table of the redshift alone.
         return product(factors, columns) * (weight if len(axes) == 1 else 1)
 
     def _interpolation(
@@ -97,26 +102,29 @@ class MovingTables(Tables):
 
 
 def _cell(unit: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The node below each place among `count` even ones, and the way to the next, from 0 to 1."""
+    """The node below each position in [0, 1] among `count` even nodes, and the fraction past it."""
     place = unit * (count - 1)
     below = place.floor().clamp(max=count - 2)
     return below, place - below
 
 
 class MovingRows:
-    """Reads the tables of masses, and applies the support's edges, for some rows.
+    """Reads the mass tables for a set of samples, at masses that depend on the cosmology.
 
-    A *tap* is one line of a table along its mass. A table of one mass is one tap. A table with a
-    second axis gives a row two, on either side of the row's place along that axis.
+    A *tap* is one linear interpolation along a mass. A table of one mass takes one tap. A table
+    with a second axis takes two, at the nodes on either side of the sample along that axis. A
+    sample that leaves the population's support gets zero density.
+
+    In the methods, `logs` is the tables' values (nodes, batch), and `rows` selects samples.
 
     Args:
         tables: The tables.
-        sources: The rows' coordinates in the files' cosmology, each (rows,).
+        sources: The samples' coordinates in the files' cosmology, each (rows,).
     """
 
     def __init__(self, tables: MovingTables, sources: Mapping[str, Tensor]) -> None:
         model, device = tables.model, tables.domain.device
-        support, redshift = model.covered, sources["redshift"]
+        support, redshift = tables.region, sources["redshift"]
         taps: list[list[tuple[Tensor, Tensor, Tensor, int, int]]] = [
             [] for _ in model.subpopulations
         ]
@@ -126,15 +134,15 @@ class MovingRows:
                 lines = [(torch.zeros_like(redshift), torch.ones_like(redshift))]
                 if len(counts) == 2:
                     axis, stride = group.axes[1 - along], strides[1 - along]
-                    below, way = _cell(support.to_unit(axis, sources[axis]), counts[1 - along])
-                    lines = [(below * stride, 1 - way), ((below + 1) * stride, way)]
+                    below, fraction = _cell(support.to_unit(axis, sources[axis]), counts[1 - along])
+                    lines = [(below * stride, 1 - fraction), ((below + 1) * stride, fraction)]
                 unit = support.to_unit(mass, sources[mass])
                 taps[group.subpopulation] += [
                     (tables.starts[group] + first, weight, unit, strides[along], counts[along] - 1)
                     for first, weight in lines
                 ]
 
-        # Sub-populations with fewer taps are padded with weightless ones.
+        # Sub-populations with fewer taps are padded with taps of zero weight.
         shape = len(redshift), len(taps), max(map(len, taps))
         first_node = torch.zeros(shape, dtype=torch.int32)
         weights, units = (torch.zeros(shape, dtype=torch.float32) for _ in range(2))
@@ -143,28 +151,28 @@ class MovingRows:
             for tap, (first, weight, unit, stride, cells) in enumerate(own):
                 first_node[:, part, tap], weights[:, part, tap] = first, weight
                 units[:, part, tap], layout[:, part, tap] = unit, torch.tensor([stride, cells])
-        below, way = _cell(support.to_unit("redshift", redshift), _REDSHIFT_NODES)
-        edges = torch.stack(shift_range(sources, model.support), dim=1)
+        below, fraction = _cell(support.to_unit("redshift", redshift), _REDSHIFT_NODES)
+        edges = torch.stack(shift_range(sources, model.reach), dim=1)
         shift_node = sum(map(math.prod, tables.counts.values())) + below
-        by_row = shift_node.int(), way.float(), edges.float(), first_node, weights, units
+        by_row = shift_node.int(), fraction.float(), edges.float(), first_node, weights, units
         self._by_row, self._layout = [x.to(device) for x in by_row], layout.to(device)
         self._unit_per_shift = 1 / math.log(support.mass_max / support.mass_min)
 
     def _shift(self, logs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """The rows' shifts (rows, batch), held at the support's edges, and which lie inside."""
-        below, way, edges = (x[rows] for x in self._by_row[:3])
-        shift = torch.lerp(logs[below], logs[below + 1], way[:, None])
+        """The shifts (rows, batch), clamped to the support, and whether each lay inside it."""
+        below, fraction, edges = (x[rows] for x in self._by_row[:3])
+        shift = torch.lerp(logs[below], logs[below + 1], fraction[:, None])
         held = shift.clamp(edges[:, :1], edges[:, 1:])
         return held, held == shift
 
     def columns(
         self, logs: Tensor, rows: slice, columns: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """The true coordinates of these `rows`, from their `columns` and the tables `logs`."""
+        """The coordinates `columns` (rows, 1) of these `rows` in each cosmology, (rows, batch)."""
         return shifted(columns, self._shift(logs, rows)[0])
 
     def read(self, logs: Tensor, rows: slice) -> Tensor:
-        """The sum of the logarithms that these `rows` read, (rows, sub-populations, batch)."""
+        """log2 of the product of the mass tables, as (rows, sub-populations, batch)."""
         shift, inside = self._shift(logs, rows)
         first, weights, units = (x[rows, ..., None] for x in self._by_row[3:])
         strides, cells = self._layout[..., None]
@@ -178,7 +186,7 @@ class MovingRows:
         return torch.where(inside[:, None], total, ZERO)
 
     def read_blocks(self, tables: np.ndarray, rows: slice) -> np.ndarray:
-        """`read` by the compiled loop, which takes and gives arrays as (blocks, ..., lanes)."""
+        """The same as `read`, by the compiled loop. Its arrays are (blocks, ..., lanes)."""
         from flowpop.integrals.kernel import use_torch_threads
         from flowpop.integrals.moving_kernel import read_moving
 

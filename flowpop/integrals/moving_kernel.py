@@ -1,4 +1,8 @@
-"""`MovingRows.read` for a CPU, compiled by Numba. As in kernel.py, points lie side by side."""
+"""`MovingRows.read` for a CPU, compiled by Numba.
+
+As in kernel.py, the batch is cut into blocks of `LANES` points. The innermost loops run over the
+points of one block, so that the compiler can use vector instructions.
+"""
 
 from typing import Any
 
@@ -8,7 +12,9 @@ from numba import carray, njit, prange
 from flowpop.integrals.kernel import FAST, LANES, compiled, stack_space
 from flowpop.integrals.tables import ZERO
 
+# Each thread takes this many rows at a time.
 _ROWS_IN_A_JOB = 128
+# Keeps a position inside the last cell, so that the node after it exists.
 _JUST_BELOW_ONE = np.float32(1 - 1e-6)
 
 
@@ -16,7 +22,7 @@ _JUST_BELOW_ONE = np.float32(1 - 1e-6)
 def _read_rows(
     table: Any,
     shift_node: Any,
-    shift_way: Any,
+    shift_fraction: Any,
     edges: Any,
     first_node: Any,
     weights: Any,
@@ -30,10 +36,10 @@ def _read_rows(
     share, index = carray(stack_space(), LANES), carray(stack_space(), LANES).view(np.uint32)
     flat = table.reshape(-1)
     for row in range(out.shape[0]):
-        node, way = np.uint32(shift_node[row]), shift_way[row]
+        node, fraction = np.uint32(shift_node[row]), shift_fraction[row]
         low, high = edges[row, 0], edges[row, 1]
         for lane in range(LANES):
-            shift[lane] = table[node, lane] + way * (table[node + 1, lane] - table[node, lane])
+            shift[lane] = table[node, lane] + fraction * (table[node + 1, lane] - table[node, lane])
         for part in range(out.shape[1]):
             for lane in range(LANES):
                 inside = (shift[lane] >= low) & (shift[lane] <= high)
@@ -44,7 +50,8 @@ def _read_rows(
                 stride = np.int32(layout[0, part, tap] * LANES)
                 centre, speed = units[row, part, tap] * cells, unit_per_shift * cells
                 last, next_nodes = cells * _JUST_BELOW_ONE, flat[stride:]
-                # The middle loop cannot be vectorised, and on its own it lets the others be.
+                # The table look-ups cannot be vectorised. They have a loop of their own, so that
+                # the loops before and after it can be.
                 for lane in range(LANES):
                     place = min(max(centre - speed * shift[lane], np.float32(0)), last)
                     below = np.int32(place)
@@ -64,7 +71,7 @@ def _read_rows(
 def read_moving(
     tables: Any,
     shift_node: Any,
-    shift_way: Any,
+    shift_fraction: Any,
     edges: Any,
     first_node: Any,
     weights: Any,
@@ -73,19 +80,19 @@ def read_moving(
     unit_per_shift: Any,
     out: Any,
 ) -> None:
-    """Write the logarithms that the rows read into `out` (blocks, rows, sub-populations, lanes).
+    """Interpolate the mass tables for each row, and write the sum of the logarithms into `out`.
 
     Args:
-        tables: Logarithms, and then shifts, (blocks, nodes, lanes).
+        tables: The tables of logarithms, followed by the table of shifts, (blocks, nodes, lanes).
         shift_node: The node of the shifts' table below each row, (rows,).
-        shift_way: How far the row is from there to the next node, (rows,).
+        shift_fraction: The row's fraction of the distance to the next node, (rows,).
         edges: The least and the greatest shift that keep a row inside the support, (rows, 2).
-        first_node: Where each tap starts, (rows, sub-populations, taps).
+        first_node: The index of each tap's first node, (rows, sub-populations, taps).
         weights: Each tap's weight, likewise.
-        units: The row's place along the tap before any shift, from 0 to 1, likewise.
+        units: The row's position along the mass before any shift, from 0 to 1, likewise.
         layout: Each tap's step between nodes and its number of cells, (2, sub-populations, taps).
-        unit_per_shift: How far a shift of 1 moves that place.
-        out: Receives the sums over the taps.
+        unit_per_shift: How far a shift of 1 moves that position.
+        out: Receives the sums over the taps, (blocks, rows, sub-populations, lanes).
     """
     pieces = (len(shift_node) + _ROWS_IN_A_JOB - 1) // _ROWS_IN_A_JOB
     for job in prange(len(tables) * pieces):
@@ -94,7 +101,7 @@ def read_moving(
         _read_rows(
             tables[block],
             shift_node[first:last],
-            shift_way[first:last],
+            shift_fraction[first:last],
             edges[first:last],
             first_node[first:last],
             weights[first:last],

@@ -7,6 +7,7 @@ weighted sum of table rows. A group that no table can follow is evaluated at the
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -101,6 +102,7 @@ class Tables:
         domain: A single-precision domain.
 
     Attributes:
+        region: What the nodes span: the population's masses, and the samples' redshifts.
         counts: The number of nodes along each axis of each table.
         key: Equal for two sets of tables exactly when they are the same.
     """
@@ -109,12 +111,13 @@ class Tables:
         self, model: PopulationModel, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
     ) -> None:
         self.model, self.knots, self.domain = model, dict(knots), domain
+        self.region = replace(model.reach, redshift_max=model.covered.redshift_max)
         self.counts = {group: tuple(map(len, own)) for group, own in knots.items()}
         arrays = (axis.numpy() for own in knots.values() for axis in own)
         self.key = fingerprint(repr(self.counts), domain.fineness, *arrays)
         self._nodes = {
             group: {
-                axis: domain.tensor(model.covered.nodes(axis, unit)).view(-1, *[1] * (len(own) - n))
+                axis: domain.tensor(self.region.nodes(axis, unit)).view(-1, *[1] * (len(own) - n))
                 for n, (axis, unit) in enumerate(zip(group.axes, own, strict=True))
             }
             for group, own in knots.items()
@@ -165,7 +168,7 @@ class Tables:
         index = [torch.zeros_like(like, dtype=torch.int32)]
         weights = [torch.ones_like(like, dtype=torch.float32)]
         for axis, knots in zip(group.axes, self.knots[group], strict=True):
-            unit = self.model.covered.to_unit(axis, sources[axis])
+            unit = self.region.to_unit(axis, sources[axis])
             below = torch.searchsorted(knots[1:-1], unit, out_int32=True)
             starts, widths = (x.index_select(0, below) for x in (knots, knots.diff()))
             above = ((unit - starts) / widths).float()

@@ -1,14 +1,17 @@
-"""The source frame of a cosmology whose parameters are being inferred.
+"""Source-frame masses and redshifts in a cosmology whose parameters are being inferred.
 
-Detectors measure redshifted masses and luminosity distances. Samples and injections stay written
-in one cosmology, the files' own, where their coordinates are only labels for those measurements.
-In another cosmology the same row has another redshift. Its *shift* is the change in ln(1 + z), and
-the logarithms of its masses change by minus that. Mass ratios and spins stay as they are.
+Detectors measure redshifted masses, m (1 + z), and luminosity distances. The files store these as
+source-frame masses and redshifts in one fixed cosmology, called the files' cosmology here. In
+another cosmology the same distance has another redshift. A sample's *shift* is the change in its
+ln(1 + z). Its redshifted masses stay the same, so each ln m changes by minus the shift. Mass ratios
+and spins do not change.
+
+Shapes use `rows` for the samples or injections, and `batch` for the cosmologies.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,24 +23,31 @@ from flowpop.population.coordinates import Support
 from flowpop.population.priors import Hyper, Values, as_hyper
 
 LIMITS = {"H0": (10.0, 500.0), "Om0": (0.0, 1.0), "w0": (-5.0, 0.0)}
-"""The cosmological parameters and their ranges. H0 is in km/s/Mpc."""
+"""The cosmological parameters, and the ranges that their priors may cover. H0 is in km/s/Mpc."""
 
 SHIFTED_MASSES = ("mass_1_source", "mass_2_source")
+"""The coordinates, besides the redshift, that change with the cosmology."""
 
 # A Chebyshev series of this many terms follows a shift to about 1e-9, for H0 up to 200.
 _TERMS = 40
+# Newton's method converges quadratically, so this many steps solve for a redshift.
 _NEWTON_STEPS = 4
 # A row on an edge of the support must not fall off it by rounding.
 _EDGE_SLACK = 1e-6
 
 
 def values_of(cosmology: Cosmology) -> dict[str, float]:
-    """H0, Om0 and w0 of `cosmology`."""
+    """H0 (in km/s/Mpc), Om0 and w0 of `cosmology`, by name."""
     return {"H0": cosmology.hubble_constant, "Om0": cosmology.matter_density, "w0": cosmology.w0}
 
 
 def expansion(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
-    """H(z)/H0 of a flat universe, at ln(1 + z) = `log_stretch`. The shapes must broadcast."""
+    """H(z)/H0 of a flat universe.
+
+    Args:
+        log_stretch: ln(1 + z).
+        cosmology: Om0 and w0, in shapes that broadcast with `log_stretch`.
+    """
     return log_stretch.exp() / _distance_slope(log_stretch, cosmology)
 
 
@@ -48,7 +58,10 @@ def _distance_slope(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
 
 
 def _distances(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
-    """The comoving distance in units of c/H0, along a close and rising column of ln(1 + z)."""
+    """The comoving distance in units of c/H0, as (rows, batch).
+
+    `log_stretch` is ln(1 + z), which must rise in small steps down the rows.
+    """
     steps = log_stretch.diff(dim=0, prepend=torch.zeros_like(log_stretch[:1]))
     # Two Gauss–Legendre nodes in each step.
     first, second = (
@@ -59,9 +72,10 @@ def _distances(log_stretch: Tensor, cosmology: Hyper) -> Tensor:
 
 
 def _log_measure(log_stretch: Tensor, distance: Tensor, cosmology: Hyper) -> Tensor:
-    """ln of (dVc/dz)/(1 + z) per unit of redshifted mass and luminosity distance, less a constant.
+    """ln of the mergers at unit rate, per redshifted mass and luminosity distance, less a constant.
 
-    A redshifted mass brings 1/(1 + z), and a luminosity distance 1/(d dL/dz).
+    That is (dVc/dz)/(1 + z), divided by the Jacobians 1 + z for the mass and d(dL)/dz for the
+    distance. `distance` is the comoving distance in units of c/H0.
     """
     slope = _distance_slope(log_stretch, cosmology)
     measure = (distance / cosmology["H0"]).square() * slope / (distance + slope)
@@ -69,20 +83,27 @@ def _log_measure(log_stretch: Tensor, distance: Tensor, cosmology: Hyper) -> Ten
 
 
 class Shifts(NamedTuple):
-    """How a batch of cosmologies moves rows, as Chebyshev series in the files' ln(1 + z).
+    """The shift and the weight of a sample in each of a batch of cosmologies.
+
+    Both are smooth functions of ln(1 + z) in the files' cosmology, held as Chebyshev series.
 
     Attributes:
         series: The coefficients of the shift and of the logarithm of the weight, (2, terms, batch).
-        top: The largest ln(1 + z) that they hold for.
+        top: The largest ln(1 + z) for which the series are valid.
     """
 
     series: Tensor
     top: float
 
     def at(self, redshift: Tensor) -> tuple[Tensor, Tensor]:
-        """The shifts of rows at the files' `redshift` (rows, 1), and their weights: (rows, batch).
+        """Evaluate the series.
 
-        A weight is the volume element with its Jacobian, relative to that in the files' cosmology.
+        Args:
+            redshift: Redshifts in the files' cosmology, (rows, 1).
+
+        Returns:
+            The shifts and the weights, each (rows, batch). A weight is the volume element with its
+            Jacobians, divided by that in the files' cosmology.
         """
         angle = (2 * redshift.double().log1p() / self.top - 1).clamp(-1, 1).acos()
         orders = torch.arange(_TERMS, dtype=torch.float64).to(angle.device)
@@ -92,27 +113,38 @@ class Shifts(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
-    """Which cosmological parameters vary, and where the rows lie that they move.
+    """A free cosmology: which of its parameters vary, and which samples count.
 
     Attributes:
         names: Those of H0, Om0 and w0 that are hyper-parameters.
-        cosmology: The files' cosmology, which also fixes the others.
-        covered: The region that the injections cover, in the files' cosmology. It is fixed in the
-            detector frame, and rows outside it get no weight.
+        cosmology: The files' cosmology, which gives the values of the others.
+        covered: The region that the injections cover, in the files' cosmology. It is a fixed region
+            of redshifted masses and distances, and samples outside it get no weight.
+        mass_factor: How many times the support's largest mass a source may have.
     """
 
     names: tuple[str, ...]
     cosmology: Cosmology
     covered: Support
+    mass_factor: float = 1.0
 
     @classmethod
     def from_spec(cls, spec: Mapping[str, Any], cosmology: Cosmology) -> "Frame":
-        """The frame that `to_spec` described, for files in this `cosmology`."""
-        return cls(tuple(spec["parameters"]), cosmology, Support(**spec["covered"]))
+        """Rebuild a frame from the output of `to_spec` and the files' `cosmology`."""
+        covered = Support(**spec["covered"])
+        return cls(tuple(spec["parameters"]), cosmology, covered, spec.get("mass_factor", 1.0))
 
     def to_spec(self) -> dict[str, Any]:
-        """The names and the covered region, as a result stores them."""
-        return {"parameters": list(self.names), "covered": dict(vars(self.covered))}
+        """Everything but the cosmology as a dictionary, which a result stores."""
+        return {
+            "parameters": list(self.names),
+            "covered": dict(vars(self.covered)),
+            "mass_factor": self.mass_factor,
+        }
+
+    def reach(self, support: Support) -> Support:
+        """Where a population that is normalised on `support` is evaluated."""
+        return replace(support, mass_max=self.mass_factor * support.mass_max)
 
     def values(self, hyper: Hyper) -> dict[str, Tensor]:
         """H0, Om0 and w0 at each point of `hyper`, as float64 (batch,)."""
@@ -123,16 +155,18 @@ class Frame:
         }
 
     def shifts(self, hyper: Hyper) -> Shifts:
-        """The way in which the cosmologies of `hyper` move the rows. It is differentiable."""
+        """The `Shifts` of the cosmologies in `hyper`. Gradients flow through them."""
         cosmology, top = self.values(hyper), math.log1p(self.covered.redshift_max)
         device = cosmology["H0"].device
+        # The Chebyshev nodes in the files' ln(1 + z), and their luminosity distances over c/H0.
         angles = np.pi * (np.arange(_TERMS)[::-1] + 0.5) / _TERMS
         written = torch.tensor(top * (np.cos(angles)[:, None] + 1) / 2).to(device)
         files = as_hyper(values_of(self.cosmology), device)
         written_distance = _distances(written, files)
         luminosity = written.exp() * written_distance * cosmology["H0"] / files["H0"]
 
-        # Newton's method on logarithms, from the answer for an empty universe.
+        # Find the ln(1 + z) that gives the same luminosity distance, by Newton's method on
+        # logarithms. It starts from the exact answer for an empty universe.
         moved = (2 * luminosity).log1p() / 2
         for _ in range(_NEWTON_STEPS):
             distance = _distances(moved, cosmology)
@@ -148,13 +182,21 @@ class Frame:
         return Shifts(torch.tensor(to_series).to(device) @ values, top)
 
     def farthest_redshift(self, values: Values) -> float:
-        """The largest redshift that a covered row has in any of the cosmologies `values`."""
+        """The highest redshift that a covered distance has in any of the cosmologies `values`."""
         edge = torch.tensor([[self.covered.redshift_max]], dtype=torch.float64)
         shift, _ = self.shifts(as_hyper(values)).at(edge)
         return shifted({"redshift": edge}, shift)["redshift"].max().item()
 
     def volume_ratio(self, redshift: Tensor, hyper: Hyper) -> Tensor:
-        """dVc/dz at true redshifts (rows, 1), over that in the files' cosmology: (rows, batch)."""
+        """dVc/dz in each cosmology of `hyper`, divided by that in the files' cosmology.
+
+        Args:
+            redshift: Redshifts, which are not shifted, (rows, 1).
+            hyper: The hyper-parameters, each (batch,).
+
+        Returns:
+            The ratios, (rows, batch).
+        """
         log_stretch = redshift.double().log1p()
         nodes, weights = np.polynomial.legendre.leggauss(16)
 
@@ -169,7 +211,7 @@ class Frame:
 
 
 def shifted(columns: Mapping[str, Tensor], shift: Tensor) -> dict[str, Tensor]:
-    """The coordinates `columns` (rows, 1) after a `shift` (rows, batch)."""
+    """Apply `shift` (rows, batch) to the masses and the redshift in `columns`, each (rows, 1)."""
     moved, growth = dict(columns), shift.expm1()
     for axis in columns.keys() & SHIFTED_MASSES:
         moved[axis] = columns[axis] / (1 + growth)
@@ -179,7 +221,7 @@ def shifted(columns: Mapping[str, Tensor], shift: Tensor) -> dict[str, Tensor]:
 
 
 def shift_range(columns: Mapping[str, Tensor], support: Support) -> tuple[Tensor, Tensor]:
-    """The least and the greatest shift that leave each row of `columns` inside `support`."""
+    """The least and the greatest shift that keep each row of `columns` inside `support`."""
     first = columns["mass_1_source"]
     lightest = (first * columns["mass_ratio"] / support.mass_min).log()
     farthest = math.log1p(support.redshift_max) - columns["redshift"].log1p()
@@ -189,8 +231,17 @@ def shift_range(columns: Mapping[str, Tensor], support: Support) -> tuple[Tensor
 def in_source_frame(
     columns: Mapping[str, Tensor], shifts: Shifts, support: Support
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Rows' true coordinates in each cosmology, and weights that are zero outside `support`."""
+    """Convert samples to the source frame of each cosmology.
+
+    Args:
+        columns: The samples' coordinates in the files' cosmology, each (rows, 1).
+        shifts: The batch of cosmologies.
+        support: The masses and redshifts that the population may occupy.
+
+    Returns:
+        The converted coordinates, and the weights (rows, batch), which are 0 outside `support`.
+    """
     shift, weight = shifts.at(columns["redshift"])
-    # A model may be undefined outside its support, so rows that leave it wait at its edge.
+    # A model may be undefined outside its support, so such rows are evaluated at its edge.
     held = shift.clamp(*shift_range(columns, support))
     return shifted(columns, held), weight * (held == shift)

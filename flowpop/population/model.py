@@ -66,6 +66,7 @@ class PopulationModel:
     Attributes:
         subpopulations: The `Part` in each role, for "main" and then for each further one.
         shape_parameters: The names of all parameters but `rate`.
+        reach: Where the density is evaluated: the support, to larger masses with a `frame`.
         covered: The masses and redshifts in which samples get weight, written in `cosmology`.
             Without a `frame`, it is the support.
 
@@ -92,12 +93,18 @@ class PopulationModel:
     ) -> None:
         self.support, self.cosmology = support or Support(), cosmology or Cosmology()
         self.frame, self.covered = frame, frame.covered if frame else self.support
+        self.reach = frame.reach(self.support) if frame else self.support
         self.trends = {name: Trend.parse(name, spec) for name, spec in (trends or {}).items()}
 
         def parts(specs: Mapping[str, Any], prefix: str) -> dict[str, Part]:
             return {
                 role: Part(
-                    role, find_component(role, spec, folder), self.support, prefix, self.trends
+                    role,
+                    find_component(role, spec, folder),
+                    self.support,
+                    prefix,
+                    self.trends,
+                    self.reach,
                 )
                 for role, spec in with_binned_components(specs, DEFAULTS, self.support).items()
             }
@@ -112,7 +119,7 @@ class PopulationModel:
         )
         if frame and any(isinstance(part.component, Binned) for part in self.parts):
             raise InputError("A binned model needs a fixed cosmology: H0, Om0 and w0 cannot vary.")
-        self.shares = Shares(self.subpopulations, self.trends, self.support)
+        self.shares = Shares(self.subpopulations, self.trends, self.reach)
         self._owners: list[Part | Shares] = [*self.parts, self.shares]
         self.default_priors = self._gather_priors()
         self.default_priors |= dict.fromkeys(frame.names if frame else ())
@@ -200,7 +207,7 @@ class PopulationModel:
         meanings |= {name: LIMITS[name] for name in (self.frame.names if self.frame else ())}
         for part in self.parts:
             component, prefix = part.component, part.prefix
-            edges |= {prefix + n: self.support.ends("mass_1_source") for n in component.mass_edges}
+            edges |= {prefix + n: self.reach.ends("mass_1_source") for n in component.mass_edges}
             meanings |= {prefix + name: ends for name, ends in component.limits.items()}
         for wording, limits in (
             ("the injections' support", edges),

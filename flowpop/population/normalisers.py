@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, batch_size
 
@@ -26,11 +27,15 @@ _FAST_ROUGHNESS = 2e-2
 
 
 def interpolated(
-    evaluate: Callable[..., Tensor], hyper: Hyper, axes: Sequence[str], domain: Domain
+    evaluate: Callable[..., Tensor],
+    hyper: Hyper,
+    axes: Sequence[str],
+    domain: Domain,
+    support: Support,
 ) -> Callable[..., Tensor]:
-    """The function `evaluate(hyper, *conditions)` of the conditions alone, made quick."""
+    """The function `evaluate(hyper, *conditions)` of the conditions, interpolated on `support`."""
     count = (_EXACT_NODES if domain.is_exact else _FAST_NODES)[len(axes) - 1]
-    batch, support = batch_size(hyper), domain.support
+    batch = batch_size(hyper)
 
     @cache
     def grid() -> tuple[Tensor, Tensor]:

@@ -47,6 +47,7 @@ class Part:
         support: The masses and redshifts that the population may occupy.
         prefix: What the population puts before the names of the component's parameters.
         trends: Trends of the whole population, by full name. Those of other parts are ignored.
+        reach: Where the density must be defined, if that is further than the support.
     """
 
     def __init__(
@@ -56,9 +57,10 @@ class Part:
         support: Support,
         prefix: str = "",
         trends: Mapping[str, Trend] | None = None,
+        reach: Support | None = None,
     ) -> None:
         self.role, self.component, self.support, self.prefix = role, component, support, prefix
-        defaults = component.priors(support)
+        self.reach, defaults = reach or support, component.priors(support)
         self.names = list(defaults)
         self.priors: dict[str, Prior | None] = {
             prefix + name: prior and prior.renamed(prefix, self.names)
@@ -113,9 +115,9 @@ class Part:
         own, component = self._own(hyper), self.component
         axes = sorted({trend.axis for trend in self.trends.values()})
         limits = dict(component.limits)
-        limits |= dict.fromkeys(component.mass_edges, self.support.ends("mass_1_source"))
+        limits |= dict.fromkeys(component.mass_edges, self.reach.ends("mass_1_source"))
         allowed: Tensor | bool = True
-        for corner in itertools.product(*map(self.support.ends, axes)):
+        for corner in itertools.product(*map(self.reach.ends, axes)):
             ends = {
                 a: torch.tensor(x, dtype=torch.float64) for a, x in zip(axes, corner, strict=True)
             }
@@ -149,7 +151,8 @@ class Part:
             elif factor.axes:
                 factors.append(Factor(axes, partial(evaluate, own), factor.smooth))
             else:
-                factors.append(Factor(axes, interpolated(evaluate, own, axes, domain), smooth=True))
+                normaliser = interpolated(evaluate, own, axes, domain, self.reach)
+                factors.append(Factor(axes, normaliser, smooth=True))
         return factors
 
     def _middle(self, axis: str) -> float:

@@ -1,8 +1,8 @@
-"""How much of a population lies where no injection was drawn, when the cosmology is free.
+"""How much of the inferred population lies outside the injections, when the cosmology is free.
 
-The injections cover a fixed region of redshifted masses and distances. A larger H0 puts a source
-of a given distance at a larger redshift, so the heaviest ones leave that region; with a smaller
-H0 the lightest ones do. The likelihood counts neither events nor expected detections there.
+The injections cover a fixed region of redshifted masses and distances. The population can leave it
+in two ways: its masses may reach past the injections' limit, or the cosmology may redshift them
+past it. The likelihood counts neither events' samples nor expected detections outside the region.
 """
 
 import math
@@ -24,17 +24,25 @@ from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, as_hyper, select
 from flowpop.validation.certificate import Finding
 
-_DRAWS = 48
-_PLACES, _MOST_INJECTIONS = 2**14, 40_000
+# The shares need only a digit or two. They are averaged over this many posterior draws, and summed
+# over this many quasi-random sources, or over at most this many injections.
+_DRAWS, _PLACES, _MOST_INJECTIONS = 48, 2**14, 40_000
 
 
 def uncovered_population(
     model: PopulationModel, injections: Injections, hyper: Hyper, weights: Tensor, signals: float
 ) -> list[Finding]:
-    """The finding on the draws `hyper`, which every run with a free cosmology has.
+    """The finding that says how much of the population lies outside the injections' region.
 
-    It denies the certificate where the detections that are left out, in a catalogue of this many
-    `signals`, would exceed the Poisson scatter of that number.
+    It denies the certificate if the detections that are left out would number more than the Poisson
+    scatter of the count of signals.
+
+    Args:
+        model: The population. With a fixed cosmology there is no finding.
+        injections: The found injections.
+        hyper: Posterior draws, each (draws,).
+        weights: Their weights, which add up to 1, (draws,).
+        signals: The number of signals in the catalogue.
     """
     if not model.frame:
         return []
@@ -53,28 +61,31 @@ def uncovered_population(
     )
     denies = shares["detections"] * signals > math.sqrt(signals)
     if denies:
-        message += " Use injections that reach further in mass, or narrow the cosmology's priors."
+        message += " Use injections that reach further in mass."
     return [Finding("uncovered_population", shares, message, denies)]
 
 
 @torch.no_grad()
 def share_of_mergers(model: PopulationModel, injections: Injections, hyper: Hyper) -> Tensor:
-    """Of the mergers within the injections' distance, the share with uncovered masses, (batch,)."""
+    """The share of mergers whose masses the injections do not cover, at each point of `hyper`.
+
+    Only mergers within the injections' largest distance are counted. The shape is (batch,).
+    """
     assert model.frame
     covered, shifts = model.covered, model.frame.shifts(hyper)
     unit = torch.quasirandom.SobolEngine(3, scramble=True, seed=0).draw(_PLACES).double().numpy().T
     redshift = covered.redshift_max * unit[2]
     shift, _ = shifts.at(torch.from_numpy(redshift)[:, None])
-    # The places are even in the logarithms of both masses, as far out as any draw moves them.
-    low = math.log(covered.mass_min) + shift.min().clamp(max=0).item()
-    high = math.log(covered.mass_max) + shift.max().clamp(min=0).item()
+    # The sources are uniform in both ln m, over a range that holds the population at every draw.
+    low = math.log(model.reach.mass_min) + shift.min().clamp(max=0).item()
+    high = math.log(model.reach.mass_max) + shift.max().clamp(min=0).item()
     second, first = np.exp(low + (high - low) * np.sort(unit[:2], axis=0))
     places = {"mass_1_source": first, "mass_ratio": second / first, "redshift": redshift}
     samples = Samples(places, np.ones(_PLACES), np.ones(_PLACES), model.cosmology)
     outside = torch.from_numpy(~covered.holds(places) | injections.uncovered(samples))
 
     columns = as_columns(places, (*MASSES, "redshift"))
-    columns, weight = in_source_frame(columns, shifts, model.support)
+    columns, weight = in_source_frame(columns, shifts, model.reach)
     measure = second * model.cosmology.differential_volume(redshift) / (1 + redshift)
     weight = weight * torch.from_numpy(measure)[:, None]
     factors = model.factors(hyper, Domain(model.support), ("mass", "redshift"))
@@ -84,15 +95,16 @@ def share_of_mergers(model: PopulationModel, injections: Injections, hyper: Hype
 
 @torch.no_grad()
 def share_of_detections(model: PopulationModel, injections: Injections, hyper: Hyper) -> Tensor:
-    """An estimate of the share of detections that lie past the injections' masses, (batch,).
+    """An estimate of the share of detections whose masses the injections do not cover, (batch,).
 
-    The sensitivity there is unknown. It is taken to mirror that inside the edge, in ln mass.
+    The sensitivity outside the injections is unknown. So each found injection is reflected in ln m
+    about the upper mass limit, and about the lower one, and its images count as found too.
     """
     some = injections.select(slice(None, None, 1 + len(injections.samples) // _MOST_INJECTIONS))
     found, batch = Integrand.of(model, [SampleSet.of_injections(some)], hyper), Batch(hyper)
 
     def total(growth: np.ndarray | float) -> Tensor:
-        """The sum over found rows whose masses are multiplied by `growth`."""
+        """The sum over the found injections, with their masses multiplied by `growth`."""
         masses = {n: x * growth for n, x in found.sources.items() if n.endswith("_source")}
         grown = replace(found, sources=found.sources | masses, weights=found.weights * growth)
         sums = Direct(grown, torch.device("cpu"))

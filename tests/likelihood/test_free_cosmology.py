@@ -38,7 +38,8 @@ FILES = values_of(Cosmology())
 
 
 def joint_masses(mass_1_source, mass_2_source, slope=2.0):
-    return (mass_1_source + mass_2_source) ** -(2 + slope)
+    # It fades before 100 M☉, where only a fixed cosmology would end it.
+    return (mass_1_source + mass_2_source) ** -(2 + slope) * torch.exp(-((mass_1_source / 65) ** 8))
 
 
 MODELS = {
@@ -48,6 +49,10 @@ MODELS = {
         "trends": {"mpp": {"with": "redshift"}, "mu_chi_eff": {"with": "mass_1_source"}},
         "priors": {"mpp_slope": 2.0, "mu_chi_eff_slope": 1e-3}
         | {"mu_chi_eff": 0.05, "sigma_chi_eff": 0.2},
+    },
+    "spins": {
+        "spin": "gwtc3_default",
+        "priors": {"mu_chi": 0.3, "sigma_chi": 0.03, "xi_spin": 0.6, "sigma_spin": 1.2},
     },
     "function": {
         "subpopulations": {"other": {"mass": joint_masses}},
@@ -90,6 +95,46 @@ def test_the_likelihood_is_that_of_each_fixed_cosmology(analysis, name):
             torch.testing.assert_close(found, known, atol=tolerance, rtol=tolerance / 10)
 
 
+@pytest.mark.parametrize("name", ["open", "paired"])
+def test_a_small_hubble_constant_may_put_masses_past_the_injections(analysis, device, name):
+    """The mass function is normalised up to 100 M☉, but has no edge there to measure H0 with."""
+
+    def flat(mass_1_source):
+        return torch.ones_like(mass_1_source)
+
+    def even_pairs(mass_2_source):
+        return torch.ones_like(mass_2_source)
+
+    mass = flat if name == "open" else {"name": flat, "pairing": even_pairs}
+    priors = {"mmin": 2.0, "delta_m": 0.0, "lamb": 1.0, "rate": 1.0}
+    priors |= {"beta": 0.0} if name == "open" else {}
+    free = analysis.replace(mass=mass, priors=priors | {"H0": FREE["H0"]})
+    rows = free.data.injections.samples
+
+    # p(m1, q) = m1 / (98 (m1 − 2)), and R(z)/(1 + z) = 1.
+    files, true = Cosmology(), Cosmology(25)
+    redshift = true.redshift(files.luminosity_distance(rows["redshift"]))
+    growth = (1 + rows["redshift"]) / (1 + redshift)
+    first = rows["mass_1_source"] * growth
+    jacobian = growth * files.distance_derivative(rows["redshift"])
+    jacobian /= true.distance_derivative(redshift)
+    density = first / (98 * (first - 2)) * true.differential_volume(redshift) * jacobian
+    summands = density * rows.weight / rows.prior / ((2 * 0.998) ** 2 if rows.has_spins else 1)
+    assert summands[first > 100].sum() > 0.1 * summands.sum()
+    exposure = free.data.injections.analysis_time_yr / free.data.injections.total_generated
+    known = exposure * summands[first <= 200].sum()
+    assert free.exact.vt({"H0": 25.0}).item() == pytest.approx(known, rel=1e-3)
+    fixed = analysis.replace(mass=mass, priors=priors).exact.vt({}).item()
+    assert free.exact.vt({"H0": FILES["H0"]}).item() == pytest.approx(fixed, rel=1e-4)
+
+
+def test_mmax_may_pass_the_injections_only_if_the_cosmology_is_inferred(analysis):
+    assert analysis.replace(priors=FREE).prior.box["mmax"] == (50, 200)
+    assert analysis.replace(priors={"H0": 70}).prior.box["mmax"] == (50, 100)
+    broken = analysis.replace(priors=FREE, mass="broken_power_law_two_peaks")
+    assert broken.prior.fixed["mmax"] == 200
+
+
 def test_a_stated_redshift_max_ends_the_population_in_every_cosmology(analysis):
     fixed, free = pair(analysis, "plain", redshift_max=0.6)
     for cosmology in Cosmology(40), Cosmology(120):
@@ -105,6 +150,7 @@ def test_a_stated_redshift_max_ends_the_population_in_every_cosmology(analysis):
 @pytest.mark.parametrize("name", MODELS)
 def test_tables_follow_the_moving_rows(analysis, device, name):
     _, free = pair(analysis, name, redshift_max=1.5)
+    free = free.replace(priors=free.priors | {"mmax": 140.0})
     exact = as_sum(free.exact.selection)
     exact, hyper = exact.on(thinned(exact.integrand, 4000)), as_hyper(free.prior.sample(16), device)
     fitter = TableFitter([(exact.integrand, np.array([-50.0]))], hyper, device)
@@ -129,16 +175,19 @@ def test_the_gradient_is_the_slope(analysis):
         assert gradient.item() == pytest.approx((above - below).item() / 2e-6, rel=1e-4)
 
 
-def test_differences_in_log_likelihood_are_cosmo_models(shared):
+@pytest.mark.parametrize("name", ["plain", "spins"])
+def test_differences_in_log_likelihood_are_cosmo_models(shared, name):
     pytest.importorskip("gwpopulation")
-    analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", "cpu").replace(priors=FREE)
+    analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", "cpu")
+    analysis = analysis.replace(**MODELS[name] | {"priors": FREE})
+    values = O3_LIKE | {"mmax": 100.0} | MODELS[name].get("priors", {})
     peer, random = gwpopulation_likelihood(analysis, "numpy"), np.random.default_rng(0)
-    hyper = {name: value * random.uniform(0.85, 1.14, 8) for name, value in O3_LIKE.items()}
-    for name, ends in (("H0", (40, 140)), ("Om0", (0.1, 0.9)), ("w0", (-1.5, -0.7))):
-        hyper[name] = random.uniform(*ends, 8)
+    hyper = {key: value * random.uniform(0.85, 1.14, 8) for key, value in values.items()}
+    for key, ends in (("H0", (40, 140)), ("Om0", (0.1, 0.9)), ("w0", (-1.5, -0.7))):
+        hyper[key] = random.uniform(*ends, 8)
     terms = analysis.exact.terms(hyper)
     ours = terms.event_log_likelihood.sum(1) - len(analysis.events) * terms.expected.log()
-    theirs = [peer({name: values[n] for name, values in hyper.items()}) for n in range(8)]
+    theirs = [peer({key: x[n] for key, x in hyper.items()}) for n in range(8)]
     assert ours.std() > 1
     assert np.std(ours.numpy() - theirs) < 0.03
 
