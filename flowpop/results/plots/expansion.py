@@ -1,4 +1,4 @@
-"""The cosmology that a run inferred from the mass spectrum."""
+"""The figure of the cosmology that a run inferred from the mass spectrum."""
 
 from collections.abc import Mapping
 
@@ -15,17 +15,26 @@ from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain
 from flowpop.results.statistics import LEVELS, equally_weighted
 from flowpop.results.symbols import HUBBLE_UNIT, interval, notation
 
+# How many parameters are plotted against H0, and the bins of its histogram.
 _PARTNERS, _BINS = 3, 30
 
 
 def inferred_cosmology(result: ResultContents) -> list[str]:
-    """Those of H0, Om0 and w0 that `result` sampled."""
+    """The names among H0, Om0 and w0 that were sampled for `result`."""
     names = result.provenance["model"].get("free_cosmology", {}).get("parameters", ())
     return [name for name in names if name in result.draws]
 
 
 def hubble_parameter(result: ResultContents, redshifts: Array) -> Array:
-    """H(z) in km/s/Mpc at equally weighted posterior draws, as (draws, redshifts)."""
+    """The expansion rate H(z), in km/s/Mpc.
+
+    Args:
+        result: The result of a run with a free cosmology.
+        redshifts: Where to evaluate it, (redshifts,).
+
+    Returns:
+        H(z) at equally weighted posterior draws, (draws, redshifts).
+    """
     model, rows = result.provenance["model"], equally_weighted(result.weights)
     values: dict[str, float | Array] = dict(values_of(_files_cosmology(model)))
     for name in model.get("free_cosmology", {}).get("parameters", ()):
@@ -41,9 +50,18 @@ def _files_cosmology(model: Mapping[str, float]) -> Cosmology:
 
 
 def cosmology(result: ResultContents) -> Figure:
-    """H0 and H(z), and below them H0 against the parameters that it is most correlated with.
+    """Plot the inferred cosmology.
 
-    Those are usually features of the mass spectrum. If H0 is fixed, Om0 or w0 takes its place.
+    The top row shows the posterior of H0, and the median and 90% band of H(z) and of H(z)/(1 + z).
+    Dashed lines mark the cosmology in which the files are written. The bottom row shows H0 against
+    the three parameters that are most correlated with it, which are usually features of the mass
+    spectrum. If H0 is fixed, Om0 or w0 takes its place.
+
+    Args:
+        result: The result of a run in which H0, Om0 or w0 has a prior.
+
+    Raises:
+        InputError: The cosmology was fixed.
     """
     if not (names := inferred_cosmology(result)):
         raise InputError("This result has no cosmology to show: give H0, Om0 or w0 a prior.")
@@ -66,7 +84,7 @@ def cosmology(result: ResultContents) -> Figure:
     redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], 64)
     levels = np.quantile(hubble_parameter(result, redshifts), LEVELS, axis=0)
     own = expansion(torch.tensor(np.log1p(redshifts)), as_hyper(values_of(files))).numpy()
-    # Dividing by 1 + z gives the speed of the expansion, which falls where that speeds up.
+    # H(z)/(1 + z) is da/dt, for the scale factor a. It falls with z where the expansion speeds up.
     for panel, scale, up in ((axes[1], 1, "H(z)"), (axes[2], 1 + redshifts, "H(z)/(1 + z)")):
         band(panel, redshifts, levels / scale, COLOURS[0])
         panel.plot(redshifts, files.hubble_constant * own / scale, color=GREY, linestyle="--")
