@@ -298,7 +298,7 @@ class PopulationModel:
         """Sources that are spread evenly over the support, and are the same on every call."""
         engine = torch.quasirandom.SobolEngine(7)
         unit = engine.draw(count + 1, dtype=torch.float64)[1:].numpy().T
-        low, high = self.support.mass_min, self.support.mass_max
+        low, high = self.reach.mass_min, self.reach.mass_max
         masses = low * (high / low) ** (np.sort(unit[:2], axis=0) ** 0.5)
         places = [masses[1], masses[0] / masses[1], self.support.redshift_max * unit[2]]
         places += [*unit[3:5], *(2 * unit[5:] - 1)]
