@@ -77,7 +77,6 @@ plugins:
             docstring_options: { warn_missing_types: false, returns_multiple_items: false }
             filters: ["!^_", "!^model_config$"]
             heading_level: 3
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

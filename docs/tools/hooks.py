@@ -26,6 +26,8 @@ CONTENTS = (
 )
 # How the Markdown extension arithmatex marks an equation: \(inline\) or \[displayed\].
 EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+# TeX puts a thin space between a function and a bare argument, as in ln L. MathML does not.
+FUNCTION = re.compile(r"\\(ln|exp|cos|sin)\b(?!\s*(\(|\[|\^|\\left))")
 
 logger = get_plugin_logger("equations")
 
@@ -52,7 +54,8 @@ def on_page_content(content, page, **_):
 
     def typeset(match):
         latex = html.unescape(match[2])
-        mathml = convert(latex, display="block" if match[1] == "div" else "inline")
+        spaced = FUNCTION.sub(r"\g<0>\\,", latex)
+        mathml = convert(spaced, display="block" if match[1] == "div" else "inline")
         for unknown in re.findall(r"\\[a-zA-Z]+", mathml):
             logger.warning(f"{page.file.src_uri}: unknown command {unknown} in {latex}")
         return mathml
