@@ -28,7 +28,7 @@ class Cosmology:
 
     Examples:
         >>> round(float(Cosmology().luminosity_distance(1.0)))
-        6785
+        6786
     """
 
     hubble_constant: float = 67.9
