@@ -37,7 +37,7 @@ from flowpop.posterior import Posterior
 _REDUCED_TABLES, _FULL_TABLES = (0.03, 1025), (0.004, 4097)
 # Reduced sums are doubled if their error at the guide passes this many nats, in the events or in
 # the selection. The certificate corrects a smaller error for less than slower sums would cost.
-_REDUCED_SUMS = 0.3
+_REDUCED_SUMS, _CAREFUL_SUMS = 0.3, 0.14
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
 _FITTING = "Fitting the fast sums"
@@ -134,9 +134,10 @@ def choose_integrators(
     pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
 
     pilot, mixed = Pilot(inputs, networks.pilot_quadrature(inputs, pdet) if pdet else None), True
+    is_refit = points is not None
     if points is None:
         points, mixed = pilot.run(state_dir and state_dir / "pilot")
-    sums = _FastSums(inputs, pilot, pilot.guide(points), refinement)
+    sums = _FastSums(inputs, pilot, pilot.guide(points), refinement, careful=is_refit)
 
     full, pdet_sums = sums.full, None
     if selection == "neural_vt":
@@ -165,12 +166,20 @@ def choose_integrators(
 
 
 class _FastSums:
-    """Builds the tabulated and the reduced sums of an analysis, to be accurate at `guide`."""
+    """Builds the tabulated and the reduced sums of an analysis, to be accurate at `guide`.
 
-    def __init__(self, inputs: Inputs, pilot: Pilot, guide: Hyper, refinement: int) -> None:
+    A `careful` fit takes longer and allows less error. It is for a guide that real posterior draws
+    gave, since those are made only for a run that is slow or that has failed once.
+    """
+
+    def __init__(
+        self, inputs: Inputs, pilot: Pilot, guide: Hyper, refinement: int, careful: bool
+    ) -> None:
         inputs.progress(_FITTING, 0.0)
         self.guide, self._pilot, self._refinement = guide, pilot, refinement
-        self._fitter, exact = TableFitter(pilot.probes, guide, inputs.exact.device), inputs.exact
+        self._tolerance = (_CAREFUL_SUMS if careful else _REDUCED_SUMS) / refinement
+        exact = inputs.exact
+        self._fitter = TableFitter(pilot.probes, guide, exact.device, careful)
         events, injections = (as_sum(sums).integrand for sums in (exact.events, exact.selection))
         self.fine_tables = self._tables(*_FULL_TABLES, len(events) + len(injections))
         self.full = replace(
@@ -192,7 +201,7 @@ class _FastSums:
         return self._reduced(whole, np.full(sets, sensitivity[0] / sets), bands)
 
     def _reduced(self, whole: Integrator, sensitivity: Array, bands: int) -> Tabulated:
-        tolerance, tables = _REDUCED_SUMS / self._refinement, self._coarse_tables
+        tolerance, tables = self._tolerance, self._coarse_tables
         return reduce_to_tolerance(
             as_sum(whole), tables, self.guide, sensitivity, tolerance, bands, self._refinement
         )

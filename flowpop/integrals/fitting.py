@@ -26,6 +26,8 @@ _POINTS_FOR_EVEN = 32
 # A table with sharp edges gets only this share of the tolerance. The reduced sums' fitted weights
 # make up for most of a smooth table's error, but not for an error at an edge.
 _SHARE_FOR_EDGES = 0.4
+# A careful fit also counts the rms error of all points, each up to 2 nats, at this share.
+_SHARE_FOR_RARE, _MOST_RARE_ERROR = 0.4, 2.0
 # An error that the events and VT share cancels near the posterior, but not in VT itself or at
 # another rate. So an error in ln VT also counts on its own, at this many nats for each unit.
 _NATS_FOR_LOG_VT = 10
@@ -46,11 +48,16 @@ class TableFitter:
             last is the selection's.
         guide: Points of the region where the tables must hold.
         device: Where the tables will be used.
+        careful: Also limit the errors that only a few points in a hundred have. It takes longer.
     """
 
     @torch.no_grad()
     def __init__(
-        self, probes: Sequence[tuple[Integrand, Array]], guide: Hyper, device: torch.device
+        self,
+        probes: Sequence[tuple[Integrand, Array]],
+        guide: Hyper,
+        device: torch.device,
+        careful: bool = False,
     ) -> None:
         self.model, self.device = probes[0][0].model, device
         guide = {name: values.cpu() for name, values in select(guide, slice(_POINTS)).items()}
@@ -63,7 +70,8 @@ class TableFitter:
         )
         single = {name: values.float() for name, values in guide.items()}
         self.groups = grouped(self.model.factors(single, self.domain))
-        self._few = min(self.points, _POINTS_FOR_EVEN)
+        self._few = self.points if careful else min(self.points, _POINTS_FOR_EVEN)
+        self._rare_share = _SHARE_FOR_RARE if careful else 0.0
         self._few_groups = grouped(
             self.model.factors(select(single, slice(self._few)), self.domain)
         )
@@ -107,9 +115,9 @@ class TableFitter:
             changes *= self.leverage[:, group.subpopulation, : self._few]
             in_vt = changes[self._first_detected :].sum(0) / self._vt_pull
             errors = torch.hypot(changes.sum(0), _NATS_FOR_LOG_VT * in_vt)
-            self._errors[table.key] = (
-                errors.minimum(errors.quantile(0.9)).square().mean().sqrt().item()
-            )
+            usual = errors.minimum(errors.quantile(0.9))
+            rare = self._rare_share * errors.clamp(max=_MOST_RARE_ERROR)
+            self._errors[table.key] = max(x.square().mean().sqrt().item() for x in (usual, rare))
         return self._errors[table.key]
 
     @torch.no_grad()

@@ -34,6 +34,8 @@ _EVEN_SHARE = 0.15
 _RIDGE = 1e-3
 # No point of the guide may weigh in the fit more than this many times the upper quartile.
 _MOST_WEIGHT = 3
+# The tables' error at a point of the guide is a rare one above this many times the upper quartile.
+_RARE_ERROR = 12
 # No weight is lowered by more than this factor, so that every sum stays positive.
 _LEAST_MULTIPLE = 0.02
 _BANDS_AT_ONCE = 24
@@ -62,7 +64,7 @@ class Reduction:
 
     @torch.no_grad()
     def __init__(self, full: SampleSum, guide: Hyper, bands: int = 1) -> None:
-        self.integrand, self.guide = full.integrand, guide
+        self.full, self.integrand, self.guide = full, full.integrand, guide
         self.importance = _importance(full, Batch(select(guide, slice(_IMPORTANCE_POINTS))))
         self.starts = _band_starts(self.importance, self.integrand.starts, bands)
         self.truth = torch.cat(
@@ -79,13 +81,16 @@ class Reduction:
         rows, chance, starts = _pick(self.importance, self.starts, count, pad_to=count)
         set_starts = starts[np.searchsorted(self.starts, self.integrand.starts)]
         plain = self.integrand.take(rows, chance, set_starts)
-        sums, batch = Tabulated(plain, tables), Batch(self.guide)
+        sums, accurate, batch = Tabulated(plain, tables), self.full.on(plain), Batch(self.guide)
         square_weights = torch.tensor(plain.square_weights, dtype=torch.float32, device=sums.device)
         multiples = []
         for first in range(0, len(self.owners), _BANDS_AT_ONCE):
             bands = slice(first, min(first + _BANDS_AT_ONCE, len(self.owners)))
             own = slice(bands.start * count, bands.stop * count)
-            values = sums.summands(batch, own)
+            read, true = (
+                x.summands(batch, own).unflatten(0, (-1, count)) for x in (sums, accurate)
+            )
+            values = _without_rare_errors(read, true).flatten(0, 1)
             summands = torch.stack([values, values.square() * square_weights[own, None]])
             # Errors count relative to the whole set's sum.
             scale = self.totals[:, self.owners[bands]]
@@ -99,6 +104,21 @@ class Reduction:
             square_weights=plain.square_weights * for_squares / for_sums**2,
         )
         return Tabulated(fitted, tables)
+
+
+def _without_rare_errors(read: Tensor, true: Tensor) -> Tensor:
+    """The summands that are `read` from coarse tables, or the `true` ones where those are far off.
+
+    Both are (bands, rows, points). The fit makes up for whatever error it sees in the tables. That
+    helps with their usual error. But a rare one, as at a very narrow peak, would bend every set's
+    weights in the same place, and the sampler would find a false peak of ln L there.
+    """
+    errors = ((read - true).abs().sum(1) / true.sum(1)).nan_to_num(0)
+    return torch.where((errors > _RARE_ERROR * _upper_quartile(errors))[:, None], true, read)
+
+
+def _upper_quartile(values: Tensor) -> Tensor:
+    return values.sort(-1).values[..., [values.shape[-1] * 3 // 4]]
 
 
 def _importance(full: SampleSum, batch: Batch) -> Array:
@@ -168,7 +188,7 @@ def _fit_multiples(shares: Tensor, truth: Tensor) -> Tensor:
     """Positive multiples, near 1, that make `shares` (..., rows, points) add up to `truth`."""
     # At a few points one sample may make up most of a sum. They must not take over the fit.
     sizes = shares.clamp(max=1e6).norm(dim=-2) + (truth - shares.sum(-2)).abs()
-    usual = _MOST_WEIGHT * sizes.sort(-1).values[..., [sizes.shape[-1] * 3 // 4]]
+    usual = _MOST_WEIGHT * _upper_quartile(sizes)
     damping = torch.where(sizes > usual, usual / sizes, 1.0)
     shares, truth = shares.clamp(max=1e6) * damping[..., None, :], truth * damping
     gram = shares @ shares.mT
