@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool1d
 
 from flowpop.files import fingerprint
 from flowpop.population.component import Factor, product
@@ -71,20 +72,27 @@ def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Ten
     return torch.threshold(logs, math.log2(least) + 1, ZERO)
 
 
-def with_fair_steps(table: Tensor, axis: int) -> Tensor:
+def with_fair_steps(table: Tensor, axis: int, steep_fall: Tensor | float = 1.0) -> Tensor:
     """`table`, corrected so that a cell in which the density steps keeps half of its weight.
 
     Where a density drops to zero, as at a largest mass, its logarithm drops to `ZERO`.
     Interpolating that would empty the whole cell, though on average the step lies half way across
     it. So the node beyond the step is raised to `_FALL_AT_A_STEP` below the one before. A fall that
-    follows a steep stretch is the flank of a peak and not a step, so it is left alone.
+    follows a steep stretch is the flank of a peak and not a step, so it is left alone. A cell is
+    steep if the table changes across it by more than `steep_fall`, which may differ between cells.
     """
     count = table.shape[axis]
-    steep = (table.diff(dim=axis).detach().abs() - 1).clamp(min=0) * ZERO - _FALL_AT_A_STEP
+    steep = (table.diff(dim=axis).detach().abs() - steep_fall).clamp(min=0) * ZERO - _FALL_AT_A_STEP
     inner, ends = table.narrow(axis, 1, count - 2), table.narrow(axis, 0, 2) * 0 + ZERO
     before = torch.cat([ends, inner + steep.narrow(axis, 0, count - 2)], axis)
     after = torch.cat([inner + steep.narrow(axis, 1, count - 2), ends], axis)
     return table.maximum(before).maximum(after)
+
+
+def _relative_widths(knots: Tensor) -> Tensor:
+    """Each cell's width over that of its wider neighbour, and at most 1."""
+    widths = knots.diff()
+    return widths / max_pool1d(widths[None], 3, stride=1, padding=1)[0]
 
 
 def even(*counts: int) -> tuple[Tensor, ...]:
@@ -122,6 +130,13 @@ class Tables:
             }
             for group, own in knots.items()
         }
+        self._steep_falls = {
+            group: [
+                domain.tensor(_relative_widths(unit)).view(-1, *[1] * (len(own) - n))
+                for n, unit in enumerate(own)
+            ]
+            for group, own in knots.items()
+        }
 
     def __call__(self, hyper: Hyper) -> TableValues:
         """The tables at the single-precision points `hyper`."""
@@ -138,7 +153,7 @@ class Tables:
             table = log_product(groups[group], nodes).to(self.domain.device).expand(*counts, batch)
             for axis, count in enumerate(counts):
                 if count >= _FINE and not group.smooth:
-                    table = with_fair_steps(table, axis)
+                    table = with_fair_steps(table, axis, self._steep_falls[group][axis])
             logs.append(table.flatten(0, -2))
         rest: list[list[Factor]] = [[] for _ in range(subpopulations)]
         for group, factors in groups.items():

@@ -75,17 +75,9 @@ class PairedMass(Component):
         smooth. Where both bodies have one taper, the ratio of the two is 1.
         """
         first, second = (self.rise(hyper, x) for x in (self.primary_taper, self.secondary_taper))
-
-        def ratio(mass: Tensor) -> Tensor:
-            # Where the divisor underflows, a level ratio would look like a step to a table.
-            divisor = second(mass)
-            return (
-                first(mass) * reciprocal(divisor) * (1 - at_most(divisor, _least_divisor(divisor)))
-            )
-
         factors = [Factor(("mass_2_source",), second)]
         if self.primary_taper != self.secondary_taper:
-            factors.append(Factor(("mass_1_source",), ratio))
+            factors.append(Factor(("mass_1_source",), lambda m: first(m) * reciprocal(second(m))))
         return factors
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
@@ -117,12 +109,7 @@ class PairedMass(Component):
 
 def reciprocal(integral: Tensor) -> Tensor:
     """1/`integral`, kept finite, and with a finite gradient, where the integral vanishes."""
-    return integral.clamp(min=_least_divisor(integral)).reciprocal()
-
-
-def _least_divisor(like: Tensor) -> float:
-    """A number whose square, which a gradient divides by, is still within the precision's range."""
-    return 1e-150 if like.dtype == torch.float64 else 1e-18
+    return integral.clamp(min=1e-150 if integral.dtype == torch.float64 else 1e-18).reciprocal()
 
 
 def _past_foot(distance: Tensor, low: Tensor) -> Tensor:

@@ -1,0 +1,54 @@
+"""The fast sums where a population has features that are narrower than a table's cells."""
+
+import numpy as np
+import pytest
+import torch
+
+import flowpop
+from flowpop.integrals.integrand import Integrand, SampleSet
+from flowpop.integrals.integrator import integrate
+from flowpop.integrals.reduction import Reduction
+from flowpop.integrals.tables import Tables, even, grouped
+from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.domain import Domain
+from flowpop.population.priors import as_hyper
+from flowpop.simulation.run import O3_LIKE
+
+
+def tables_of(model, hyper, nodes):
+    groups = grouped(model.factors(hyper, Domain(model.support)))
+    return Tables(model, dict.fromkeys(groups, nodes), Domain(model.support, torch.float32))
+
+
+def sums_over(model, hyper, mass, ratio, nodes):
+    columns = {"mass_1_source": mass, "mass_ratio": ratio, "redshift": np.full_like(mass, 0.2)}
+    samples = flowpop.Samples(columns, np.ones_like(mass), np.ones_like(mass))
+    integrand = Integrand.of(model, [SampleSet(samples, 1.0, len(mass), "made up")], hyper)
+    return Tabulated(integrand, tables_of(model, hyper, nodes)), model.density(columns, hyper).sum(
+        0
+    )
+
+
+def test_equal_masses_at_the_foot_of_two_tapers_are_not_far_too_likely():
+    model = flowpop.PopulationModel(mass="broken_power_law_two_peaks")
+    hyper = model.prior({"delta_m_1": 0.01, "delta_m_2": 6.0}).sample(64)
+    hyper["mlow_1"] = hyper["mlow_2"] = torch.linspace(5.05, 5.25, 64, dtype=torch.float64)
+    # Placed nodes are uneven. Here a narrow cell comes just before each wide one.
+    nodes = torch.cat([*even(129), even(129)[0][1:] - 1e-4]).sort().values
+    mass = np.linspace(5.3, 6.0, 200)
+    sums, true = sums_over(model, hyper, mass, np.full_like(mass, 0.997), (nodes,))
+    assert (integrate(sums, hyper).log_value[:, 0] - true.log()).max() < 3
+
+
+def test_a_few_peaks_that_the_tables_miss_do_not_bend_the_fitted_weights():
+    model, random = flowpop.PopulationModel(), np.random.default_rng(0)
+    wide = {"mpp": random.uniform(30, 40, 400), "sigpp": random.uniform(4, 8, 400), "lam": 0.5}
+    narrow = wide | {"sigpp": np.where(np.arange(400) < 6, 0.25, wide["sigpp"])}
+    guide, mass = as_hyper(O3_LIKE | narrow), random.uniform(25, 45, 8000)
+    full, _ = sums_over(model, guide, mass, random.uniform(0.6, 1, 8000), even(8193))
+    reduced = Reduction(full, guide).reduced(384, tables_of(model, guide, even(129)))
+    # Read through fine tables, the fitted rows should give the narrow peaks their true sums.
+    errors = (
+        integrate(full.on(reduced.integrand), guide).log_value - integrate(full, guide).log_value
+    )
+    assert errors[:6].abs().max().item() == pytest.approx(0, abs=0.1)
