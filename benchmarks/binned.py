@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from common import Figure
-from pixelpop_peer import M1, M2, pixelpop_chains, pixelpop_model
+from pixelpop_peer import M1, M2, lattice_of, pixelpop_chains, pixelpop_model
 
 import flowpop
 from flowpop.population.priors import select
@@ -23,6 +23,9 @@ BINS = 40
 MODEL = {"mass": {"name": "binned", "axes": [M1, M2], "bins": BINS}}
 MASS_AND_REDSHIFT = {"name": "binned", "axes": [M1, "redshift"], "bins": [20, 10]}
 SIMULATED = RunSettings(years=2.0, samples=2000, least_ifar_yr=0.2)
+# For n independent draws of a normal, the standard errors of the 5, 50 and 95% levels are these
+# shares of the 90% band's width, over √n.
+_LEVEL_ERRORS = np.array([[0.64], [0.38], [0.64]])
 
 
 def _chains(result):
@@ -42,7 +45,7 @@ def binned_gradient(bench):
             yield Figure(f"40 × 40 bins, {spin}: ms for {count} gradients", 1e3 * seconds)
 
 
-def binned_gwtc3(bench, warmup=500, draws=4000):
+def binned_gwtc3(bench, warmup=500, draws=6000):
     """The whole run from the command line, and then pixelpop on the same bins, data and prior.
 
     flowpop is charged for everything from reading the files to writing the report. pixelpop runs a
@@ -60,48 +63,61 @@ def binned_gwtc3(bench, warmup=500, draws=4000):
     yield Figure("40 × 40 bins: share near the limit", result.certificate.noisy_fraction)
     yield Figure("40 × 40 bins: s", run.seconds, most=600)
     yield Figure("40 × 40 bins: peak GB", run.gigabytes, most=3)
-    yield from beside_pixelpop(
-        result, size / run.seconds, pixelpop_chains(configuration, warmup, draws)
-    )
+    peer = pixelpop_chains(configuration, warmup, draws)
+    yield from beside_pixelpop(result, size, run.seconds, peer)
 
 
-def beside_pixelpop(result, size_per_second, peer):
-    """The figures that compare `result` with pixelpop's chains."""
+def beside_pixelpop(result, size, seconds, peer):
+    """Figures that compare pixelpop's chains with a `result` of this effective `size`."""
     r_hats, sizes = r_hat_and_effective_size(torch.tensor(peer.marginals))
-    theirs = float(sizes.min()) * peer.kept.mean()
+    sizes = sizes.numpy() * peer.kept.mean()
     yield Figure("pixelpop: R-hat of the marginal rates", float(r_hats.max()))
-    yield Figure("pixelpop: their effective samples", theirs)
+    yield Figure("pixelpop: their effective samples", sizes.min())
     yield Figure("pixelpop: s of drawing", peer.seconds)
-    ratio = size_per_second / (theirs / peer.seconds)
+    ratio = (size / seconds) / (sizes.min() / peer.seconds)
     yield Figure("Effective samples a second, over pixelpop's", ratio, least=5)
+
     ours = np.log(np.hstack([result.binned[f"mass_bins:{axis}:rate"] for axis in (M1, M2)]))
     shifts = np.abs(np.log(np.quantile(peer.marginals[peer.kept], LEVELS, axis=0)) - ours)
     shifts /= ours[2] - ours[0]
-    yield Figure("Rms shift from pixelpop's bands, over their width", np.sqrt(np.mean(shifts**2)))
-    yield Figure("Largest shift from pixelpop's bands, over their width", shifts.max(), most=0.15)
+    # In the time that it is given, pixelpop leaves the bins without data with few effective samples.
+    errors = _LEVEL_ERRORS * np.sqrt(1 / sizes + 1 / size)
+    mixed = sizes >= 200
+    name = "Shift from pixelpop's bands"
+    yield Figure(f"{name}, over their width: rms", np.sqrt(np.mean(shifts**2)))
+    yield Figure(f"{name}, over their width: largest", shifts.max())
+    yield Figure(f"{name}, over its sampling error: largest", (shifts / errors).max(), most=4)
+    yield Figure("Bins in which pixelpop has 200 effective samples", mixed.sum(), least=10)
+    yield Figure("Largest shift in those, over the width", shifts[:, mixed].max(), most=0.15)
 
 
 def binned_likelihood(bench):
-    """ln L at draws of the prior, against pixelpop's."""
+    """ln L and the prior's logarithm at draws of the prior, against pixelpop's."""
     from numpyro import handlers
 
     analysis = bench.analysis("gwtc3", model=MODEL)
     model, _, arguments = pixelpop_model(analysis)
-    hyper = analysis.model.prior({"mass_scatter": 0.3, "rate": 30, "lamb": {"uniform": [0, 4]}})
-    hyper, errors = hyper.sample(8), []
-    bins = analysis.model.subpopulations["main"]["mass"].component
+    near = {"mass_scatter": {"log_uniform": [0.1, 0.4]}, "rate": 30, "lamb": {"uniform": [0, 4]}}
+    hyper, errors = analysis.model.prior(near).sample(8), []
+    volumes = lattice_of(analysis).volumes()[np.tril_indices(BINS)]
     for index in range(8):
         one = select(hyper, slice(index, index + 1))
-        total = bins.lattice.volumes()[np.tril_indices(BINS)] @ one["mass_bins"][0].exp().numpy()
-        point = {"lamb": one["lamb"].item(), "lnsigma": 0.0}
+        scatter, bins = one["mass_scatter"].item(), one["mass_bins"][0].numpy()
         log_rates = np.zeros((BINS, BINS))
-        log_rates[np.tril_indices(BINS)] = one["mass_bins"][0].numpy() + np.log(30 / total)
+        log_rates[np.tril_indices(BINS)] = bins + np.log(30 / (volumes @ np.exp(bins)))
+        point = {"lamb": one["lamb"].item(), "lnsigma": np.log(2**0.5 * scatter)}
         # pixelpop lists the triangle column by column.
         point["base_interpolation"] = log_rates.T[np.triu_indices(BINS)]
         trace = handlers.trace(handlers.substitute(model, point)).get_trace(**arguments)
-        ours = analysis.exact.terms(one).log_likelihood.item()
-        errors.append(ours - float(trace["log_likelihood"]["value"]))
-    yield Figure("Spread of ln L less pixelpop's, nat", np.ptp(errors), most=0.03)
+        prior = sum(trace[n]["fn"].log_prob(trace[n]["value"]) for n in ("prior_factor", "lnsigma"))
+        theirs = float(trace["log_likelihood"]["value"]), float(prior)
+        # pixelpop's prior is a density in the scatter's logarithm.
+        log_prior = analysis.prior.log_density(one).item() + np.log(scatter)
+        errors.append(
+            np.subtract((analysis.exact.terms(one).log_likelihood.item(), log_prior), theirs)
+        )
+    for name, spread in zip(("ln L", "ln prior"), np.ptp(errors, axis=0), strict=True):
+        yield Figure(f"Spread of {name} less pixelpop's, nat", spread, most=0.03)
 
 
 def binned_correlation(bench, runs=3):
