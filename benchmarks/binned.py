@@ -80,7 +80,7 @@ def beside_pixelpop(result, size, seconds, peer):
     ours = np.log(np.hstack([result.binned[f"mass_bins:{axis}:rate"] for axis in (M1, M2)]))
     shifts = np.abs(np.log(np.quantile(peer.marginals[peer.kept], LEVELS, axis=0)) - ours)
     shifts /= ours[2] - ours[0]
-    # In the time that it is given, pixelpop leaves the bins without data with few effective samples.
+    # In the time that it is given, pixelpop gets few effective samples in the bins without data.
     errors = _LEVEL_ERRORS * np.sqrt(1 / sizes + 1 / size)
     mixed = sizes >= 200
     name = "Shift from pixelpop's bands"

@@ -78,8 +78,6 @@ def pixelpop_model(analysis):
         lower_triangular=True,
         coupling_prior=(box["mass_scatter"], scatter),
     )
-    # It drops the samples in bins that hold no injection. They are put back, to keep the same data.
-    data.posteriors["log_prior"] = jnp.array([event["log_prior"] for event in events])
     arguments = {"posteriors": data.posteriors, "injections": data.injections}
     return *setup_probabilistic_model(data), arguments
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.analysis.audit import Audited
+from flowpop.analysis.empty_bins import without_empty_bins
 from flowpop.data.samples import Event, Injections
 from flowpop.errors import InputError, listing
 from flowpop.files import fingerprint
@@ -80,9 +81,11 @@ def exact_likelihood(
     """Eq. 5 with every sum over all samples, in double precision."""
     example = prior.sample(1)
     events = [SampleSet.of_event(event, data.injections) for event in data.events]
+    samples = Integrand.of(model, events, example)
+    found = Integrand.of(model, [SampleSet.of_injections(data.injections)], example)
     return Likelihood(
-        Direct(Integrand.of(model, events, example), device),
-        Direct(Integrand.of(model, [SampleSet.of_injections(data.injections)], example), device),
+        Direct(without_empty_bins(samples, found), device),
+        Direct(found, device),
         model,
         prior,
         p_astro_of(data.events).to(device),

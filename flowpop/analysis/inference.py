@@ -13,7 +13,8 @@ from torch import Tensor
 
 from flowpop.analysis.chains import chain_findings, reported_quantities
 from flowpop.analysis.choice import Choice, choose_integrators
-from flowpop.analysis.exact import explain_no_support
+from flowpop.analysis.empty_bins import empty_bin_findings
+from flowpop.analysis.exact import as_sum, explain_no_support
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.one_point import TRIALS, AtOnePoint
 from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
@@ -111,7 +112,13 @@ def certify(inputs: Inputs, choice: Choice, draws: Draws) -> Judged:
 
     def examine(hyper: Hyper, terms: Terms, weights: Tensor) -> tuple[Finding, ...]:
         found = findings(events, injections, inputs.model, inputs.prior, hyper, terms, weights)
-        return *found, *chain_findings(choice.posterior, draws)
+        samples, detected = (
+            as_sum(own).integrand for own in (inputs.exact.events, inputs.exact.selection)
+        )
+        empty = empty_bin_findings(
+            samples, detected, inputs.names, inputs.exact.p_astro.cpu().numpy()
+        )
+        return *found, *empty, *chain_findings(choice.posterior, draws)
 
     judged = judge(choice.posterior, draws, judges, inputs.names, examine, inputs.progress)
     return tested_against_injections(choice, judged) if choice.quadrature else judged

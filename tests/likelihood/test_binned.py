@@ -9,6 +9,7 @@ import torch
 from scipy import integrate, stats
 
 import flowpop
+from flowpop.analysis.empty_bins import empty_bin_findings
 from flowpop.errors import InputError
 from flowpop.population.checks import normalisation_faults
 from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
@@ -66,6 +67,27 @@ def test_the_likelihood_with_marginal_events_is_the_plain_sum(triangle, monkeypa
     assert exact.p_astro[0].tolist() == pytest.approx(p_astro, abs=1e-4)
     assert fast.log_likelihood.item() == pytest.approx(log_likelihood, abs=0.02)
     assert fast.variance.item() == pytest.approx(variance, rel=0.01)
+
+
+def test_a_bin_without_injections_cannot_raise_the_likelihood(analysis):
+    """Its rate would cost no expected detections, so events' samples there must not count."""
+    found = analysis.injections
+
+    def in_cell(samples):
+        heavy = np.digitize(samples[M1], np.geomspace(2, 100, 6)) == 4
+        return heavy & (np.digitize(samples[Z], np.linspace(0, 1.9, 6)) == 2)
+
+    rest = found.select(~in_cell(found.samples), total_generated=found.total_generated)
+    own = analysis.replace(injections=rest, mass=binned(M1, Z), priors={})
+    affected = {e.name for e in own.data.events if in_cell(e.samples).mean() > 0.3}
+    bins = np.zeros((2, 5, 5))
+    bins[1, 1, 3] = 20
+    values = {"mass_bins": bins.reshape(2, -1), "rate": 20, "mass_scatter": 1, "beta": 1}
+    for exact in (True, False):
+        assert torch.allclose(*own.likelihood(exact).terms(values).event_log_likelihood, atol=1e-4)
+    sums = own.exact.events.integrand, own.exact.selection.integrand
+    (finding,) = empty_bin_findings(*sums, own.names, np.ones(len(own.names)))
+    assert affected and affected <= finding.values.keys() and finding.denies
 
 
 MODELS = {
