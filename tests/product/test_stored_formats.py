@@ -7,20 +7,21 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flowpop import PDetEmulator, PopulationModel, Result, VTEmulator
+from flowpop import Analysis, PDetEmulator, PopulationModel, Result, VTEmulator
 from flowpop.emulators.vt import VTIntegrator
 from flowpop.pastro import FlowModel
 from flowpop.population.priors import as_hyper
 from flowpop.results.report import render_report
+from flowpop.results.result import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
-VERSIONS = sorted(STORED.iterdir())
 
 
-@pytest.fixture
-def folder():
-    """Each version has a result. The checkpoints of later ones are tested with their own code."""
-    return STORED / "format_1"
+def folders_with(file):
+    """Run a test on each stored folder that holds a file of this name."""
+    folders = sorted(path.parent for path in STORED.rglob(file))
+    ids = [str(folder.relative_to(STORED)) for folder in folders]
+    return pytest.mark.parametrize("folder", folders, ids=ids)
 
 
 @pytest.fixture
@@ -35,7 +36,22 @@ def within(found, expected):
     return {key: within(found[key], part) for key, part in expected.items()}
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_version_has_a_file_of_every_kind(version):
+    checkpoints = [f"{kind}.safetensors" for kind in ("vt", "pdet", "pastro")]
+    for file in ("result.h5", *checkpoints, "inputs/posteriors.h5", "inputs/injections.h5"):
+        assert (STORED / f"format_{version}" / file).exists()
+
+
+@folders_with("injections.h5")
+def test_posteriors_and_injections_give_the_likelihood_that_they_gave(folder, expected, device):
+    exact = Analysis.from_toml(folder / "analysis.toml", device).likelihood(exact=True)
+    assert exact.vt(expected["hyper"]).item() == pytest.approx(expected["vt"], rel=1e-4)
+    log_likelihood = exact.terms(expected["hyper"]).log_likelihood.item()
+    assert log_likelihood == pytest.approx(expected["log_likelihood"], abs=2e-3)
+
+
+@folders_with("result.h5")
 def test_a_result_opens_whole(folder, expected):
     result = Result.load(folder / "result.h5")
     summary = result.summary()
@@ -43,6 +59,7 @@ def test_a_result_opens_whole(folder, expected):
     assert render_report(result).count("<img") >= expected.get("figures", 8)
 
 
+@folders_with("vt.safetensors")
 def test_a_vt_emulator_gives_what_it_gave(folder, expected, device):
     emulator = VTEmulator.load(folder / "vt.safetensors")
     log_vt = VTIntegrator(emulator, device)(as_hyper(expected["hyper"], device)).log_value
@@ -54,11 +71,15 @@ def test_a_vt_emulator_gives_what_it_gave(folder, expected, device):
     )
 
 
+@folders_with("pdet.safetensors")
 def test_a_pdet_emulator_gives_what_it_gave(folder, expected):
-    chance = PDetEmulator.load(folder / "pdet.safetensors")(expected["source"], 1.0)
+    emulator = PDetEmulator.load(folder / "pdet.safetensors")
+    chance = emulator(expected["source"], expected.get("ifar_threshold_yr", 1.0))
     assert chance.item() == pytest.approx(expected["p_det"], rel=1e-5)
 
 
+# tests/pastro/test_pastro_stored.py tests those of every version further.
+@pytest.mark.parametrize("folder", [STORED / "format_1"])
 def test_a_pastro_model_gives_what_it_gave(folder, expected, device):
     model = FlowModel.load(folder / "pastro.safetensors", device)
     predicted = model.predict(pd.DataFrame([expected["candidate"]]))
