@@ -145,7 +145,7 @@ FAULTS = [
         ("Trends: the exponential form", TRENDS, "torch.exp(change)", "(1 + change)"),
     ),
     *noticed_by(
-        RICHER, "test_the_exact_path_against_plain_numpy[a drifting peak]",
+        CONSTANTS, "test_a_trend_leaves_the_masses_normalised_at_each_redshift[1.8]",
         ("Trends: one normalisation for every redshift",
          "population/part.py", "if not reads and self", "if not (reads and factor.axes) and self"),
     ),

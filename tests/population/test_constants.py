@@ -12,12 +12,21 @@ from flowpop.population.coordinates import Support, as_columns
 from flowpop.population.domain import Domain
 from flowpop.population.lattice import Lattice
 from flowpop.population.priors import as_hyper
+from flowpop.simulation.run import O3_LIKE
 
 
-def density(role, spec, values, **places):
-    model = PopulationModel(**{role: spec})
+def density(role, spec, values, trends=None, **places):
+    model = PopulationModel(**{role: spec}, trends=trends or {})
     (factors,) = model.factors(as_hyper(values), Domain(model.support), [role])
     return product(factors, as_columns(places, axes_of(factors)))[:, 0].numpy()
+
+
+def mass_integral(name, values, trends=None, redshift=0.0):
+    masses, ratios = np.geomspace(5, 100, 400), np.linspace(0.02, 1, 400)
+    mass, ratio = (grid.ravel() for grid in np.meshgrid(masses, ratios, indexing="ij"))
+    places = {"mass_1_source": mass, "mass_ratio": ratio, "redshift": np.full(len(mass), redshift)}
+    found = density("mass", name, values, trends, **places)
+    return trapezoid(trapezoid(found.reshape(400, 400), ratios), masses)
 
 
 def test_a_skew_normal_that_reaches_its_bounds_is_normalised():
@@ -31,12 +40,14 @@ def test_two_different_tapers_leave_the_masses_normalised():
     values = {"alpha_1": 1.7, "alpha_2": 4.5, "break_mass": 36, "mmax": 100, "beta": 1.2}
     values |= {"lam_0": 0.4, "lam_1": 0.5, "mpp_1": 9.8, "sigpp_1": 0.7, "mpp_2": 33, "sigpp_2": 4}
     values |= {"mlow_1": 5, "delta_m_1": 2, "mlow_2": 3.5, "delta_m_2": 9}
-    masses, ratios = np.geomspace(5, 100, 400), np.linspace(0.02, 1, 400)
-    mass, ratio = (grid.ravel() for grid in np.meshgrid(masses, ratios, indexing="ij"))
-    found = density(
-        "mass", "broken_power_law_two_peaks", values, mass_1_source=mass, mass_ratio=ratio
-    )
-    total = trapezoid(trapezoid(found.reshape(400, 400), ratios), masses)
+    assert mass_integral("broken_power_law_two_peaks", values) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("redshift", [0.1, 1.8])
+def test_a_trend_leaves_the_masses_normalised_at_each_redshift(redshift):
+    """A steeper power law loses more to the taper, so its normalisation changes with z."""
+    values, trends = O3_LIKE | {"alpha_slope": -1.5}, {"alpha": {"with": "redshift"}}
+    total = mass_integral("power_law_peak", values, trends, redshift)
     assert total == pytest.approx(1, abs=1e-3)
 
 
