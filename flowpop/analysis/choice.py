@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flowpop.analysis import networks
 from flowpop.analysis.exact import as_sum
-from flowpop.analysis.guarded import GuardedLikelihood
+from flowpop.analysis.guarded import GuardedLikelihood, with_mean_slopes
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.pilot import Pilot
 from flowpop.cosmology import Array
@@ -85,7 +85,8 @@ class Choice:
     def posterior(self) -> Posterior:
         """`fast` times the prior, on the unit cube."""
         slack = _NETWORK_SLACK if self.selection == "neural_vt" else _SUMS_SLACK
-        return Posterior(self.fast, slack, self.smooth)
+        likelihood = with_mean_slopes(self.fast) if self.smooth else self.fast
+        return Posterior(likelihood, slack, self.smooth)
 
     @cached_property
     def everywhere(self) -> Likelihood:

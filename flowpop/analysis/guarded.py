@@ -94,6 +94,14 @@ class GuardedLikelihood(Likelihood):
         ]
 
 
+def with_mean_slopes(likelihood: Likelihood) -> Likelihood:
+    """`likelihood`, with the mean slope as its gradient in any parameter that moves a hard edge."""
+    if not step_parameters(likelihood.model, likelihood.prior):
+        return likelihood
+    shared = {one.name: getattr(likelihood, one.name) for one in fields(Likelihood)}
+    return GuardedLikelihood(**shared, far=likelihood)
+
+
 def _fit_and_noise(
     likelihood: Likelihood, events: Integrals, selection: Integrals
 ) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from flowpop.errors import InputError
 from flowpop.samplers.base import Problem, UndefinedLikelihood
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
 from flowpop.samplers.nuts import HIGHEST_R_HAT, NUTS
+from flowpop.simulation.run import O3_LIKE
 
 BRIEF = NUTS(chains=2, warmup=50, draws=30, max_draws=30)
 WIDTHS = torch.logspace(-4, -1.3, 200, dtype=torch.float64)
@@ -119,3 +120,16 @@ def test_diagnostics_of_autoregressive_chains():
     r_hat, sizes = r_hat_and_effective_size(chains)
     assert sizes[:3].tolist() == pytest.approx((32_000 * (1 - r) / (1 + r))[:3].tolist(), rel=0.12)
     assert r_hat[:3].max() < 1.01 and r_hat[3:].min() > 1.05
+
+
+def test_nuts_is_given_the_mean_slope_across_a_hard_edge(analysis):
+    """The plain derivative in `mmax` misses the jumps at the samples, which make the change."""
+    priors = O3_LIKE | {"mmax": {"uniform": [40, 90]}}
+    settings = {"sampler": "nuts", "selection": "exact", "max_variance": math.inf}
+    density = analysis.replace(priors=priors, inference=settings).problem().log_likelihood
+    points = torch.linspace(0.5, 0.9, 41, dtype=torch.float64, device=analysis.exact.device)
+    values = density(points.requires_grad_()[:, None])
+    (slopes,) = torch.autograd.grad(values.sum(), points)
+    change = (values[-1] - values[0]).item()
+    assert abs(change) > 1
+    assert torch.trapezoid(slopes, dx=0.01).item() == pytest.approx(change, rel=0.25)
