@@ -40,7 +40,9 @@ _BATCH = 2048
 _POINTS_PER_FOUND, _POINT_POWERS = 8, (17, 21)
 # The held-out loss is estimated from this many of each.
 _VALIDATION = 2**16
-_FEWEST_FOUND = 500
+
+FEWEST_FOUND = 500
+"""An emulator is not trained on fewer found injections than this."""
 
 
 class PDetSettings(Section):
@@ -82,9 +84,9 @@ def train_pdet(
     from flowpop.learning.fit import Schedule, fit
 
     found = injections.samples
-    if len(found) < _FEWEST_FOUND:
+    if len(found) < FEWEST_FOUND:
         raise InputError(
-            f"{injections.source}: p_det needs {_FEWEST_FOUND} found injections or more."
+            f"{injections.source}: p_det needs {FEWEST_FOUND} found injections or more."
         )
     network, card = _untrained(injections, settings, seed)
     emulator = PDetEmulator(network.to(device), card)

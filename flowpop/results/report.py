@@ -46,6 +46,11 @@ def _population(result: ResultContents) -> Iterator[Part]:
     yield Part("Merger rate", text, plots.rates(result))
     if result.curves.keys() & SPIN_AXES:
         text = "Medians and 90% bands, at z = 0.2 and over all masses. Each curve is normalised."
+        if result.subpopulations:
+            text += (
+                " If a sub-population's model does not describe a coordinate, its curve there only "
+                "shows the assumption that the spins are otherwise isotropic."
+            )
         yield Part("Spins", text, plots.spins(result))
     if result.trends:
         text = "Medians and 90% bands. Where there are no events, the trend is an extrapolation."

@@ -9,6 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from flowpop.emulators.pdet_training import FEWEST_FOUND
+from flowpop.integrals.integrator import SampleSum
+from flowpop.likelihood import Likelihood
 from flowpop.validation.certificate import MAX_NOISY_FRACTION, NOISY_SHARE_OF_LIMIT, Remedy
 from flowpop.validation.errors import MonteCarloError
 from flowpop.validation.reweighting import Weighted
@@ -69,7 +72,7 @@ def find_remedy(
         more_of_both=both,
         more_injections=_least(factors, lambda factor: clears(1, factor)),
         more_samples=_least(factors, lambda factor: clears(factor, 1)),
-        neural_pdet=may_use_pdet and clears(1, 1 / _PDET_SHARE),
+        neural_pdet=may_use_pdet and _can_train_pdet(own.likelihood) and clears(1, 1 / _PDET_SHARE),
     )
     if worth(wider, raised) < LEAST_DRAWS:
         return remedy
@@ -83,6 +86,14 @@ def find_remedy(
         log_evidence_error=cost.log_evidence,
         median_errors={name: cost.medians[name] / widths[name] for name in medians},
     )
+
+
+def _can_train_pdet(likelihood: Likelihood) -> bool:
+    """Whether a run with this model and these injections would accept a p_det emulator."""
+    model, selection = likelihood.model, likelihood.selection
+    if model.frame or model.has_arrays or not isinstance(selection, SampleSum):
+        return False
+    return bool(np.count_nonzero(selection.integrand.weights) >= FEWEST_FOUND)
 
 
 def _least(factors: Sequence[float], clears: Callable[[float], bool]) -> float | None:

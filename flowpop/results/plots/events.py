@@ -89,7 +89,7 @@ def _outstanding(events: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
 def _membership(panel: Axes, events: pd.DataFrame, names: Sequence[str]) -> list[Any]:
     """A stacked bar for each event. What it leaves is the chance of noise."""
     start, bars = np.zeros(len(events)), []
-    for name, colour in zip(names, cycle(COLOURS[1:])):
+    for name, colour in zip(names, cycle(COLOURS)):
         end = start + events[f"{name}_probability"].to_numpy()
         bars.append(panel.hlines(range(len(end)), start, end, colour, lw=6, label=plain(name)))
         start = end

@@ -39,10 +39,11 @@ def _curves(posteriors: Posteriors, axis: str) -> Iterator[tuple[str, str, Array
     shown, key = labelled(posteriors), f"{axis}_rate"
     for (label, one), colour in zip(shown.items(), cycle(COLOURS)):
         parts = [name for name in one.curves if name.startswith(f"{key}_")] * (len(shown) == 1)
-        for name, own in zip(parts, cycle(COLOURS[1:])):
+        for name, own in zip(parts, cycle(COLOURS)):
             yield name.removeprefix(f"{key}_"), own, one.curves[axis], one.curves[name]
         if key in one.curves:
-            yield label or "total" * bool(parts), colour, one.curves[axis], one.curves[key]
+            name, own = ("total", "black") if parts else (label, colour)
+            yield label or name, own, one.curves[axis], one.curves[key]
 
 
 def _legend(figure: Figure, axes: Sequence[Axes]) -> None:
@@ -98,7 +99,7 @@ def spins(posteriors: Posteriors) -> Figure:
         raise lacking("spin curves")
     columns = 3 if len(names) > 2 else 2
     figure, axes = panels(
-        -(-len(names) // columns), columns, 2.7, between=0.7, label_gap=0.42, count=len(names)
+        -(-len(names) // columns), columns, 2.7, between=0.85, label_gap=0.52, count=len(names)
     )
     for panel, axis in zip(axes, names, strict=True):
         for label, colour, positions, own in _curves(posteriors, axis):
