@@ -189,31 +189,44 @@ def errors_at_scale(bench):
     yield Figure(f"{rows:,} samples: cost, as a share of the run", Run(analysis).cost, most=0.1)
 
 
+def _cleared(label, analysis):
+    certificate = analysis.run().certificate
+    yield Figure(f"{label}: share near the limit", certificate.noisy_fraction, most=0.15)
+    yield Figure(f"{label}: certified", certificate.passed, least=1)
+
+
 def advice(bench):
-    """Each piece of advice on a noise-limited run is followed, and must clear the limit."""
+    """The advice on noise-limited runs of GWTC-3 is followed, and must clear the limit."""
+    label = "GWTC-3 with Default spins"
+    analysis = bench.analysis("gwtc3", model={"spin": "gwtc3_default"})
+    limit = analysis.run().certificate.remedy.max_variance
+    raised = analysis.replace(inference={"max_variance": limit})
+    yield from _cleared(f"{label}, max_variance = {limit:g}", raised)
 
-    def cleared(label, analysis):
-        share = analysis.run().certificate.noisy_fraction
-        return Figure(f"{label}: share of the posterior near the limit", share, most=0.15)
+    # At this limit the forecast for p_det is close to the advice's aim, so it is the hardest case.
+    analysis, label = analysis.replace(inference={"max_variance": 4.0}), f"{label}, limit of 4"
+    yield Figure(f"{label}: p_det is advised", analysis.run().certificate.remedy.neural_pdet)
+    emulated = analysis.replace(inference={"selection": "neural_pdet"})
+    yield from _cleared(f"{label}, with p_det", emulated)
 
-    spinning = bench.analysis("gwtc3", model={"spin": "gwtc3_default"})
-    limit = spinning.run().certificate.remedy.max_variance
-    raised = spinning.replace(inference={"max_variance": limit})
-    yield cleared(f"GWTC-3 with Default spins, max_variance = {limit:g}", raised)
 
+def advice_simulated(bench):
+    """The same for more samples and more injections, which only a simulation can supply."""
+    inference = {"smc": {"particles": 1200}}
     for samples, injections in ((1000, 3000), (100, 60_000)):
         settings = RunSettings(years=0.5, injections=injections, samples=samples, least_ifar_yr=1)
-        remedy = _simulated(bench, settings)[1].run().certificate.remedy
-        for name, (more_samples, more_injections) in {
-            "both": (remedy.more_of_both, remedy.more_of_both),
-            "injections": (1, remedy.more_injections),
-            "samples": (remedy.more_samples, 1),
-        }.items():
+        remedy = _simulated(bench, settings, inference=inference)[1].run().certificate.remedy
+        for more_samples, more_injections in (
+            (remedy.more_of_both, remedy.more_of_both),
+            (1, remedy.more_injections),
+            (remedy.more_samples, 1),
+        ):
             if more_samples and more_injections:
                 sizes = {
-                    "samples": samples * more_samples,
-                    "injections": injections * more_injections,
+                    "samples": round(samples * more_samples),
+                    "injections": round(injections * more_injections),
                 }
-                larger = settings.model_copy(update={key: round(x) for key, x in sizes.items()})
-                label = f"{samples} samples and {injections} injections, then more of {name}"
-                yield cleared(label, _simulated(bench, larger, seed=1)[1])
+                larger = settings.model_copy(update=sizes)
+                label = f"{samples} samples × {more_samples:g}, "
+                label += f"{injections} injections × {more_injections:g}"
+                yield from _cleared(label, _simulated(bench, larger, 1, inference=inference)[1])
