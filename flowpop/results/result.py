@@ -51,6 +51,27 @@ class Result(ResultContents, Questions):
         provenance: The model, priors, settings, hashes of the inputs and versions.
 
     `ResultContents` describes the further arrays, from which the plots are drawn.
+
+    Examples:
+        Infer only the rate of a small simulated run, and ask what share of the mergers are heavy.
+
+        >>> import flowpop
+        >>> from flowpop.simulation import run
+        >>> settings = run.RunSettings(years=0.2, injections=1000, samples=50, least_ifar_yr=1)
+        >>> analysis = flowpop.Analysis(
+        ...     run.simulate_catalog(run.O3_LIKE, settings, seed=1).events,
+        ...     run.simulate_search(settings, seed=1).injections,
+        ...     priors=run.O3_LIKE | {"rate": {"uniform": [1, 100]}},
+        ...     inference={"selection": "exact", "smc": {"particles": 200}},
+        ...     device="cpu",
+        ... )
+        >>> result = analysis.run()
+        >>> low, median, high = result.quantiles["rate"]
+        >>> low < run.O3_LIKE["rate"] < high
+        True
+        >>> share = result.rate(m1=(30, None)).draws / result.rate().draws
+        >>> print(f"{share.mean():.0%}")
+        6%
     """
 
     def event_samples(self, name: str) -> pd.DataFrame:

@@ -3,16 +3,23 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import mocks
 import numpy as np
 import pytest
+import torch
 from errors import Run, bootstrap, changes_under, fresh, stated_over_scatter
 
 import flowpop
+from flowpop.integrals.reduction import thinned
+from flowpop.likelihood import Terms
 from flowpop.results.comparison import evidence_remarks, log_bayes_factor
 from flowpop.results.tables import parameter_table, verdict
 from flowpop.simulation.run import RunSettings
+from flowpop.validation.errors import MonteCarloError
+from flowpop.validation.remedy import find_remedy
+from flowpop.validation.reweighting import Weighted
 
 
 def test_stated_errors_match_the_scatter_of_a_bootstrap(analysis):
@@ -55,6 +62,32 @@ def test_a_result_without_them_says_so(result):
     assert "without Monte Carlo errors" in " ".join(verdict(old).lines)
     lacking = replace(result, monte_carlo_error=None)
     assert "without Monte Carlo errors" in evidence_remarks({"new": result, "old": lacking})[0]
+
+
+def test_advice_for_a_known_spread_of_variances(analysis):
+    """The selection's variance is uniform from 0 to 1.5, and the events add none.
+
+    Under a limit L below 1.5, a fifth of the posterior is near the limit. Above, the share is
+    1 − 0.8 L / 1.5, which first falls below 7.5% at L = 1.73. So a factor of 2 is needed.
+    """
+    count = 1000
+    variance = torch.linspace(0, 1.5, count, dtype=torch.float64)
+    terms = Terms(*[torch.zeros(count, 1)] * 4, variance, None, None)
+    errors = MonteCarloError(1.0, dict.fromkeys(analysis.prior.sampled, 0.1), None)
+
+    def remedy(likelihood):
+        draws = SimpleNamespace(hyper=analysis.prior.sample(count)), likelihood, terms
+        own = Weighted(*draws, torch.ones(count, dtype=torch.float64) / count)
+        wider = replace(own, likelihood=replace(likelihood, max_variance=16.0))
+        return find_remedy(own, wider, lambda _: errors, may_use_pdet=True)
+
+    found = remedy(analysis.exact)
+    assert (found.max_variance, found.more_injections, found.more_samples) == (2, 2, None)
+    assert found.neural_pdet
+    # A p_det emulator cannot be trained on so few injections, so it is not advised.
+    sums = analysis.exact.selection
+    few = replace(analysis.exact, selection=sums.on(thinned(sums.integrand, 256)))
+    assert not remedy(few).neural_pdet
 
 
 def test_following_the_advice_clears_the_limit(analysis, catalog, tmp_path):

@@ -1,4 +1,7 @@
+import base64
+import io
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +12,14 @@ from example_models import widening
 from made_up import CHI_EFF, DEFAULT_SPINS, HEAVY, POWER_LAW, made_up
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
+from PIL import Image
 from scipy import stats
 
 from flowpop import Component, Factor, InputError
 from flowpop.cli.display import show_summary, show_table
 from flowpop.population.priors import Uniform
 from flowpop.results import plots, sweep, tables
+from flowpop.results.page import Part, render_page
 from flowpop.results.plots.corner_plot import corner_groups
 from flowpop.results.predictive import compare_with_population
 from flowpop.results.report import SECTIONS, render_report
@@ -65,6 +70,19 @@ def test_no_text_of_a_rich_report_overlaps_even_with_a_thousand_events(rich):
         n: [] for n in figures
     }
     assert figures["Events under the inferred population"].get_figheight() < 16
+
+
+@pytest.mark.parametrize("plot", [plots.rates, plots.reweighted_events, plots.emulator_accuracy])
+def test_a_page_shows_the_picture_that_matplotlib_would_draw(result, plot):
+    """A page draws its ticks in a quicker way of its own."""
+    page = render_page("", [], [Part("", figure=plot(result))])
+    shown = np.array(Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*)"', page)[1]))))
+    figure = plot(result)
+    figure.set_dpi(shown.shape[1] / figure.get_figwidth())
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    differs = abs(np.array(canvas.buffer_rgba(), dtype=int)[..., :3] - shown).max(2) > 100
+    assert differs.sum() < 20
 
 
 def test_a_report_gives_findings_rates_and_membership(rich):

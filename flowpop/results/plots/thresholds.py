@@ -53,12 +53,12 @@ def threshold_gains(results: Sequence[ResultContents]) -> Figure:
     figure, (counts, widths) = panels(1, 2, 3.8, above=0.8)
     counts.plot(cuts, runs["events"], "s:", color=GREY, label="candidates")
     _draw_points(counts, cuts, signals, passed, "sum of p_astro")
-    counts.set_ylabel("number")
+    counts.set_ylabel("number of events")
     ratios = table.pivot_table("width_ratio", "ifar_threshold_yr", "parameter").reindex(cuts)
     widths.plot(cuts, ratios, color="#cccccc", lw=0.7)[0].set_label("each parameter")
     widths.plot(cuts, np.sqrt(signals[-1] / signals), "k--", lw=1, label="1/√(sum of p_astro)")
     _draw_points(widths, cuts, ratios.median(axis=1).to_numpy(), passed, "their median")
-    widths.set_ylabel("width over the strictest's")
+    widths.set_ylabel("relative width of the 90% interval")
     for panel in (counts, widths):
         panel.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9)
     return figure
@@ -74,8 +74,9 @@ def _draw_points(
         panel.plot(*doubtful, "o", color=COLOURS[1], mfc="white", label="not certified")
     panel.set(xscale="log", xlabel="IFAR threshold [yr]")
     ticks, least_step = [cuts[0]], (cuts[-1] / cuts[0]) ** (1 / _MOST_TICKS)
-    for cut in cuts[1:]:
-        ticks += [cut] if cut > ticks[-1] * least_step else []
-    panel.set_xticks(ticks)
+    # The two ends are always labelled, and the thresholds between them where there is room.
+    for cut in cuts[1:-1]:
+        ticks += [cut] if ticks[-1] * least_step < cut < cuts[-1] / least_step else []
+    panel.set_xticks(np.unique([*ticks, cuts[-1]]))
     panel.xaxis.set_minor_locator(NullLocator())
     panel.xaxis.set_major_formatter("{x:g}")
