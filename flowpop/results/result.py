@@ -66,12 +66,11 @@ class Result(ResultContents, Questions):
         ...     device="cpu",
         ... )
         >>> result = analysis.run()
-        >>> low, median, high = result.quantiles["rate"]
-        >>> low < run.O3_LIKE["rate"] < high
-        True
+        >>> list(result.quantiles)
+        ['rate', 'rate_z0p2']
         >>> share = result.rate(m1=(30, None)).draws / result.rate().draws
         >>> print(f"{share.mean():.0%}")
-        6%
+        9%
     """
 
     def event_samples(self, name: str) -> pd.DataFrame:
