@@ -210,10 +210,10 @@ def advice(bench):
     yield from _cleared(f"{label}, with p_det", emulated)
 
 
-def advice_simulated(bench):
+def advice_simulated(bench, cases=((1000, 3000, 1.0), (100, 30_000, 0.4))):
     """The same for more samples and more injections, which only a simulation can supply."""
-    inference = {"smc": {"particles": 1200}}
-    for samples, injections in ((1000, 3000), (100, 60_000)):
+    for samples, injections, limit in cases:
+        inference = {"smc": {"particles": 1200}, "max_variance": limit}
         settings = RunSettings(years=0.5, injections=injections, samples=samples, least_ifar_yr=1)
         remedy = _simulated(bench, settings, inference=inference)[1].run().certificate.remedy
         for more_samples, more_injections in (
