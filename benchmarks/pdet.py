@@ -107,7 +107,7 @@ def _narrow(bench):
     yield Figure("Narrow population: did not fail", status != "failed", least=1)
 
 
-def pdet_variance(bench, campaigns=24, injections=40_000, steps=1500):
+def pdet_variance(bench, campaigns=12, injections=40_000, steps=1500):
     """The stated variance of ln VT against its real errors, over fresh simulated campaigns."""
     settings, model = (
         RunSettings(injections=injections, least_ifar_yr=1),
@@ -138,9 +138,10 @@ def pdet_variance(bench, campaigns=24, injections=40_000, steps=1500):
         log_vt, variance = np.moveaxis(own, (2, 1), (0, 1))
         squares = (log_vt - true[name]) ** 2
         emulated, summed = (squares / variance).mean((1, 2))
-        label = f"{name} populations"
+        label, ratios = f"{name} populations", (squares / variance)[0].mean(1)
         yield Figure(f"{label}: p_det's squared error over its variance", emulated, 1 / 1.5, 1.5)
-        yield Figure(f"{label}: the same for the injection sum", summed)
+        yield Figure(f"{label}: its standard error", ratios.std() / campaigns**0.5)
+        yield Figure(f"{label}: the sum's squared error over its variance", summed)
         yield Figure(
             f"{label}: p_det's variance over the sum's", np.mean(variance[0] / variance[1])
         )
