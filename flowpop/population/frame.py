@@ -167,6 +167,7 @@ class Frame:
 
         # Find the ln(1 + z) that gives the same luminosity distance, by Newton's method on
         # logarithms. It starts from the exact answer for an empty universe.
+        # SciPy's root finders would lose the gradient, and do not run on a GPU.
         moved = (2 * luminosity).log1p() / 2
         for _ in range(_NEWTON_STEPS):
             distance = _distances(moved, cosmology)
