@@ -123,17 +123,22 @@ class Bench:
     def command(self, *arguments):
         """Run `flowpop` from the shell, into a new folder."""
         out = Path(tempfile.mkdtemp(dir=self.scratch))
-        call = [sys.executable, "-m", "flowpop", *arguments, "--out", out, "--device", self.device]
+        return self.shell([*arguments, "--out", out, "--device", self.device], out)
+
+    def shell(self, arguments, folder):
+        """Run `flowpop` with exactly these `arguments`, in `folder`."""
+        call = [sys.executable, "-m", "flowpop", *arguments]
         start = time.perf_counter()
         ran = subprocess.run(
             [sys.executable, "-c", _MEASURE, *map(str, call)],
             env=os.environ | {"FLOWPOP_CACHE": str(self.cache)},
+            cwd=folder,
             capture_output=True,
             text=True,
         )
         if ran.returncode not in (0, 3):
             raise RuntimeError(ran.stderr)
-        return Finished(time.perf_counter() - start, float(ran.stdout), out)
+        return Finished(time.perf_counter() - start, float(ran.stdout), folder)
 
     @cached_property
     def o3_posterior(self):

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import binned
+import commands
 import emulators
 import errors
 import pdet
@@ -43,7 +44,7 @@ PARTS = {
         *(binned.binned_gradient, binned.binned_likelihood),
         *(binned.binned_gwtc3, binned.binned_correlation, binned.binned_calibration),
         *(reading.audit_cost, reading.conversion),
-        sirens.sirens,
+        *(sirens.sirens, commands.commands),
         *(reports.reports, reports.questions),
         *(recovery.spins, recovery.spline),
         *(emulators.neural_vt, emulators.vt_cost),
