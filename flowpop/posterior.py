@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.likelihood import Likelihood, Terms
-from flowpop.population.priors import LogUniform
+from flowpop.population.priors import LogUniform, select
 
 # Past the variance limit, the density falls as this power of the variance: by e for each 1%.
 _STEEPNESS = 100.0
@@ -72,11 +72,13 @@ class Posterior:
         if not self._log_allowed or len(points) == 1:
             return self.evaluate(points).log_density
         # The sums are not spent on points that the constraints rule out.
-        rows = self.prior.allowed(self.prior.transform(points.detach())).nonzero()[:, 0]
-        if len(rows) in (0, len(points)):
+        hyper = self.prior.transform(points)
+        rows = self.prior.allowed(hyper).nonzero()[:, 0]
+        if not len(rows):
             return self.evaluate(points).log_density
-        nowhere = points.new_full((len(points),), -torch.inf)
-        return nowhere.index_copy(0, rows, self.evaluate(points[rows]).log_density)
+        log_prior = points.new_full((len(rows),), -self._log_allowed)
+        found = self._evaluate(points[rows], select(hyper, rows), log_prior)
+        return points.new_full((len(points),), -torch.inf).index_copy(0, rows, found.log_density)
 
     def hyper(self, points: Tensor) -> dict[str, Tensor]:
         """The hyper-parameters at `points`."""
@@ -90,6 +92,9 @@ class Posterior:
         if self._log_allowed:
             # Where its constraints fail a model may be undefined, and NaN would reach gradients.
             hyper = self.prior.transform(torch.where(allowed[:, None], points, self.allowed_point))
+        return self._evaluate(points, hyper, log_prior)
+
+    def _evaluate(self, points: Tensor, hyper: dict[str, Tensor], log_prior: Tensor) -> Evaluation:
         events, selection = self.likelihood.integrals(hyper)
         if isinstance(rate_prior := self.prior.priors["rate"], LogUniform):
             unit = points[:, self.prior.sampled.index("rate")]
