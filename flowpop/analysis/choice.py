@@ -37,7 +37,7 @@ from flowpop.posterior import Posterior
 _REDUCED_TABLES, _FULL_TABLES = (0.03, 1025), (0.004, 4097)
 # Reduced sums are doubled if their error at the guide passes this many nats, in the events or in
 # the selection. The certificate corrects a smaller error for less than slower sums would cost.
-_REDUCED_SUMS, _CAREFUL_SUMS = 0.3, 0.14
+_REDUCED_SUMS = 0.3
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
 _FITTING = "Fitting the fast sums"
@@ -106,7 +106,7 @@ def choose_integrators(
     state_dir: Path | None = None,
     *,
     selection: str | None = None,
-    points: Tensor | None = None,
+    earlier: tuple[Tensor, Tensor] | None = None,
     refinement: int = 1,
 ) -> Choice:
     """Choose and build the integrators of the events and of the selection.
@@ -118,7 +118,8 @@ def choose_integrators(
         inputs: The analysis.
         state_dir: Where the pilot run keeps its state.
         selection: Overrules the configured one.
-        points: Posterior draws on the unit cube, in place of a pilot run's.
+        earlier: Draws on the unit cube that earlier sums gave, and those sums' errors in ln L
+            there. They take the place of a pilot run.
         refinement: Divides every tolerance.
     """
     exact, selection = inputs.exact, selection or networks.asked_selection(inputs)
@@ -135,10 +136,12 @@ def choose_integrators(
     pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
 
     pilot, mixed = Pilot(inputs, networks.pilot_quadrature(inputs, pdet) if pdet else None), True
-    is_refit = points is not None
-    if points is None:
+    if earlier:
+        points, guide = earlier[0], pilot.corrective_guide(*earlier)
+    else:
         points, mixed = pilot.run(state_dir and state_dir / "pilot")
-    sums = _FastSums(inputs, pilot, pilot.guide(points), refinement, careful=is_refit)
+        guide = pilot.guide(points)
+    sums = _FastSums(inputs, pilot, guide, refinement, careful=bool(earlier))
 
     full, pdet_sums = sums.full, None
     if selection == "neural_vt":
@@ -169,8 +172,7 @@ def choose_integrators(
 class _FastSums:
     """Builds the tabulated and the reduced sums of an analysis, to be accurate at `guide`.
 
-    A `careful` fit takes longer and allows less error. It is for a guide that real posterior draws
-    gave, since those are made only for a run that is slow or that has failed once.
+    A `careful` fit also limits the tables' rare errors, which takes longer.
     """
 
     def __init__(
@@ -178,7 +180,6 @@ class _FastSums:
     ) -> None:
         inputs.progress(_FITTING, 0.0)
         self.guide, self._pilot, self._refinement = guide, pilot, refinement
-        self._tolerance = (_CAREFUL_SUMS if careful else _REDUCED_SUMS) / refinement
         exact = inputs.exact
         self._fitter = TableFitter(pilot.probes, guide, exact.device, careful)
         events, injections = (as_sum(sums).integrand for sums in (exact.events, exact.selection))
@@ -202,7 +203,7 @@ class _FastSums:
         return self._reduced(whole, np.full(sets, sensitivity[0] / sets), bands)
 
     def _reduced(self, whole: Integrator, sensitivity: Array, bands: int) -> Tabulated:
-        tolerance, tables = self._tolerance, self._coarse_tables
+        tolerance, tables = _REDUCED_SUMS / self._refinement, self._coarse_tables
         return reduce_to_tolerance(
             as_sum(whole), tables, self.guide, sensitivity, tolerance, bands, self._refinement
         )

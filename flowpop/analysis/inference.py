@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 # A lower ESS fraction means an error above 1 nat. Doubling the reduced sums would not cure that.
 _LEAST_ESS_FOR_REDUCED_SUMS = 0.3
+_MOST_DRAWS_FOR_REFIT = 2048
 
 
 def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:
@@ -64,11 +65,17 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
         choice = _refitted(inputs, choice, selection, draws, 2**attempt)
 
 
+@torch.no_grad()
 def _refitted(
     inputs: Inputs, choice: Choice, selection: str, draws: Draws, refinement: int = 1
 ) -> Choice:
+    """New integrators, fitted to the `draws` that `choice` gave and to its errors there."""
+    # A first half's draws are in the order of their islands, so they are thinned evenly.
+    points = draws.points[:: -(-len(draws.points) // _MOST_DRAWS_FOR_REFIT)]
+    fast = choice.posterior.evaluate(points)
+    errors = fast.terms.log_likelihood - choice.full.terms(fast.hyper).log_likelihood
     new = choose_integrators(
-        inputs, selection=selection, points=draws.points, refinement=refinement
+        inputs, selection=selection, earlier=(points, errors), refinement=refinement
     )
     return replace(new, pilot_mixed=choice.pilot_mixed)
 

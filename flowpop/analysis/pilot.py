@@ -35,6 +35,9 @@ _TABLE_ERROR, _TABLE_NODES = 0.3, 257
 # The variance of a thinned sum is rough, so the variance limit is this much looser.
 _SLACK = 1.3
 _GUIDE_POINTS = 1024
+# A corrective guide picks draws in proportion to their errors, up to this many nats. It then moves
+# each by up to this share of the distance between two others.
+_MOST_ERROR, _NEARBY = 4.0, 0.2
 
 
 class Pilot:
@@ -92,6 +95,26 @@ class Pilot:
         order = tried.log_density.nan_to_num(-1e300).argsort(descending=True, stable=True)
         return select(tried.hyper, order[:_GUIDE_POINTS].sort().values)
 
+    @torch.no_grad()
+    def corrective_guide(self, draws: Tensor, errors: Tensor) -> Hyper:
+        """`guide`, and as many points again where earlier fast sums were worst, in random order.
+
+        The largest errors come from narrow features, which only a few draws have. A fit that saw
+        them as rarely as the posterior does would keep too few samples for them.
+
+        Args:
+            draws: Posterior draws on the unit cube, (draws, dimension).
+            errors: The earlier error in ln L at each, (draws,).
+        """
+        generator = torch.Generator().manual_seed(0)
+        errors = errors.cpu().nan_to_num(0, 0, 0)
+        chance = (errors - errors.median()).abs().clamp(1e-9, _MOST_ERROR)
+        picked = torch.multinomial(chance, _GUIDE_POINTS, replacement=True, generator=generator)
+        worst = self.posterior.hyper(_moved(draws, picked, _NEARBY, generator))
+        usual = self.guide(draws)
+        order = torch.randperm(2 * _GUIDE_POINTS, generator=generator).to(draws.device)
+        return select({name: torch.cat([worst[name], usual[name]]) for name in usual}, order)
+
 
 def renamed(progress: Progress, name: str) -> Progress:
     """`progress`, with every stage reported under this `name`."""
@@ -104,7 +127,11 @@ def around(points: Tensor, count: int, seed: int = 0) -> Tensor:
     Each is one of `points`, moved part of the way along the difference of two others.
     """
     generator = torch.Generator().manual_seed(seed)
+    return _moved(points, torch.randint(len(points), (count,), generator=generator), 1.0, generator)
+
+
+def _moved(points: Tensor, rows: Tensor, reach: float, generator: torch.Generator) -> Tensor:
     normal = torch.special.ndtri(points.cpu().clamp(1e-6, 1 - 1e-6))
-    picks = normal[torch.randint(len(normal), (3, count), generator=generator)]
-    reach = torch.rand(count, 1, generator=generator, dtype=normal.dtype)
-    return torch.special.ndtr(picks[0] + reach * (picks[1] - picks[2])).to(points.device)
+    first, second = normal[torch.randint(len(normal), (2, len(rows)), generator=generator)]
+    shares = reach * torch.rand(len(rows), 1, generator=generator, dtype=normal.dtype)
+    return torch.special.ndtr(normal[rows] + shares * (first - second)).to(points.device)

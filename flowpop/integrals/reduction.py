@@ -22,7 +22,7 @@ from flowpop.integrals.integrand import GRAIN, Indices, Integrand
 from flowpop.integrals.integrator import Batch, SampleSum, batches, integrate
 from flowpop.integrals.tables import Tables
 from flowpop.integrals.tabulated import Tabulated
-from flowpop.population.priors import Hyper, select
+from flowpop.population.priors import Hyper, batch_size, select
 
 # The points of the guide at which each row's importance is measured.
 _IMPORTANCE_POINTS = 128
@@ -38,7 +38,8 @@ _MOST_WEIGHT = 3
 _RARE_ERROR = 12
 # No weight is lowered by more than this factor, so that every sum stays positive.
 _LEAST_MULTIPLE = 0.02
-_BANDS_AT_ONCE = 24
+# Bands are fitted in groups of about this many (row, point) pairs, which stay in the CPU's cache.
+_PAIRS_AT_ONCE = 2**20
 # The points of the guide that are left out of the fit, to measure its error.
 _HELD_OUT = 128
 # The rows of a band that are tried in turn.
@@ -83,9 +84,10 @@ class Reduction:
         plain = self.integrand.take(rows, chance, set_starts)
         sums, accurate, batch = Tabulated(plain, tables), self.full.on(plain), Batch(self.guide)
         square_weights = torch.tensor(plain.square_weights, dtype=torch.float32, device=sums.device)
-        multiples = []
-        for first in range(0, len(self.owners), _BANDS_AT_ONCE):
-            bands = slice(first, min(first + _BANDS_AT_ONCE, len(self.owners)))
+        pairs = _PAIRS_AT_ONCE if sums.device.type == "cpu" else sums.elements
+        multiples, at_once = [], max(pairs // (count * batch_size(batch)), 2)
+        for first in range(0, len(self.owners), at_once):
+            bands = slice(first, min(first + at_once, len(self.owners)))
             own = slice(bands.start * count, bands.stop * count)
             read, true = (
                 x.summands(batch, own).unflatten(0, (-1, count)) for x in (sums, accurate)
