@@ -35,15 +35,17 @@ from flowpop.posterior import Posterior
 # For the tables of the reduced sums, and those of the sums over all samples: the error in ln L that
 # each table may make, in nats, and the least nodes along a mass.
 _REDUCED_TABLES, _FULL_TABLES = (0.03, 1025), (0.004, 4097)
-# Reduced sums are doubled if their error at the guide passes this many nats, in the events or in
+# Reduced sums get more rows if their error at the guide passes this many nats, in the events or in
 # the selection. The certificate corrects a smaller error for less than slower sums would cost.
 _REDUCED_SUMS = 0.3
+# The same for a careful fit. It is lower since a slow posterior's rare errors are far larger.
+_CAREFUL_SUMS = 0.125
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
 _FITTING = "Fitting the fast sums"
 # The sampler's variance limit is this much looser than the exact one, which is about the error of
 # the variance: with a VT emulator, and with sums.
-_NETWORK_SLACK, _SUMS_SLACK = 1.03, 1.005
+_NETWORK_SLACK, _SUMS_SLACK = 1.02, 1.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +174,7 @@ def choose_integrators(
 class _FastSums:
     """Builds the tabulated and the reduced sums of an analysis, to be accurate at `guide`.
 
-    A `careful` fit also limits the tables' rare errors, which takes longer.
+    A `careful` fit also limits the rare errors, which takes longer and makes the sums slower.
     """
 
     def __init__(
@@ -180,6 +182,7 @@ class _FastSums:
     ) -> None:
         inputs.progress(_FITTING, 0.0)
         self.guide, self._pilot, self._refinement = guide, pilot, refinement
+        self._tolerance = (_CAREFUL_SUMS if careful else _REDUCED_SUMS) / refinement
         exact = inputs.exact
         self._fitter = TableFitter(pilot.probes, guide, exact.device, careful)
         events, injections = (as_sum(sums).integrand for sums in (exact.events, exact.selection))
@@ -203,7 +206,7 @@ class _FastSums:
         return self._reduced(whole, np.full(sets, sensitivity[0] / sets), bands)
 
     def _reduced(self, whole: Integrator, sensitivity: Array, bands: int) -> Tabulated:
-        tolerance, tables = _REDUCED_SUMS / self._refinement, self._coarse_tables
+        tolerance, tables = self._tolerance, self._coarse_tables
         return reduce_to_tolerance(
             as_sum(whole), tables, self.guide, sensitivity, tolerance, bands, self._refinement
         )

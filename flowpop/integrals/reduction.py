@@ -10,6 +10,7 @@ picked at random, the more likely the more they vary over the guide. Ridge regre
 their weights, so that they reproduce the full sums at the guide's points.
 """
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
@@ -42,8 +43,10 @@ _LEAST_MULTIPLE = 0.02
 _PAIRS_AT_ONCE = 2**20
 # The points of the guide that are left out of the fit, to measure its error.
 _HELD_OUT = 128
-# The rows of a band that are tried in turn.
-_SIZES = (192, 384)
+# The rows that a band gets at first. It gets up to twice as many if the error is too large.
+_ROWS = 192
+# A variance needs less accuracy than a sum, so Σw² is fitted at only this many points.
+_POINTS_FOR_SQUARES = 512
 
 
 def thinned(integrand: Integrand, count: int) -> Integrand:
@@ -84,22 +87,28 @@ class Reduction:
         plain = self.integrand.take(rows, chance, set_starts)
         sums, accurate, batch = Tabulated(plain, tables), self.full.on(plain), Batch(self.guide)
         square_weights = torch.tensor(plain.square_weights, dtype=torch.float32, device=sums.device)
+        square_weights = square_weights.view(-1, count, 1)
         pairs = _PAIRS_AT_ONCE if sums.device.type == "cpu" else sums.elements
-        multiples, at_once = [], max(pairs // (count * batch_size(batch)), 2)
+        at_once = max(pairs // (count * batch_size(batch)), 2)
+        multiples: tuple[list[Tensor], list[Tensor]] = [], []
         for first in range(0, len(self.owners), at_once):
             bands = slice(first, min(first + at_once, len(self.owners)))
             own = slice(bands.start * count, bands.stop * count)
             read, true = (
                 x.summands(batch, own).unflatten(0, (-1, count)) for x in (sums, accurate)
             )
-            values = _without_rare_errors(read, true).flatten(0, 1)
-            summands = torch.stack([values, values.square() * square_weights[own, None]])
-            # Errors count relative to the whole set's sum.
-            scale = self.totals[:, self.owners[bands]]
-            scale = torch.where(scale > 1e-30, 1 / scale, 0)
-            shares = summands.unflatten(1, (-1, count)) * scale[:, :, None].float()
-            multiples.append(_fit_multiples(shares, (self.truth[:, bands] * scale).float()))
-        for_sums, for_squares = torch.cat(multiples, dim=1).flatten(1).double().cpu().numpy()
+            values = _without_rare_errors(read, true)
+            squares = values[..., :_POINTS_FOR_SQUARES].square() * square_weights[bands]
+            for fitted_so_far, summands, truth, totals in zip(
+                multiples, (values, squares), self.truth, self.totals, strict=True
+            ):
+                # Errors count relative to the whole set's sum.
+                scale = totals[self.owners[bands], : summands.shape[2]]
+                scale = torch.where(scale > 1e-30, 1 / scale, 0)
+                target = truth[bands, : summands.shape[2]] * scale
+                shares = summands * scale[:, None].float()
+                fitted_so_far.append(_fit_multiples(shares, target.float()))
+        for_sums, for_squares = (torch.cat(x).flatten().double().cpu().numpy() for x in multiples)
         fitted = replace(
             plain,
             weights=plain.weights * for_sums,
@@ -221,7 +230,7 @@ def reduce_to_tolerance(
     bands: int = 1,
     refinement: int = 1,
 ) -> Tabulated:
-    """The smallest reduced sums whose error in ln L is within `tolerance` nats, or the largest.
+    """Reduced sums with enough rows for an error in ln L of about `tolerance` nats.
 
     Even where every sample is kept, the fitted weights make up for most of the tables' error.
 
@@ -232,7 +241,7 @@ def reduce_to_tolerance(
         sensitivity: How much ln L changes with the logarithm of each set's sum.
         tolerance: The rms error to aim for.
         bands: See `Reduction`.
-        refinement: Multiplies the sizes that are tried.
+        refinement: Multiplies the number of rows.
     """
     if not len(full.integrand):
         return Tabulated(full.integrand, tables)
@@ -240,11 +249,11 @@ def reduce_to_tolerance(
     truth = integrate(full, held_out).log_value
     weights = torch.tensor(sensitivity, device=full.device)
     reduction = Reduction(full, fitted, bands)
-    for count in _SIZES:
-        reduced = reduction.reduced(count * refinement, tables)
-        errors = (integrate(reduced, held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
-        # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.
-        is_whole = len(reduced.integrand) >= len(full.integrand)
-        if is_whole or errors.abs().quantile(0.9) / 1.64 <= tolerance:
-            break
-    return reduced
+    reduced = reduction.reduced(_ROWS * refinement, tables)
+    errors = (integrate(reduced, held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
+    # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.
+    excess = errors.abs().quantile(0.9).item() / 1.64 / tolerance
+    if excess <= 1 or len(reduced.integrand) >= len(full.integrand):
+        return reduced
+    # The error falls about in proportion to the rows.
+    return reduction.reduced(GRAIN * math.ceil(_ROWS * refinement * min(excess, 2) / GRAIN), tables)

@@ -78,7 +78,7 @@ class SMC(Section):
             So a pilot run always reports `trouble`.
     """
 
-    particles: int = Field(default=3600, ge=100, le=1_000_000)
+    particles: int = Field(default=3200, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
     max_steps: int = Field(default=600, ge=1)
     pilot: bool = False
