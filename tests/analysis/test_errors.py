@@ -24,11 +24,13 @@ from flowpop.validation.reweighting import Weighted
 
 def test_stated_errors_match_the_scatter_of_a_bootstrap(analysis):
     """With 120 copies the scatter is known to 7%. benchmarks/errors.py takes more."""
+    # With fewer draws, a median's error and its scatter are each uncertain by over 10%.
+    analysis = analysis.replace(inference={"smc": {"particles": 1500}})
     # The other model lists the events in another order, which must not matter.
     other = analysis.replace(events=analysis.events[::-1], priors={**mocks.PRIORS, "mpp": 30.0})
     first, second = Run(analysis), Run(other)
     copies = (bootstrap(analysis, seed) for seed in range(120))
-    ratios = stated_over_scatter(first, second, changes_under((first, second), copies, 600))
+    ratios = stated_over_scatter(first, second, changes_under((first, second), copies, 1500))
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1.0), abs=0.3)
     assert first.error.of_bayes_factor(second.error) < first.error.log_evidence / 2
 
