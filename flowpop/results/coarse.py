@@ -1,4 +1,4 @@
-"""A model's factors read from short tables, which is quick and accurate enough for pictures."""
+"""A model's factors read from tables, which is quick and accurate enough for pictures."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,8 @@ from flowpop.population.coordinates import MASSES
 # The cells along each axis, for a table of one coordinate and for a table of two. With 1,024 cells
 # from 2 to 100 M☉, no mass is further than 0.2% from the middle of its cell.
 _CELLS = {1: 1024, 2: 128}
+# Much of the rate may lie just above a sharp edge in mass, so such factors get far smaller cells.
+_SHARP_CELLS = {1: 2**14}
 
 
 class Cells(NamedTuple):
@@ -57,16 +59,13 @@ def from_tables(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> lis
         columns: The coordinates that may have tables, each with the values, (..., 1), at which
             the factors will be evaluated.
     """
-    groups: dict[tuple[str, ...], list[Factor]] = {}
+    groups: dict[tuple[tuple[str, ...], bool], list[Factor]] = {}
     replaced = []
     for factor in factors:
-        # Much of the rate may lie just above a sharp edge in mass, which a table would blur.
-        if {*factor.axes} <= {*MASSES} and not factor.smooth:
-            replaced.append(factor)
-        else:
-            groups.setdefault(tuple(sorted(set(factor.axes))), []).append(factor)
-    for axes, own in groups.items():
-        size = _CELLS.get(len(axes))
+        is_sharp = {*factor.axes} <= {*MASSES} and not factor.smooth
+        groups.setdefault((tuple(sorted(set(factor.axes))), is_sharp), []).append(factor)
+    for (axes, is_sharp), own in groups.items():
+        size = (_SHARP_CELLS if is_sharp else _CELLS).get(len(axes))
         if not (size and {*axes} <= {*columns} and columns[axes[0]].numel() > size ** len(axes)):
             replaced += own
             continue

@@ -165,7 +165,7 @@ class RegionRate:
             hyper: The posterior draws.
             bins: One or more ways to bin the points. Each gives every point's bin, (points,).
             count: The number of bins in each way.
-            coarse: Whether to read the density from short tables, which is enough for a picture.
+            coarse: Whether to read the density from tables, which is enough for a distribution.
         """
         # Tables would blur the edges of a binned model's bins.
         coarse = coarse and not self.model.has_arrays

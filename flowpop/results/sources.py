@@ -33,7 +33,7 @@ def percentiles(parts: Sequence[RegionRate], hyper: Hyper, axis: str, share: flo
     rates = np.zeros((len(edges), batch_size(hyper)))
     for part, own, places in zip(parts, points, values, strict=True):
         bins = np.searchsorted(edges[1:-1], places)
-        rates[1:] += part.binned(own, hyper, [bins], _PERCENTILE_BINS)[0]
+        rates[1:] += part.binned(own, hyper, [bins], _PERCENTILE_BINS, coarse=True)[0]
     if not rates.any(0).all():
         raise InputError(_EMPTY)
     return np.array([np.interp(share * below[-1], below, edges) for below in rates.cumsum(0).T])
