@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 
 from flowpop.analysis.choice import Choice
+from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inference import certify, sample
 from flowpop.analysis.inputs import Inputs
 from flowpop.likelihood import Terms
@@ -15,6 +16,8 @@ from flowpop.validation.certificate import Certificate
 
 # The two likelihoods are compared at this many draws of the prior, and as many of the posterior.
 _DRAWS = 500
+# Large data get fewer, down to the least, to keep the exact sums to this many (sample, draw) pairs.
+_LEAST_DRAWS, _PAIRS = 100, 10**8
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +47,17 @@ def measure_accuracy(inputs: Inputs, choice: Choice) -> Accuracy:
 
     sampler = inputs.settings.nuts if inputs.model.has_arrays else SMC(particles=2000)
     judged = certify(inputs, choice, sample(inputs, choice, sampler))
+    rows = sum(
+        len(as_sum(sums).integrand) for sums in (inputs.exact.events, inputs.exact.selection)
+    )
+    count = min(max(_PAIRS // rows, _LEAST_DRAWS), _DRAWS)
     # The seed differs from that of training, so that an emulator has seen none of these points.
-    points = inputs.prior.sample_cube(_DRAWS, inputs.settings.seed + 1000).to(inputs.exact.device)
-    rows = {
+    points = inputs.prior.sample_cube(count, inputs.settings.seed + 1000).to(inputs.exact.device)
+    table = {
         "prior": errors(choice.posterior.hyper(points)),
-        "posterior": errors(select(judged.fast.hyper, slice(_DRAWS))),
+        "posterior": errors(select(judged.fast.hyper, slice(count))),
     }
-    return Accuracy(str(choice), pd.DataFrame(rows).T, judged.certificate)
+    return Accuracy(str(choice), pd.DataFrame(table).T, judged.certificate)
 
 
 def _errors(fast: Terms, exact: Terms) -> dict[str, float]:
