@@ -3,8 +3,10 @@
     python benchmarks/run.py sirens
     python benchmarks/sirens.py [--runs 60]
 
-The second saves each simulated run as it ends, so it continues when the command is repeated. It
-exits with 1 if H0 is not calibrated.
+The second draws each run's true parameters from their priors. If the posteriors are calibrated, the
+share of each that lies below the truth is uniform, which a Kolmogorov–Smirnov (KS) test checks.
+Each run is saved as it ends, so the command continues when it is repeated. It exits with 1 if H0 is
+not calibrated.
 """
 
 import argparse
@@ -28,9 +30,11 @@ from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simul
 
 # The priors of LVK's GWTC-3 analysis, arXiv:2111.03604.
 GWTC3_PRIORS = {"H0": {"uniform": [10, 200]}, "Om0": {"uniform": [0, 1]}}
-# What nautilus needs for the O3 posterior with a fixed cosmology. A free one would need more.
+# The likelihood calls that the sampler nautilus needs for the O3 posterior with a fixed cosmology.
+# A free one would need more.
 PEER_CALLS = 80_000
 
+# The priors of the simulated runs. The other parameters are fixed at their true values.
 FREE = {
     "H0": {"uniform": [30, 120]},
     "rate": {"log_uniform": [10, 25]},
@@ -45,6 +49,8 @@ SETTINGS = RunSettings(
     years=0.5, injections=120_000, samples=1000, least_ifar_yr=0.022, mass_max=150
 )
 THRESHOLDS_YR = {"marginal": SETTINGS.least_ifar_yr, "confident": 1.0}
+# Only the first runs are also analysed without their marginal candidates, to compare the widths.
+COMPARED_RUNS = 20
 
 
 def sirens(bench):
@@ -64,6 +70,7 @@ def sirens(bench):
 
 
 def against_cosmo_model(bench, label, analysis, result, seconds):
+    """The run's speed, and its differences in ln L, against gwpopulation's `CosmoModel`."""
     peer = gwpopulation_likelihood(analysis)
     draws = result.posterior[result.sampled].sample(50, random_state=0)
     hyper = {name: torch.tensor(draws[name].to_numpy()) for name in draws}
@@ -78,6 +85,7 @@ def against_cosmo_model(bench, label, analysis, result, seconds):
 
 
 def draw_truth(seed):
+    """The true parameters of one simulated run, drawn from the priors."""
     prior = JointPrior({name: parse_prior(name, spec) for name, spec in FREE.items()})
     unit = torch.tensor(np.random.default_rng([seed, 2]).random((1, len(FREE))))
     return O3_LIKE | {name: value.item() for name, value in prior.transform(unit).items()}
@@ -140,16 +148,14 @@ def main():
     parser.add_argument("--runs", type=int, default=60)
     count = parser.parse_args().runs
     key = fingerprint(O3_LIKE, FREE, SETTINGS.model_dump(), THRESHOLDS_YR)[:12]
-    search, tables = simulate_search(SETTINGS, seed=0), {}
-    for name, threshold_yr in THRESHOLDS_YR.items():
-        rows = []
-        for seed in range(1, count + 1):
+    search, rows = simulate_search(SETTINGS, seed=0), {name: [] for name in THRESHOLDS_YR}
+    for seed in range(1, count + 1):
+        for name in THRESHOLDS_YR if seed <= COMPARED_RUNS else ["marginal"]:
             if not (path := RESULTS / f"sirens_{key}" / f"{name}_{seed}.json").exists():
-                write_text(path, json.dumps(analyse(search, seed, threshold_yr)))
+                write_text(path, json.dumps(analyse(search, seed, THRESHOLDS_YR[name])))
                 print(f"{name}: run {seed} of {count}", file=sys.stderr, flush=True)
-            rows.append(json.loads(path.read_text()))
-        tables[name] = pd.DataFrame(rows)
-    summary = summarise(tables)
+            rows[name].append(json.loads(path.read_text()))
+    summary = summarise({name: pd.DataFrame(own) for name, own in rows.items()})
     print(summary.to_string(float_format="{:.3g}".format))
     return int((summary.loc["KS p, H0"] <= 0.01).any())
 
