@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,14 +19,13 @@ from flowpop.analysis.exact import as_sum, explain_no_support
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.one_point import TRIALS, AtOnePoint
 from flowpop.analysis.pdet_check import pdet_judges, tested_against_injections
-from flowpop.analysis.pilot import renamed
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper
 from flowpop.progress import Progress, silent
 from flowpop.samplers.base import Draws, LogLikelihood, NoSupport, Problem
 from flowpop.samplers.multinest import MultiNest
 from flowpop.samplers.nuts import NUTS
-from flowpop.samplers.smc import SMC
+from flowpop.samplers.smc import HALF_WAY, SMC
 from flowpop.validation.certificate import Finding
 from flowpop.validation.findings import findings
 from flowpop.validation.reweighting import Judged, Judges, judge
@@ -35,6 +35,9 @@ logger = logging.getLogger(__name__)
 # A lower ESS fraction means an error above 1 nat. Doubling the reduced sums would not cure that.
 _LEAST_ESS_FOR_REDUCED_SUMS = 0.3
 _MOST_DRAWS_FOR_REFIT = 2048
+# The rms error in nats above which the sums are fitted again half way. It is well below what the
+# certificate allows, since the regions with the largest errors are the last that the chains fill.
+_MOST_ERROR_HALF_WAY = 0.12
 
 
 def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judged, Choice]:
@@ -47,7 +50,7 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
         folder = state_dir and state_dir / f"attempt_{attempt}"
         needs_refit = not (attempt or choice.pilot_mixed or choice.fast is choice.full)
         if needs_refit and isinstance(sampler, SMC):
-            draws, choice = _sample_in_halves(inputs, choice, sampler, folder)
+            draws, choice = _sample_with_refit(inputs, choice, sampler, folder)
         else:
             draws = sample(inputs, choice, sampler, folder)
         judged = certify(inputs, choice, draws)
@@ -66,33 +69,44 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
 
 
 @torch.no_grad()
+def _errors(choice: Choice, points: Tensor) -> Tensor:
+    """The fast ln L less that of the sums over every sample, at these `points` of the unit cube."""
+    fast = choice.posterior.evaluate(points)
+    errors = fast.terms.log_likelihood - choice.full.terms(fast.hyper).log_likelihood
+    return errors.nan_to_num()
+
+
 def _refitted(
     inputs: Inputs, choice: Choice, selection: str, draws: Draws, refinement: int = 1
 ) -> Choice:
     """New integrators, fitted to the `draws` that `choice` gave and to its errors there."""
     # A first half's draws are in the order of their islands, so they are thinned evenly.
-    points = draws.points[:: -(-len(draws.points) // _MOST_DRAWS_FOR_REFIT)]
-    fast = choice.posterior.evaluate(points)
-    errors = fast.terms.log_likelihood - choice.full.terms(fast.hyper).log_likelihood
-    new = choose_integrators(
-        inputs, selection=selection, earlier=(points, errors), refinement=refinement
-    )
+    points = draws.points[:: math.ceil(len(draws.points) / _MOST_DRAWS_FOR_REFIT)]
+    earlier = points, _errors(choice, points)
+    new = choose_integrators(inputs, selection=selection, earlier=earlier, refinement=refinement)
     return replace(new, pilot_mixed=choice.pilot_mixed)
 
 
-def _sample_in_halves(
+def _sample_with_refit(
     inputs: Inputs, choice: Choice, sampler: SMC, state_dir: Path | None
 ) -> tuple[Draws, Choice]:
-    """Sample a posterior that the pilot run could not map, and fit the sums again half way."""
-    seed, folder = inputs.settings.seed, state_dir and state_dir / "first_half"
-    progress = renamed(inputs.progress, "Mapping the posterior")
+    """Sample a posterior that the pilot run could not map.
+
+    The fast sums are tested half way. If they are poor, they are fitted again for the second half.
+    """
+
+    def sums_are_poor(points: Tensor) -> bool:
+        errors = _errors(choice, points)
+        return (errors - errors.median()).clamp(-1, 1).std().item() > _MOST_ERROR_HALF_WAY
+
+    seed, progress = inputs.settings.seed, inputs.progress
     with _explaining_no_support(inputs):
-        first = sampler.first_half(sampler_problem(choice, seed, folder, progress))
-    if first.trouble:
-        return first, choice
-    choice = _refitted(inputs, choice, choice.selection, first)
-    problem = sampler_problem(choice, seed, state_dir, inputs.progress)
-    return sampler.second_half(problem, first), choice
+        draws = sampler.sample(sampler_problem(choice, seed, state_dir, progress), sums_are_poor)
+    if draws.trouble != HALF_WAY:
+        return draws, choice
+    refitted = _refitted(inputs, choice, choice.selection, draws)
+    problem = sampler_problem(refitted, seed, state_dir and state_dir / "second_half", progress)
+    return sampler.second_half(problem, draws), refitted
 
 
 def sample(

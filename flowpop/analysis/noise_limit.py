@@ -12,6 +12,7 @@ from flowpop.analysis.inference import sampler_problem
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.pilot import PILOT_SAMPLER, renamed
 from flowpop.analysis.uncertainty import errors_of
+from flowpop.samplers.smc import HALF_WAY
 from flowpop.validation.errors import MonteCarloError
 from flowpop.validation.remedy import LEAST_DRAWS, find_remedy, in_words, worth
 from flowpop.validation.reweighting import Judged, Weighted
@@ -80,8 +81,9 @@ def _sample_past(
     problem = sampler_problem(looser, inputs.settings.seed, state_dir, progress)
     draws = PILOT_SAMPLER.sample(problem) if choice.pilot_mixed else None
     if draws is None or draws.effective_size < _LEAST_EFFECTIVE_SIZE:
-        draws = inputs.settings.smc.model_copy(update={"particles": _PARTICLES}).first_half(problem)
-        if not draws.converged:
+        sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES})
+        draws = sampler.sample(problem, stop_if=lambda _: True)
+        if draws.trouble not in (None, HALF_WAY):
             return None
     found = looser.posterior.evaluate(draws.points)
     terms = exact.terms(found.hyper)

@@ -107,7 +107,7 @@ class Pilot:
             errors: The earlier error in ln L at each, (draws,).
         """
         generator = torch.Generator().manual_seed(0)
-        errors = errors.cpu().nan_to_num(0, 0, 0)
+        errors = errors.cpu()
         chance = (errors - errors.median()).abs().clamp(1e-9, _MOST_ERROR)
         picked = torch.multinomial(chance, _GUIDE_POINTS, replacement=True, generator=generator)
         worst = self.posterior.hyper(_moved(draws, picked, _NEARBY, generator))

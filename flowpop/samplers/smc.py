@@ -8,12 +8,14 @@ and move until their draws are nearly independent.
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from flowpop.devices import is_first_rank
 from flowpop.files import fingerprint
@@ -32,6 +34,12 @@ from flowpop.samplers.trail import lay_trail
 from flowpop.sections import Section
 
 logger = logging.getLogger(__name__)
+
+StopIf = Callable[[Tensor], bool]
+"""Takes the chains' points (chain, dimension) in the unit cube, and says whether to stop."""
+
+HALF_WAY = "The run was stopped half way."
+"""The `trouble` of a run that its `stop_if` ended."""
 
 # State that was saved in another layout is not resumed.
 _STATE_LAYOUT = 3
@@ -83,26 +91,24 @@ class SMC(Section):
     max_steps: int = Field(default=600, ge=1)
     pilot: bool = False
 
-    def sample(self, problem: Problem) -> Draws:
+    def sample(self, problem: Problem, stop_if: StopIf | None = None) -> Draws:
         """Draw from the posterior of `problem`, and estimate its evidence.
+
+        Args:
+            problem: The likelihood on the unit cube.
+            stop_if: Is asked once, when the two populations first agree. The chains then cover the
+                posterior, but are not yet independent. If it says so, they are returned as they
+                stand, with the trouble `HALF_WAY`, and `second_half` can finish the run.
 
         Raises:
             NoSupport: The likelihood is zero on every prior draw that was tried.
             UndefinedLikelihood: The likelihood gave NaN or +inf.
         """
-        return on_all_ranks(problem, partial(self._sample, problem, False, None))
-
-    def first_half(self, problem: Problem) -> Draws:
-        """Sample only until the two populations agree, and return where each chain then stands.
-
-        The points cover the posterior, but are not yet independent. They are in the order of their
-        islands, as `second_half` needs them.
-        """
-        return on_all_ranks(problem, partial(self._sample, problem, True, None))
+        return on_all_ranks(problem, partial(self._sample, problem, stop_if, None))
 
     def second_half(self, problem: Problem, first: Draws) -> Draws:
-        """Finish a run whose `first_half` was made with a slightly different likelihood."""
-        draws = on_all_ranks(problem, partial(self._sample, problem, False, first))
+        """Finish a run that stopped half way, `first`, with a slightly different likelihood."""
+        draws = on_all_ranks(problem, partial(self._sample, problem, None, first))
         # Only the first half has seen the way from the prior.
         return replace(
             draws,
@@ -112,13 +118,13 @@ class SMC(Section):
         )
 
     def _sample(
-        self, problem: Problem, until_agreed: bool, first: Draws | None, evaluate: Evaluate
+        self, problem: Problem, stop_if: StopIf | None, first: Draws | None, evaluate: Evaluate
     ) -> Draws:
         likelihood = ProbitLikelihood(evaluate, problem.dimension, problem.device)
         stream = partial(generator_for, problem.seed, device=problem.device)
         path = problem.state_dir and problem.state_dir / "smc.safetensors"
         settings = problem.seed, problem.dimension, problem.device.type, self.model_dump()
-        key = fingerprint(problem.key, _STATE_LAYOUT, until_agreed, *settings)
+        key = fingerprint(problem.key, _STATE_LAYOUT, bool(stop_if), *settings)
         state = State.load(path, key, problem.device) or (
             annealing.from_first_half(likelihood, first, stream("second half"))
             if first
@@ -136,8 +142,14 @@ class SMC(Section):
             moves = fit_moves(state, likelihood, generator)
             run_block(state, moves, "hmc" if self.moves == "hmc" else "pcn", report)
             if state.beta == 1:
-                state = self._review(state, moves)
-                state.finished |= until_agreed and state.pooled
+                was_pooled, state = state.pooled, self._review(state, moves)
+                just_agreed = state.pooled and not (was_pooled or state.finished)
+                if (
+                    just_agreed
+                    and stop_if
+                    and stop_if(to_cube(state.particles.points.flatten(0, 1)))
+                ):
+                    state.finished, state.trouble = True, HALF_WAY
             elif state.steps >= self.max_steps and not self._has_moved(state):
                 state.trouble = self._out_of_steps()
             state.calls, state.done = likelihood.calls, max(state.done, self._done(state))
@@ -145,7 +157,8 @@ class SMC(Section):
                 state.save(path, key)
                 next_save = state.calls * (1 + _SHARE_BETWEEN_SAVES)
         draws = self._finish(state, likelihood, stream("finish"))
-        if until_agreed:
+        if state.trouble == HALF_WAY:
+            # In the order of their islands, as `second_half` needs them.
             points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
             size = populations.effective_size(state.history[0], [state.particles])
             draws = replace(

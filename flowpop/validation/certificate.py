@@ -25,8 +25,8 @@ class Finding:
     """Something about a finished run that its user should know.
 
     Attributes:
-        kind: "piled_prior", "outside_support", "few_samples", "normalisation" or
-            "uncovered_population".
+        kind: "piled_prior", "outside_support", "few_samples", "empty_bins", "normalisation",
+            "uncovered_population", or "chains" for the diagnostics of NUTS.
         values: A number for each parameter or event concerned. For "piled_prior" it is the edge of
             the parameter's prior. For "outside_support" it is the share of the event's samples
             that lie outside, and for "few_samples" the event's effective number of samples.

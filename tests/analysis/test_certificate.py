@@ -103,12 +103,15 @@ def test_sums_are_fitted_again_where_the_pilot_run_missed_the_posterior(
     lost = analysis.prior.sample_cube(500).to(analysis.exact.device) ** 4
     monkeypatch.setattr(choosing.Pilot, "run", lambda *_: (lost, False))
     fresh = analysis.replace(inference={"refinements": 0})
-    judged, choice = infer(fresh, fresh.choice(), None)
+    honest = fresh.choice()
+    events = Faulty(honest.fast.events, lambda hyper: hyper["alpha"], surest(analysis))
+    poor = replace(honest, fast=replace(honest.fast, events=events))
+    judged, choice = infer(fresh, poor, None)
     assert judged.certificate.passed and judged.certificate.error_nats < 0.03
     assert judged.log_evidence == pytest.approx(result.log_evidence, abs=0.1)
     low, _, high = result.quantiles["alpha"]
     assert low < choice.guide["alpha"].median() < high
-    assert fresh.choice().guide["alpha"].median() < low
+    assert poor.guide["alpha"].median() < low
 
 
 def test_a_sampler_that_stopped_early_fails(analysis):

@@ -85,12 +85,19 @@ def test_a_second_half_samples_its_own_likelihood(name, device, tmp_path):
     tilted = replace(
         known, log_likelihood=lambda u: known.log_likelihood(u) + 0.7 * (u[:, 0] < 0.5) + 3
     )
-    first = sampler.first_half(tilted.problem(device))
+    first = sampler.sample(tilted.problem(device), stop_if=lambda points: True)
+    assert not first.converged
     problem = known.problem(device, state_dir=tmp_path)
     draws = sampler.second_half(problem, first)
     assert_matches(draws, known)
     assert len(first.points) < draws.effective_size and draws.calls > first.calls
     assert_identical(sampler.second_half(problem, first), draws)
+
+
+def test_a_run_that_is_not_stopped_half_way_is_an_ordinary_one(device):
+    sampler, problem, asked = SMC(particles=1000), correlated(3).problem(device), []
+    assert_identical(sampler.sample(problem, stop_if=asked.append), sampler.sample(problem))
+    assert [points.shape for points in asked] == [(500, 3)]
 
 
 def test_resuming_is_announced_and_cut_state_is_rebuilt(device, tmp_path, caplog):
