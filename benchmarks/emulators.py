@@ -35,6 +35,8 @@ def neural_vt(bench):
     yield Figure(f"{label}: kept the network", run.result.provenance["selection"] == "neural_vt", 1)
     yield Figure(f"{label}: ESS fraction", certificate.ess_fraction, least=0.9)
     yield Figure(f"{label}: effective samples", run.result.effective_size, least=2000)
+    again = bench.command("run", bench.configuration("gwtc3", model=SPINS))
+    yield Figure(f"The same again, with {again.result.provenance['selection']}: s", again.seconds)
     for name in ("o3", "gwtc3"):
         yield from _without_spins(bench, name)
 

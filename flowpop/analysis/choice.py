@@ -80,7 +80,7 @@ class Choice:
 
     @property
     def quadrature(self) -> SampleSum | None:
-        """The sums over those points, if the selection is a p_det emulator."""
+        """The sums over a p_det emulator's quadrature points, if the selection is one."""
         return self.pdet_sums.sums if self.pdet_sums else None
 
     @cached_property
@@ -95,10 +95,14 @@ class Choice:
         """`fast` for any use: far from the posterior, it turns to the sums over every sample."""
         if self.selection in ("exact", "binned"):
             return self.fast
-        far = self.full
-        if self.emulator:
-            far = replace(far, selection=self.pdet_sums or self.fast.selection)
-        return GuardedLikelihood.of(self.fast, far, self.guide)
+        return GuardedLikelihood.of(self.fast, self.unreduced, self.guide)
+
+    @property
+    def unreduced(self) -> Likelihood:
+        """`fast` with every sample in place of the reduced sums. Any network stays."""
+        if not self.emulator:
+            return self.full
+        return replace(self.full, selection=self.pdet_sums or self.fast.selection)
 
 
 @torch.no_grad()

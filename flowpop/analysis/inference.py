@@ -70,9 +70,9 @@ def infer(inputs: Inputs, choice: Choice, state_dir: Path | None) -> tuple[Judge
 
 @torch.no_grad()
 def _errors(choice: Choice, points: Tensor) -> Tensor:
-    """The fast ln L less that of the sums over every sample, at these `points` of the unit cube."""
+    """The error that the reduced sums make in ln L, at these `points` of the unit cube."""
     fast = choice.posterior.evaluate(points)
-    errors = fast.terms.log_likelihood - choice.full.terms(fast.hyper).log_likelihood
+    errors = fast.terms.log_likelihood - choice.unreduced.terms(fast.hyper).log_likelihood
     return errors.nan_to_num()
 
 

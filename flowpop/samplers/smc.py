@@ -143,7 +143,7 @@ class SMC(Section):
             run_block(state, moves, "hmc" if self.moves == "hmc" else "pcn", report)
             if state.beta == 1:
                 was_pooled, state = state.pooled, self._review(state, moves)
-                just_agreed = state.pooled and not (was_pooled or state.finished)
+                just_agreed = state.pooled and not (was_pooled or state.trouble)
                 if (
                     just_agreed
                     and stop_if
