@@ -66,7 +66,9 @@ def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Ten
         # Keeping zeros away from the logarithm keeps NaN out of the gradient.
         positive = values > torch.finfo(values.dtype).tiny ** 0.9
         return torch.where(positive, torch.where(positive, values, 1.0).log2().float(), ZERO)
-    # The logarithm of zero takes five times as long as any other, so zeros are put back afterwards.
+    if values.shape[-1:].numel() == 1:
+        return values.log2().float().nan_to_num(ZERO, ZERO, ZERO)
+    # In a batch it pays to avoid the logarithm of zero, which takes five times as long as others.
     least = torch.finfo(values.dtype).tiny
     logs = values.clamp(min=least).log2().float().nan_to_num(ZERO, ZERO, ZERO)
     return torch.threshold(logs, math.log2(least) + 1, ZERO)

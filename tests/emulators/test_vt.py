@@ -117,7 +117,7 @@ def test_killed_labelling_continues_to_the_same_weights(
     def progress(stage, fraction):
         if stage == "Summing VT over the prior":
             heard.append(fraction)
-            if len(heard) == 3:
+            if len(heard) == 1:
                 raise KeyboardInterrupt
 
     watched = analysis.replace(progress=progress)
