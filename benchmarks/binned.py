@@ -23,9 +23,6 @@ BINS = 40
 MODEL = {"mass": {"name": "binned", "axes": [M1, M2], "bins": BINS}}
 MASS_AND_REDSHIFT = {"name": "binned", "axes": [M1, "redshift"], "bins": [20, 10]}
 SIMULATED = RunSettings(years=2.0, samples=2000, least_ifar_yr=0.2)
-# For n independent draws of a normal, the standard errors of the 5, 50 and 95% levels are these
-# shares of the 90% band's width, over √n.
-_LEVEL_ERRORS = np.array([[0.64], [0.38], [0.64]])
 
 
 def _chains(result):
@@ -80,15 +77,9 @@ def beside_pixelpop(result, size, seconds, peer):
     ours = np.log(np.hstack([result.binned[f"mass_bins:{axis}:rate"] for axis in (M1, M2)]))
     shifts = np.abs(np.log(np.quantile(peer.marginals[peer.kept], LEVELS, axis=0)) - ours)
     shifts /= ours[2] - ours[0]
-    # In the time that it is given, pixelpop gets few effective samples in the bins without data.
-    errors = _LEVEL_ERRORS * np.sqrt(1 / sizes + 1 / size)
-    mixed = sizes >= 200
-    name = "Shift from pixelpop's bands"
-    yield Figure(f"{name}, over their width: rms", np.sqrt(np.mean(shifts**2)))
-    yield Figure(f"{name}, over their width: largest", shifts.max())
-    yield Figure(f"{name}, over its sampling error: largest", (shifts / errors).max(), most=4)
-    yield Figure("Bins in which pixelpop has 200 effective samples", mixed.sum(), least=10)
-    yield Figure("Largest shift in those, over the width", shifts[:, mixed].max(), most=0.15)
+    name = "Shift from pixelpop's bands, over their width"
+    yield Figure(f"{name}: rms", np.sqrt(np.mean(shifts**2)))
+    yield Figure(f"{name}: largest", shifts.max(), most=0.15)
 
 
 def binned_likelihood(bench):

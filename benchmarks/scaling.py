@@ -106,7 +106,7 @@ def _written(folder, sizes, population=O3_LIKE, **tables):
 
 def gwtc5_size(bench):
     """260 events of 5,000 samples and a million injections, with GWTC-4.0's model."""
-    truth = GWTC4["model"] | {"rate": 17.5, "lamb": 3.0, "beta": 1.2, "mmax": 100.0}
+    truth = GWTC4["model"] | {"rate": 19.5, "lamb": 3.0, "beta": 1.2, "mmax": 100.0}
     truth |= {"alpha_1": 1.7, "alpha_2": 4.5, "break_mass": 36.0, "lam_0": 0.4, "lam_1": 0.56}
     truth |= {"mpp_1": 9.8, "sigpp_1": 0.9, "mpp_2": 33.0, "sigpp_2": 4.0}
     truth |= {"mlow_1": 5.0, "delta_m_1": 4.3, "mlow_2": 3.6, "delta_m_2": 4.9}

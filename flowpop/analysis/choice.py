@@ -39,7 +39,7 @@ _REDUCED_TABLES, _FULL_TABLES = (0.03, 1025), (0.004, 4097)
 # the selection. The certificate corrects a smaller error for less than slower sums would cost.
 _REDUCED_SUMS = 0.3
 # The same for a careful fit. It is lower since a slow posterior's rare errors are far larger.
-_CAREFUL_SUMS = 0.125
+_CAREFUL_SUMS = 0.16
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
 _FITTING = "Fitting the fast sums"
