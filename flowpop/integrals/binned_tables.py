@@ -16,7 +16,7 @@ from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import Batch
 from flowpop.integrals.sparse import SparseMatrix
 from flowpop.integrals.tables import Group, Tables, TableValues, even, grouped, log_product
-from flowpop.integrals.tabulated import Tabulated
+from flowpop.integrals.tabulated import LOG_RANGE, Tabulated
 from flowpop.population.binned import BinnedFactor, binned_and_others
 from flowpop.population.component import Factor
 from flowpop.population.domain import Domain
@@ -29,8 +29,6 @@ _NODES, _SHARP_NODES = {1: 256, 2: 48}, {1: 2048, 2: 192}
 _SHARP_AXES = ("mass_1_source", "mass_2_source", "chi_eff")
 # A gradient is taken over this many samples at a time, which for 8 chains fit in a CPU's cache.
 _ROWS_AT_ONCE = 2**15
-# Summands are kept within 2^±60, so that their squares fit single precision.
-_LOG_RANGE = 60
 
 
 class BinnedTables(Tables):
@@ -128,7 +126,7 @@ class BinnedSums(Tabulated):
         if (extra := self._untabulated(batch, rows)) is not None:
             exponent = exponent + extra
         # This is a clamp, with a gradient that takes one pass over the samples instead of four.
-        values = torch.nn.functional.hardtanh(exponent, -_LOG_RANGE, _LOG_RANGE).exp2()
+        values = torch.nn.functional.hardtanh(exponent, -LOG_RANGE, LOG_RANGE).exp2()
         return values.squeeze(1) if values.shape[1] == 1 else values.sum(1)
 
 

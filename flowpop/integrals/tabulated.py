@@ -13,8 +13,11 @@ from flowpop.integrals.moving import MovingRows, MovingTables
 from flowpop.integrals.tables import ZERO, Tables, TableValues, log_product
 from flowpop.population.priors import batch_size
 
-# Summands are scaled by 2³⁰ and kept within 2^±60, so that their squares fit single precision.
-_LOG_UNIT, _LOG_RANGE = 30, 60
+LOG_RANGE = 60
+"""Summands are kept within 2^±60, so that their squares fit single precision."""
+
+# Summands are scaled by 2³⁰, which puts the usual ones near the middle of that range.
+_LOG_UNIT = 30
 # The kernel adds this many rows in single precision before they go into a double.
 _SEGMENT = 1024
 # The kernel works on 64 points side by side. With fewer than this many, plain torch is quicker.
@@ -47,7 +50,7 @@ class Tabulated(SampleSum):
     """The sums of `integrand`, for any model, at about a nanosecond for each sample and point."""
 
     unit = 2.0**_LOG_UNIT
-    least_sum = 2.0**-_LOG_RANGE
+    least_sum = 2.0**-LOG_RANGE
 
     def __init__(self, integrand: Integrand, tables: Tables) -> None:
         device = tables.domain.device
@@ -128,7 +131,7 @@ class Tabulated(SampleSum):
             exponent = exponent + blocks.movedim(0, -2).flatten(-2)[..., : logs.shape[1]]
         elif self._moving:
             exponent = exponent + self._moving.read(logs, rows)
-        values = exponent.clamp(-_LOG_RANGE - 1, _LOG_RANGE).exp2()
+        values = exponent.clamp(-LOG_RANGE - 1, LOG_RANGE).exp2()
         values = torch.threshold(values, self.least_sum, 0.0)
         return values[:, 0] if values.shape[1] == 1 else values.sum(1)
 
