@@ -68,6 +68,7 @@ def fit(
     data_key: str = "",
     stage: str = "Training",
     progress: Progress = silent,
+    alone: bool = False,
 ) -> None:
     """Train `network` in place, on its own device, and leave it with its best weights.
 
@@ -83,6 +84,7 @@ def fit(
         data_key: A hash of the data that `loss` reads, from `flowpop.files.fingerprint`.
         stage: The name of this training in progress messages.
         progress: Called after every step, with the stage and the fraction that is done.
+        alone: Do not share the work with the other processes of a `torchrun` launch.
 
     Examples:
         >>> from flowpop.learning.mlp import MLP
@@ -95,7 +97,7 @@ def fit(
         1.0
     """
     device = next(network.parameters()).device
-    rank, ranks = join_ranks(device)
+    rank, ranks = (0, 1) if alone else join_ranks(device)
     initial = [tensor.cpu().numpy() for tensor in network.state_dict().values()]
     key = fingerprint(data_key, asdict(schedule), seed, ranks, *initial)
     training = _TrainingState(network, schedule)

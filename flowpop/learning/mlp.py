@@ -62,3 +62,19 @@ class MLP(nn.Module):
         layer = self.layers[index]
         with full_precision():
             return torch.baddbmm(layer[:, -1:], values, layer[:, :-1])
+
+
+def input_gradient(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    """The gradient of one member's single output at `inputs`, (batch, inputs).
+
+    `layers` are that member's weights. For a small network this takes half of autograd's time.
+    """
+    *hidden, last = layers
+    sums: list[Tensor] = []
+    for layer in hidden:
+        values = nn.functional.silu(sums[-1]) if sums else inputs
+        sums.append(torch.addmm(layer[-1], values, layer[:-1]))
+    gradient = last[:-1].T.expand(len(inputs), -1)
+    for layer, summed in zip(reversed(hidden), reversed(sums), strict=True):
+        gradient = torch.ops.aten.silu_backward(gradient, summed) @ layer[:-1].T
+    return gradient

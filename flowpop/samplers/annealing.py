@@ -43,6 +43,7 @@ def from_first_half(
     state = _starting_at(particles, likelihood)
     _add_waypoint(state)
     state.beta, state.pooled = 1.0, True
+    state.tried = Particles(*first.tried) if first.tried else None
     return state
 
 

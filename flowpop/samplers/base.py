@@ -80,6 +80,7 @@ class Draws:
         trail_log_density: The log of the normalised density, on the cube, that `trail` was drawn
             from.
         trouble: A sentence that says why the draws cannot be trusted, or None if they can.
+        tried: Of a run that stopped half way: its latest proposals, for the second half.
     """
 
     points: Tensor
@@ -91,6 +92,7 @@ class Draws:
     trail: Tensor
     trail_log_density: Tensor
     trouble: str | None = None
+    tried: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def without_evidence(

@@ -8,8 +8,11 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from flowpop.samplers.moves import Particles
-from flowpop.samplers.sorting import normal_ranks
+from flowpop.samplers.sorting import normal_ranks, quantiles
 from flowpop.weights import kish_size
+
+# A normal's distance from its 3.5% to its 6.5% quantile, as a share of its 90% interval.
+_NORMAL_GAP = 0.0905
 
 
 def next_beta(log_likelihood: Tensor, beta: float, kept: float) -> float:
@@ -45,6 +48,17 @@ def jump(before: Particles, after: Particles) -> Tensor:
     """The mean squared move in units of the variance. Slow coordinates count most."""
     moved = (after.points - before.points).square().mean((0, 1))
     return 1 / (after.points.var((0, 1)).clamp(min=1e-300) / moved).mean()
+
+
+def tail_cost(points: Tensor) -> float:
+    """How many times more draws than a normal's these need, for equally sure 90% intervals.
+
+    The end of an interval is the less certain, the thinner the density is there. The result is for
+    the worst end in any coordinate of `points` (point, dimension).
+    """
+    ends = quantiles(points.T, [0.035, 0.05, 0.065, 0.935, 0.95, 0.965])
+    gaps = (ends[:, 2] - ends[:, 0]).maximum(ends[:, 5] - ends[:, 3])
+    return float((gaps / (ends[:, 4] - ends[:, 1]) / _NORMAL_GAP).max()) ** 2
 
 
 def distinct(points: Tensor) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 from flowpop.samplers.mixture import DEGREES, Mixture, chi_square, fit, fit_one
 from flowpop.samplers.probit import ProbitLikelihood, log_prior
 from flowpop.samplers.randomness import categorical, normal, uniform
+from flowpop.samplers.surrogate import Surrogate
 from flowpop.samplers.warp import Warp
 
 LEAPFROGS = 3
@@ -55,6 +56,7 @@ class Moves:
         mixture: The proposal, in the warped coordinates.
         whole: One Gaussian with the points' mean and covariance, in probit coordinates.
         generator: The source of random numbers.
+        surrogate: Steers the `guided` steps.
     """
 
     likelihood: ProbitLikelihood
@@ -63,6 +65,7 @@ class Moves:
     mixture: Mixture
     whole: Mixture
     generator: torch.Generator
+    surrogate: Surrogate | None = None
 
     @classmethod
     def fitted(
@@ -135,6 +138,14 @@ class Moves:
             position, momentum = cos * position + sin * momentum, cos * momentum - sin * position
         there = 0.5 * momentum.square().sum(-1)
         return self._accept(particles, mean + position @ factor.mT, here, there)
+
+    def guided(self, particles: Particles, angle: float) -> Step:
+        """A long Hamiltonian path on the `surrogate`, at β = 1. Only its end costs a call."""
+        assert self.surrogate
+        points = particles.points
+        steps = self._jitter(points, angle).flatten(0, 1)
+        path = self.surrogate.propose(points.flatten(0, 1), steps, self.generator)
+        return self._accept(particles, *(part.unflatten(0, points.shape[:2]) for part in path))
 
     def _jitter(self, points: Tensor, angle: float) -> Tensor:
         """Varied lengths, so that particles in narrow places move too."""

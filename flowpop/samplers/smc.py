@@ -3,7 +3,8 @@
 Two independent populations of Markov chains anneal from the prior to the posterior, through
 prior × L^β. There each searches for narrow modes that it has missed, and the two are compared. If
 they disagree, the run starts again with more chains. Once they agree they share their proposals,
-and move until their draws are nearly independent.
+and move until their draws are nearly independent. If that is slow, a network learns the likelihood
+and steers longer steps.
 """
 
 import logging
@@ -20,7 +21,7 @@ from torch import Tensor
 from flowpop.devices import is_first_rank
 from flowpop.files import fingerprint
 from flowpop.progress import Stage
-from flowpop.samplers import annealing, populations
+from flowpop.samplers import annealing, estimates, populations
 from flowpop.samplers.base import Draws, Problem
 from flowpop.samplers.blocks import fit_moves, run_block
 from flowpop.samplers.moves import Moves, Particles
@@ -29,7 +30,8 @@ from flowpop.samplers.populations import ISLANDS, Evidence
 from flowpop.samplers.probit import Evaluate, ProbitLikelihood, to_cube
 from flowpop.samplers.randomness import generator_for, shuffled
 from flowpop.samplers.ranks import on_all_ranks
-from flowpop.samplers.smc_state import MOST_DRAWS, State
+from flowpop.samplers.smc_state import State
+from flowpop.samplers.surrogate import Surrogate
 from flowpop.samplers.trail import lay_trail
 from flowpop.sections import Section
 
@@ -42,13 +44,19 @@ HALF_WAY = "The run was stopped half way."
 """The `trouble` of a run that its `stop_if` ended."""
 
 # State that was saved in another layout is not resumed.
-_STATE_LAYOUT = 3
+_STATE_LAYOUT = 4
 # The state is saved each time that the calls have grown by this share, so a kill loses no more.
 _SHARE_BETWEEN_SAVES = 0.1
-_DRAWS_PER_CHAIN = MOST_DRAWS // 2
+_DRAWS_PER_CHAIN = 3
 # After so many steps at β = 1, twice the points are returned. That about halves the steps that slow
 # chains need for the same effective size.
 _SLOW_STEPS = 90
+# A surrogate is trained if the run would otherwise need this many more calls, which cost about as
+# much as its training and its steps.
+_CALLS_FOR_SURROGATE = 200_000
+# Its steps are cheap, so long tails then get up to this many times the effective size, within so
+# many steps. Tails that cost up to the third number of times a normal's need no more.
+_MOST_FOR_TAILS, _STEPS_FOR_TAILS, _USUAL_TAIL_COST = 4, 300, 3.5
 # The least chains on each island. Fewer cannot fit a proposal.
 _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
@@ -139,8 +147,11 @@ class SMC(Section):
             generator = stream(state.calls)
             if state.beta < 1 and (state.trouble or self._has_moved(state)):
                 annealing.raise_beta(state, generator, at_once=bool(state.trouble))
+            if self._needs_surrogate(state):
+                _add_surrogate(state, generator, report)
             moves = fit_moves(state, likelihood, generator)
-            run_block(state, moves, "hmc" if self.moves == "hmc" else "pcn", report)
+            local = "hmc" if self.moves == "hmc" else "guided" if state.surrogate else "pcn"
+            run_block(state, moves, local, report)
             if state.beta == 1:
                 was_pooled, state = state.pooled, self._review(state, moves)
                 just_agreed = state.pooled and not (was_pooled or state.trouble)
@@ -161,9 +172,8 @@ class SMC(Section):
             # In the order of their islands, as `second_half` needs them.
             points, log_likelihood = (part.flatten(0, 1) for part in state.particles)
             size = populations.effective_size(state.history[0], [state.particles])
-            draws = replace(
-                draws, points=to_cube(points), log_likelihood=log_likelihood, effective_size=size
-            )
+            draws = replace(draws, points=to_cube(points), log_likelihood=log_likelihood)
+            draws = replace(draws, effective_size=size, tried=state.tried)
         state.done = 1.0
         report()
         return draws
@@ -184,6 +194,22 @@ class SMC(Section):
             return state.steps >= _PILOT_STEPS
         return annealing.has_moved(state)
 
+    def _needs_surrogate(self, state: State) -> bool:
+        # The populations could not have shared one before they agreed.
+        if self.moves != "auto" or not (state.pooled and state.worth and state.tried):
+            return False
+        calls = ISLANDS * state.chains * (state.steps - state.draw_after)
+        logger.debug(
+            "SLOW %d %d %.0f %.0f %s %.1f",
+            state.steps,
+            calls,
+            state.worth,
+            calls * (self._needed_worth(state) / state.worth - 1),
+            state.gains,
+            estimates.tail_cost(to_cube(state.memory.points.flatten(0, 1))),
+        )
+        return calls * (self._needed_worth(state) / state.worth - 1) > _CALLS_FOR_SURROGATE
+
     def _review(self, state: State, moves: Moves) -> State:
         """After a block at β = 1: go on, finish, or return the start of a new attempt."""
         if state.steps < _LEAST_LAST_STEPS:
@@ -196,6 +222,7 @@ class SMC(Section):
             state = self._compare(state, moves)
             if state.beta < 1:
                 return state
+        state.multiple = _multiple(state)
         draws = state.draws(self._count(state))
         state.worth = populations.effective_size(state.history[0], draws)
         out_of_steps = state.steps >= self.max_steps * _DRAWS_PER_CHAIN
@@ -242,7 +269,10 @@ class SMC(Section):
     def _needed_worth(self, state: State) -> float:
         """The effective size that all the chains' draws need, for those returned to have enough."""
         chains = ISLANDS * state.chains
-        needed = 1 / (1 / (_EFFECTIVE_SHARE * self.particles) - self._thinning(state))
+        wanted = _EFFECTIVE_SHARE * self.particles
+        if state.steps - state.draw_after < _STEPS_FOR_TAILS:
+            wanted *= max(state.multiple - 1, 1)
+        needed = 1 / (1 / wanted - self._thinning(state))
         # However few points are wanted, the evidence's error needs nearly independent chains.
         return max(needed, _EFFECTIVE_SHARE * chains * (2 if self.particles > chains else 1))
 
@@ -253,7 +283,7 @@ class SMC(Section):
 
     def _count(self, state: State) -> int:
         """How many points are returned."""
-        return self.particles * (2 if state.steps - state.draw_after > _SLOW_STEPS else 1)
+        return self.particles * state.multiple
 
     def _out_of_steps(self) -> str:
         return f"The sampler's chains had not mixed after max_steps = {self.max_steps:,}."
@@ -290,6 +320,22 @@ class SMC(Section):
         annealed = 0.85 if self.pilot else 0.3
         mixed = min(state.worth / self._needed_worth(state), 1.0) ** 3
         return annealed * state.beta**0.5 + (0.99 - annealed) * mixed
+
+
+def _add_surrogate(state: State, generator: torch.Generator, report: Callable[[], None]) -> None:
+    """Train one. The chains' slow history is worth little beside what follows, so it is dropped."""
+    assert state.tried
+    tried, posterior = ((x.flatten(0, 1), y.flatten()) for x, y in (state.tried, state.memory))
+    state.surrogate, state.tried = Surrogate.trained(tried, posterior, generator, report), None
+    state.history, state.times, state.draw_after = [state.particles], [state.steps], state.steps
+
+
+def _multiple(state: State) -> int:
+    """How many times `particles` to return. Beyond two, each adds to the wanted effective size."""
+    if not state.surrogate:
+        return 2 if state.steps - state.draw_after > _SLOW_STEPS else 1
+    cost = estimates.tail_cost(to_cube(state.memory.points.flatten(0, 1)))
+    return max(state.multiple, 1 + math.ceil(min(cost / _USUAL_TAIL_COST, _MOST_FOR_TAILS)))
 
 
 def _disagreement(state: State, draws: list[Particles]) -> str | None:

@@ -10,16 +10,17 @@ from torch import Tensor
 from flowpop.learning.storage import load_state, save_tensors
 from flowpop.samplers.mixture import Mixture
 from flowpop.samplers.moves import Particles
-
-MOST_DRAWS = 6
-"""The most draws that are taken from one chain, at even times in its history."""
+from flowpop.samplers.surrogate import Surrogate
 
 _KIND = "smc"
 # The history's entries are at most this fraction of its span apart, or else one round.
-_RECORD_SPACING = 1 / 15
+_RECORD_SPACING = 1 / 40
+# The most draws that are taken from one chain, at even times in its history.
+_MOST_DRAWS = 15
 _GROUPS: dict[str, Any] = {
-    **dict.fromkeys(("particles", "memory", "leads", "history"), Particles),
+    **dict.fromkeys(("particles", "memory", "leads", "history", "tried"), Particles),
     "peaks": Mixture,
+    "surrogate": Surrogate,
 }
 
 
@@ -45,7 +46,11 @@ class State:
         angles: The length of each kind of local step.
         gains: How far each kind of step last moved the particles, for its cost.
         peaks: Narrow modes that the search has found.
-        draw_after: The value of `steps` until which chains move into those modes.
+        tried: The latest proposals in single precision, until a surrogate has learnt from them.
+        surrogate: Steers long steps, where the chains have proved slow.
+        draw_after: Draws are taken after this many `steps`: when chains have moved into those
+            modes, or when the surrogate came.
+        multiple: How many times the usual number of points is to be returned.
         searched: Whether the populations have searched for missed modes in this attempt.
         pooled: Whether they share their proposals, as they do once they agree.
         attempt: How many attempts came before.
@@ -69,10 +74,15 @@ class State:
     steps: int = 0
     all_steps: int = 0
     travelled: float = 0.0
-    angles: dict[str, float] = field(default_factory=lambda: {"pcn": 1.0, "hmc": 1.0})
+    angles: dict[str, float] = field(
+        default_factory=lambda: {"pcn": 1.0, "hmc": 1.0, "guided": 0.15}
+    )
     gains: dict[str, float] = field(default_factory=dict)
     peaks: Mixture | None = None
+    tried: Particles | None = None
+    surrogate: Surrogate | None = None
     draw_after: int = 0
+    multiple: int = 1
     searched: bool = False
     pooled: bool = False
     attempt: int = 0
@@ -95,7 +105,7 @@ class State:
             self.history, self.times = self.history[-1:], self.times[-1:]
         if len(self.times) > 2 and self.times[-1] - self.times[-3] < self._span * _RECORD_SPACING:
             del self.history[-2], self.times[-2]
-        while len(self.times) > 2 and self.times[2] - self.times[0] < self._span / MOST_DRAWS:
+        while len(self.times) > 2 and self.times[2] - self.times[0] < self._span / _MOST_DRAWS:
             del self.history[1], self.times[1]
 
     @property

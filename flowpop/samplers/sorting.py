@@ -1,5 +1,7 @@
 """Sorting along the last axis. On a CPU it goes through NumPy, which is several times faster."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,12 @@ def sort(values: Tensor) -> Tensor:
     if values.device.type == "cpu":
         return torch.from_numpy(np.sort(values.contiguous().numpy()))
     return values.sort().values
+
+
+def quantiles(values: Tensor, shares: Sequence[float]) -> Tensor:
+    """The values below which these `shares` of each row lie, (..., share)."""
+    ordered = sort(values)
+    return torch.stack([ordered[..., int(share * values.shape[-1])] for share in shares], -1)
 
 
 def ranks(values: Tensor) -> Tensor:
