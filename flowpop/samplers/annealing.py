@@ -43,7 +43,7 @@ def from_first_half(
     state = _starting_at(particles, likelihood)
     _add_waypoint(state)
     state.beta, state.pooled = 1.0, True
-    state.tried = Particles(*first.tried) if first.tried else None
+    state.tried = Particles(*first.tried) if first.tried else state.tried
     return state
 
 
@@ -53,6 +53,7 @@ def _starting_at(particles: Particles, likelihood: ProbitLikelihood) -> State:
         particles=particles,
         memory=particles,
         leads=particles,
+        tried=particles.single(),
         history=[particles],
         waypoints=points.new_empty(0, WAYPOINT_SIZE, likelihood.dimension),
         log_weights=points.new_empty(0, 2, *points.shape[:2]),
@@ -91,7 +92,7 @@ def raise_beta(state: State, generator: torch.Generator, *, at_once: bool) -> No
 
     state.particles, state.memory = resampled(state.particles), resampled(state.memory)
     state.beta, state.steps, state.travelled = beta, 0, 0.0
-    state.history, state.times = [state.particles], [0]
+    state.history, state.times, state.trained_steps = [state.particles], [0], 0
 
 
 def _add_waypoint(state: State) -> None:

@@ -27,13 +27,13 @@ _WORTH_AT_START = 0.7
 # Independent steps whose importance weights are kept for the evidence.
 _EVIDENCE_STEPS = 120
 # The acceptance rate that each kind of local step is tuned to.
-_ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6, "guided": 0.42}
+_ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6, "guided": 0.4}
 # The longest local step, in radians. At a right angle it would be an independent step.
 _WIDEST_ANGLE = 1.3
 # The cost of a step in likelihood calls, counting three for a gradient.
 _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1, "guided": 2}
-# The proposals that each island keeps for a surrogate, and the β from which it does.
-_TRIED, _TRIED_BETA = 48_000, 0.4
+# The proposals that each island keeps for a surrogate.
+_TRIED = 48_000
 
 
 def fit_moves(state: State, likelihood: ProbitLikelihood, generator: torch.Generator) -> Moves:
@@ -46,7 +46,9 @@ def fit_moves(state: State, likelihood: ProbitLikelihood, generator: torch.Gener
     # A chain adds an independent point whenever its squared jumps sum to about three variances.
     size = min(distinct, donors * state.chains * (_WORTH_AT_START + state.travelled / 3))
     moves = Moves.fitted(likelihood, state.beta, points, size, generator)
-    moves = replace(moves, surrogate=state.surrogate)
+    if state.surrogate:
+        some = state.memory.points[:, : _MEMORY // ISLANDS].flatten(0, 1)
+        moves = replace(moves, paths=state.surrogate.paths(some, state.beta))
     return moves.including(state.peaks) if state.peaks else moves
 
 
@@ -67,7 +69,7 @@ def run_block(state: State, moves: Moves, local: str, report: Callable[[], None]
         local,
         max(state.gains, key=state.gains.__getitem__, default="independent"),
     )
-    tried = [state.tried] if state.tried else []
+    tried = [state.tried]
     visited, leads, log_weights, measured = [], [state.leads], [state.log_weights], {}
     for remaining in reversed(range(rounds)):
         for kind in plan:
@@ -83,7 +85,7 @@ def run_block(state: State, moves: Moves, local: str, report: Callable[[], None]
                 measured[kind] = step.accepted.double().mean(), jump
             state.particles = step.particles
             visited.append(step.particles)
-            tried.append(Particles(*(part.float() for part in step.proposal)))
+            tried.append(step.proposal.single())
         state.steps, state.all_steps = state.steps + _ROUND, state.all_steps + _ROUND
         if state.beta == 1:
             state.record()
@@ -101,8 +103,7 @@ def run_block(state: State, moves: Moves, local: str, report: Callable[[], None]
     share = 3 * len(visited) / (state.steps + 2 * _ROUND)
     state.memory = _refreshed(state.memory, Particles.joined(visited), share, moves.generator)
     state.leads = best_leads(moves, Particles.joined(leads))
-    if state.beta > _TRIED_BETA and not state.surrogate:
-        state.tried = Particles(*(part[:, -_TRIED:] for part in Particles.joined(tried)))
+    state.tried = Particles(*(part[:, -_TRIED:] for part in Particles.joined(tried)))
     migrating = state.steps <= state.draw_after
     state.log_weights = torch.cat(log_weights)[-1 if migrating else -_EVIDENCE_STEPS :]
     logger.debug("β %.3g, %d steps: %s", state.beta, state.steps, state.gains)

@@ -10,7 +10,7 @@ from torch import Tensor
 from flowpop.samplers.mixture import DEGREES, Mixture, chi_square, fit, fit_one
 from flowpop.samplers.probit import ProbitLikelihood, log_prior
 from flowpop.samplers.randomness import categorical, normal, uniform
-from flowpop.samplers.surrogate import Surrogate
+from flowpop.samplers.surrogate import Paths
 from flowpop.samplers.warp import Warp
 
 LEAPFROGS = 3
@@ -27,6 +27,10 @@ class Particles(NamedTuple):
     def joined(cls, groups: Iterable["Particles"]) -> "Particles":
         """The particles of all `groups`, island by island."""
         return cls(*(torch.cat(parts, 1) for parts in zip(*groups, strict=True)))
+
+    def single(self) -> "Particles":
+        """In single precision."""
+        return Particles(self.points.float(), self.log_likelihood.float())
 
     def take(self, index: Tensor) -> "Particles":
         """The particles at `index` (island, particle)."""
@@ -56,7 +60,7 @@ class Moves:
         mixture: The proposal, in the warped coordinates.
         whole: One Gaussian with the points' mean and covariance, in probit coordinates.
         generator: The source of random numbers.
-        surrogate: Steers the `guided` steps.
+        paths: What `guided` steps follow.
     """
 
     likelihood: ProbitLikelihood
@@ -65,7 +69,7 @@ class Moves:
     mixture: Mixture
     whole: Mixture
     generator: torch.Generator
-    surrogate: Surrogate | None = None
+    paths: Paths | None = None
 
     @classmethod
     def fitted(
@@ -140,11 +144,11 @@ class Moves:
         return self._accept(particles, mean + position @ factor.mT, here, there)
 
     def guided(self, particles: Particles, angle: float) -> Step:
-        """A long Hamiltonian path on the `surrogate`, at β = 1. Only its end costs a call."""
-        assert self.surrogate
+        """A long Hamiltonian path on a surrogate. Only its end costs a call."""
+        assert self.paths
         points = particles.points
         steps = self._jitter(points, angle).flatten(0, 1)
-        path = self.surrogate.propose(points.flatten(0, 1), steps, self.generator)
+        path = self.paths.follow(points.flatten(0, 1), steps, self.generator)
         return self._accept(particles, *(part.unflatten(0, points.shape[:2]) for part in path))
 
     def _jitter(self, points: Tensor, angle: float) -> Tensor:

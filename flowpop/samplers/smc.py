@@ -21,7 +21,7 @@ from torch import Tensor
 from flowpop.devices import is_first_rank
 from flowpop.files import fingerprint
 from flowpop.progress import Stage
-from flowpop.samplers import annealing, estimates, populations
+from flowpop.samplers import annealing, guidance, populations
 from flowpop.samplers.base import Draws, Problem
 from flowpop.samplers.blocks import fit_moves, run_block
 from flowpop.samplers.moves import Moves, Particles
@@ -31,7 +31,6 @@ from flowpop.samplers.probit import Evaluate, ProbitLikelihood, to_cube
 from flowpop.samplers.randomness import generator_for, shuffled
 from flowpop.samplers.ranks import on_all_ranks
 from flowpop.samplers.smc_state import State
-from flowpop.samplers.surrogate import Surrogate
 from flowpop.samplers.trail import lay_trail
 from flowpop.sections import Section
 
@@ -51,12 +50,8 @@ _DRAWS_PER_CHAIN = 3
 # After so many steps at β = 1, twice the points are returned. That about halves the steps that slow
 # chains need for the same effective size.
 _SLOW_STEPS = 90
-# A surrogate is trained if the run would otherwise need this many more calls, which cost about as
-# much as its training and its steps.
-_CALLS_FOR_SURROGATE = 200_000
-# Its steps are cheap, so long tails then get up to this many times the effective size, within so
-# many steps. Tails that cost up to the third number of times a normal's need no more.
-_MOST_FOR_TAILS, _STEPS_FOR_TAILS, _USUAL_TAIL_COST = 4, 300, 3.5
+# Long tails get further draws, but only within so many steps.
+_STEPS_FOR_TAILS = 300
 # The least chains on each island. Fewer cannot fit a proposal.
 _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
@@ -85,8 +80,10 @@ class SMC(Section):
     Attributes:
         particles: How many points are returned. Their effective sample size is at least 80% of
             this. Where the chains mix slowly, twice the points are returned to reach that size.
+            If such a posterior also has long tails, up to five times as many are.
         moves: The kind of local step: preconditioned Crank–Nicolson ("pcn"), which needs no
-            gradients, or Hamiltonian Monte Carlo ("hmc"). "auto" is "pcn".
+            gradients, or Hamiltonian Monte Carlo ("hmc"). "auto" starts with "pcn". If that is
+            slow, it turns to Hamiltonian steps on a network that imitates the likelihood.
         max_steps: The steps allowed at one temperature, and three times as many at β = 1. A
             run that needs more ends early, with `Draws.trouble`.
         pilot: Only find the posterior's region, roughly, with fewer steps at each temperature. The
@@ -147,8 +144,8 @@ class SMC(Section):
             generator = stream(state.calls)
             if state.beta < 1 and (state.trouble or self._has_moved(state)):
                 annealing.raise_beta(state, generator, at_once=bool(state.trouble))
-            if self._needs_surrogate(state):
-                _add_surrogate(state, generator, report)
+            if self.moves == "auto" and not self.pilot and guidance.needs_training(state):
+                guidance.train(state, generator, report)
             moves = fit_moves(state, likelihood, generator)
             local = "hmc" if self.moves == "hmc" else "guided" if state.surrogate else "pcn"
             run_block(state, moves, local, report)
@@ -192,23 +189,9 @@ class SMC(Section):
     def _has_moved(self, state: State) -> bool:
         if self.pilot and state.beta > 0:
             return state.steps >= _PILOT_STEPS
-        return annealing.has_moved(state)
-
-    def _needs_surrogate(self, state: State) -> bool:
-        # The populations could not have shared one before they agreed.
-        if self.moves != "auto" or not (state.pooled and state.worth and state.tried):
+        if state.surrogate and state.steps < guidance.LEAST_GUIDED_STEPS:
             return False
-        calls = ISLANDS * state.chains * (state.steps - state.draw_after)
-        logger.debug(
-            "SLOW %d %d %.0f %.0f %s %.1f",
-            state.steps,
-            calls,
-            state.worth,
-            calls * (self._needed_worth(state) / state.worth - 1),
-            state.gains,
-            estimates.tail_cost(to_cube(state.memory.points.flatten(0, 1))),
-        )
-        return calls * (self._needed_worth(state) / state.worth - 1) > _CALLS_FOR_SURROGATE
+        return annealing.has_moved(state)
 
     def _review(self, state: State, moves: Moves) -> State:
         """After a block at β = 1: go on, finish, or return the start of a new attempt."""
@@ -322,20 +305,11 @@ class SMC(Section):
         return annealed * state.beta**0.5 + (0.99 - annealed) * mixed
 
 
-def _add_surrogate(state: State, generator: torch.Generator, report: Callable[[], None]) -> None:
-    """Train one. The chains' slow history is worth little beside what follows, so it is dropped."""
-    assert state.tried
-    tried, posterior = ((x.flatten(0, 1), y.flatten()) for x, y in (state.tried, state.memory))
-    state.surrogate, state.tried = Surrogate.trained(tried, posterior, generator, report), None
-    state.history, state.times, state.draw_after = [state.particles], [state.steps], state.steps
-
-
 def _multiple(state: State) -> int:
     """How many times `particles` to return. Beyond two, each adds to the wanted effective size."""
-    if not state.surrogate:
-        return 2 if state.steps - state.draw_after > _SLOW_STEPS else 1
-    cost = estimates.tail_cost(to_cube(state.memory.points.flatten(0, 1)))
-    return max(state.multiple, 1 + math.ceil(min(cost / _USUAL_TAIL_COST, _MOST_FOR_TAILS)))
+    if state.surrogate:
+        return max(state.multiple, 1 + guidance.times_for_tails(state))
+    return 2 if state.steps - state.draw_after > _SLOW_STEPS else 1
 
 
 def _disagreement(state: State, draws: list[Particles]) -> str | None:

@@ -32,6 +32,7 @@ class State:
         particles: The chains as they stand.
         memory: Positions that the chains have visited, to which proposals are fitted.
         leads: Proposals with high importance weights, which may point to a missed mode.
+        tried: The latest proposals, in single precision, for a surrogate to learn from.
         history: The chains as they began at this temperature and, at β = 1, after recent blocks.
         times: The value of `steps` for each entry of `history`.
         waypoints: Some points from each temperature, (temperature, point, dimension).
@@ -46,10 +47,10 @@ class State:
         angles: The length of each kind of local step.
         gains: How far each kind of step last moved the particles, for its cost.
         peaks: Narrow modes that the search has found.
-        tried: The latest proposals in single precision, until a surrogate has learnt from them.
         surrogate: Steers long steps, where the chains have proved slow.
-        draw_after: Draws are taken after this many `steps`: when chains have moved into those
-            modes, or when the surrogate came.
+        trained_beta: The value of `beta` when it last learnt.
+        trained_steps: The value of `steps` then, or 0 if that was at an earlier temperature.
+        draw_after: The value of `steps` until which chains move into the `peaks`.
         multiple: How many times the usual number of points is to be returned.
         searched: Whether the populations have searched for missed modes in this attempt.
         pooled: Whether they share their proposals, as they do once they agree.
@@ -64,6 +65,7 @@ class State:
     particles: Particles
     memory: Particles
     leads: Particles
+    tried: Particles
     history: list[Particles]
     waypoints: Tensor
     log_weights: Tensor
@@ -79,8 +81,9 @@ class State:
     )
     gains: dict[str, float] = field(default_factory=dict)
     peaks: Mixture | None = None
-    tried: Particles | None = None
     surrogate: Surrogate | None = None
+    trained_beta: float = 0.0
+    trained_steps: int = 0
     draw_after: int = 0
     multiple: int = 1
     searched: bool = False

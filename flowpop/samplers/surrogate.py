@@ -6,6 +6,7 @@ network slows the chains but does not bias them.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,16 +18,20 @@ from flowpop.learning.mlp import MLP, input_gradient
 from flowpop.samplers.randomness import normal, resample
 from flowpop.samplers.sorting import quantiles
 
-_LEAPFROGS = 40
-_WIDTH, _BATCH, _SCHEDULE = 64, 512, Schedule(steps=1500, learning_rate=0.015)
+_LEAPFROGS = 24
+_WIDTH, _BATCH = 64, 512
+# The training of a new network, and of one that starts from an earlier one's weights.
+_ANEW, _AGAIN = Schedule(900, learning_rate=0.02), Schedule(500, learning_rate=0.01)
 # Below the chains' median by this many of their standard deviations, ln L hardly matters. So the
 # network sees fewer points there, down to this share, and the values that it learns level off.
 _DEPTH, _LEAST_SHARE = 3.5, 0.03
 # A normal distribution's 75% and 99.5% quantiles.
 _QUARTILE, _FAR = 0.674, 2.576
 _MOST_BEND = 1.2
-# 2Φ(x) − 1, the place in the unit cube, is close to the tanh of this many times x.
-_CUBE_SLOPE = 0.85
+# The normal's distribution function is close to the sigmoid of this many times x.
+_CUBE_SLOPE = 1.7
+# A probit coordinate beyond this is at the cube's face, to double precision.
+_FARTHEST = 9.0
 
 
 class Stretch(NamedTuple):
@@ -65,12 +70,11 @@ class Stretch(NamedTuple):
 
 
 class Surrogate(NamedTuple):
-    """The fields of a `Stretch`, the shape of the steps in z, and the network's layers."""
+    """The fields of a `Stretch`, and the layers of a network for ln L apart from a constant."""
 
     centre: Tensor
     scale: Tensor
     bend: Tensor
-    shape: Tensor
     first: Tensor
     second: Tensor
     third: Tensor
@@ -80,59 +84,78 @@ class Surrogate(NamedTuple):
     def trained(
         cls,
         tried: tuple[Tensor, Tensor],
-        posterior: tuple[Tensor, Tensor],
+        near: tuple[Tensor, Tensor],
+        earlier: "Surrogate | None",
         generator: torch.Generator,
         report: Callable[[], None],
     ) -> "Surrogate":
-        """Learn ln L where it was `tried`, and most closely near the `posterior` draws.
+        """Learn ln L.
 
-        Both hold probit points (point, dimension) and their ln L.
+        Args:
+            tried: The probit points (point, dimension) to learn from, and their ln L.
+            near: The same for points that the chains have visited. It is learnt best around those.
+            earlier: Gives the weights to start from.
+            generator: The source of random numbers.
+            report: Is called after each step.
         """
-        stretch = Stretch.fit(posterior[0])
-        middle, spread = quantiles(posterior[1], [0.5]), posterior[1].std().clamp(min=1)
+        stretch = Stretch.fit(near[0])
+        middle, spread = quantiles(near[1], [0.5]).float(), near[1].std().clamp(min=1).float()
         height = ((tried[1] - middle) / spread + _DEPTH).clamp(min=-50)
-        rows = resample((height.sigmoid() + _LEAST_SHARE).log(), 2 * len(height), generator)
-        labels = (softplus(height) - _DEPTH).float()
-        inputs = _features(stretch.inward(tried[0]), tried[0]).float()
+        chance = (height.double().sigmoid() + _LEAST_SHARE).log()
+        rows = resample(chance, 2 * len(height), generator)
+        labels = softplus(height) - _DEPTH
+        points = tried[0].clamp(-_FARTHEST, _FARTHEST)
+        inputs = torch.cat([stretch.inward(points).float(), _place(points)], 1)
         network = MLP([inputs.shape[1], _WIDTH, _WIDTH, _WIDTH, 1]).to(inputs.device)
+        if earlier:
+            for layer, own in zip(network.layers, earlier.layers(1 / spread), strict=True):
+                layer.detach().copy_(own)
 
         def loss(generator: torch.Generator) -> Tensor:
-            batch = rows[
-                torch.randint(len(rows), (_BATCH,), generator=generator, device=rows.device)
-            ]
+            picked = torch.randint(len(rows), (_BATCH,), generator=generator, device=rows.device)
+            batch = rows[picked]
             return huber_loss(network(inputs[batch])[0, :, 0], labels[batch], delta=0.1)
 
-        seed = generator.initial_seed()
-        fit(network, loss, _SCHEDULE, seed=seed, progress=lambda *_: report(), alone=True)
-        *hidden, last = (layer[0].detach() for layer in network.layers)
-        surrogate = cls(*stretch, stretch.scale, *hidden, last * spread.float())
-        z = stretch.inward(posterior[0])
-        return surrogate._replace(shape=_step_shape(z, surrogate.force(z.float()).double()))
+        schedule, seed = _AGAIN if earlier else _ANEW, generator.initial_seed()
+        fit(network, loss, schedule, seed=seed, progress=lambda *_: report(), alone=True)
+        first, second, third, last = (layer[0].detach() for layer in network.layers)
+        return cls(*stretch, first, second, third, last * spread)
 
-    @property
-    def stretch(self) -> Stretch:
-        """The coordinates in which the paths run."""
-        return Stretch(self.centre, self.scale, self.bend)
+    def layers(self, power: float | Tensor) -> tuple[Tensor, ...]:
+        """The layers of a network for `power` times ln L."""
+        return self.first, self.second, self.third, power * self.last
 
-    def force(self, z: Tensor) -> Tensor:
-        """The gradient of the imitated log posterior in z, (point, dimension)."""
-        points, slope, bending = Stretch(*(part.to(z.dtype) for part in self.stretch)).outward(z)
-        features = _features(z, points)
-        layers = self.first, self.second, self.third, self.last
-        by_z, by_place = input_gradient(layers, features).chunk(2, 1)
-        by_point = by_place * (1 - features[:, z.shape[1] :].square()) * _CUBE_SLOPE - points
-        return torch.addcmul(by_z + bending, by_point, slope).nan_to_num_(0, 0, 0)
+    def paths(self, points: Tensor, beta: float) -> "Paths":
+        """Paths through prior × L^β, in steps that suit these draws of it, (point, dimension)."""
+        stretch = Stretch(self.centre, self.scale, self.bend)
+        force = partial(_force, Stretch(*(part.float() for part in stretch)), self.layers(beta))
+        z = stretch.inward(points)
+        return Paths(stretch, force, _step_shape(z, force(z.float()).double()).float())
 
-    def propose(
+
+class Paths(NamedTuple):
+    """Hamiltonian dynamics in the coordinates z of a `stretch`.
+
+    Attributes:
+        stretch: The coordinates.
+        force: Imitates the gradient of the log density in z, (point, dimension).
+        shape: The matrix that turns unit momenta into velocities.
+    """
+
+    stretch: Stretch
+    force: Callable[[Tensor], Tensor]
+    shape: Tensor
+
+    def follow(
         self, points: Tensor, step: Tensor, generator: torch.Generator
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Follow a Hamiltonian path from each of `points`, in leapfrogs of length `step`.
+        """Follow a path from each of the probit `points`, in leapfrogs of its own length `step`.
 
         Returns:
-            The paths' ends, and what to take off the log posterior at the starts and at the ends
-            to get the odds of accepting.
+            The paths' ends, and what to take off the log density at the starts and at the ends to
+            get the odds of accepting.
         """
-        stretch, shape, step = self.stretch, self.shape.float(), step.float()
+        stretch, shape, step = self.stretch, self.shape, step.float()
 
         def energy(z: Tensor, momentum: Tensor) -> Tensor:
             return 0.5 * momentum.double().square().sum(1) - stretch.outward(z)[1].log().sum(1)
@@ -148,13 +171,22 @@ class Surrogate(NamedTuple):
         return stretch.outward(z.double())[0], here, energy(z.double(), momentum)
 
 
-def _features(z: Tensor, points: Tensor) -> Tensor:
-    """The network's inputs. Near a face of the cube, ln L is simpler in the cube than in z."""
-    return torch.cat([z, (points * _CUBE_SLOPE).tanh()], 1)
+def _place(points: Tensor) -> Tensor:
+    """Roughly the place in the unit cube, on (−1, 1). Near a face, ln L is simpler in that."""
+    return (points * _CUBE_SLOPE).sigmoid_().mul_(2).sub_(1)
+
+
+def _force(stretch: Stretch, layers: tuple[Tensor, ...], z: Tensor) -> Tensor:
+    """The gradient in z of the network's output, the log prior and the stretch's log Jacobian."""
+    points, slope, bending = stretch.outward(z)
+    place = _place(points)
+    by_z, by_place = input_gradient(layers, torch.cat([z, place], 1)).chunk(2, 1)
+    by_point = by_place * (1 - place.square()) * (_CUBE_SLOPE / 2) - points
+    return torch.addcmul(by_z + bending, by_point, slope).nan_to_num_(0, 0, 0)
 
 
 def _step_shape(z: Tensor, forces: Tensor) -> Tensor:
-    """A matrix that turns unit momenta into velocities in z.
+    """The `shape` of `Paths`, from the `forces` at draws `z`.
 
     The points' covariance shows how far a path must go, and the forces' how short its steps must
     be. Steps follow the geometric mean of the first and of the inverse of the second.
