@@ -26,14 +26,16 @@ _MEMORY = 3000
 _WORTH_AT_START = 0.7
 # Independent steps whose importance weights are kept for the evidence.
 _EVIDENCE_STEPS = 120
-# The acceptance rate that each kind of local step is tuned to.
-_ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6, "guided": 0.4}
-# The longest local step, in radians. At a right angle it would be an independent step.
-_WIDEST_ANGLE = 1.3
+# The acceptance rate that each kind of local step is tuned to. A guided step's is low, since short
+# steps would avoid the surrogate's errors only by going nowhere.
+_ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6, "guided": 0.18}
+# The longest local step, in radians. At a right angle it would be an independent step. For a guided
+# step, this is the length of each of its leapfrogs.
+_WIDEST_ANGLE = {"pcn": 1.3, "hmc": 1.3, "guided": 0.22}
 # The cost of a step in likelihood calls, counting three for a gradient.
 _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1, "guided": 2}
 # The proposals that each island keeps for a surrogate.
-_TRIED = 48_000
+_TRIED = 32_000
 
 
 def fit_moves(state: State, likelihood: ProbitLikelihood, generator: torch.Generator) -> Moves:
@@ -96,7 +98,7 @@ def run_block(state: State, moves: Moves, local: str, report: Callable[[], None]
         state.gains[kind] = float(jump) / _COST[kind]
         if kind in state.angles:
             change = math.exp(2 * (float(acceptance) - _ACCEPTANCE[kind]))
-            state.angles[kind] = min(_WIDEST_ANGLE, state.angles[kind] * change)
+            state.angles[kind] = min(_WIDEST_ANGLE[kind], state.angles[kind] * change)
     state.travelled += rounds * sum(state.gains[kind] * _COST[kind] for kind in plan)
     # The first block at a temperature replaces the whole memory. Points that were resampled again
     # and again without moving would shrink to a few, and take the chains with them.

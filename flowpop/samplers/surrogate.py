@@ -19,12 +19,10 @@ from flowpop.samplers.randomness import normal, resample
 from flowpop.samplers.sorting import quantiles
 
 _LEAPFROGS = 24
-_WIDTH, _BATCH = 64, 512
-# The training of a new network, and of one that starts from an earlier one's weights.
-_ANEW, _AGAIN = Schedule(900, learning_rate=0.02), Schedule(500, learning_rate=0.01)
+_WIDTH, _BATCH, _SCHEDULE = 64, 640, Schedule(steps=700, learning_rate=0.02)
 # Below the chains' median by this many of their standard deviations, ln L hardly matters. So the
 # network sees fewer points there, down to this share, and the values that it learns level off.
-_DEPTH, _LEAST_SHARE = 3.5, 0.03
+_DEPTH, _LEAST_SHARE = 4.5, 0.005
 # A normal distribution's 75% and 99.5% quantiles.
 _QUARTILE, _FAR = 0.674, 2.576
 _MOST_BEND = 1.2
@@ -101,11 +99,11 @@ class Surrogate(NamedTuple):
         stretch = Stretch.fit(near[0])
         middle, spread = quantiles(near[1], [0.5]).float(), near[1].std().clamp(min=1).float()
         height = ((tried[1] - middle) / spread + _DEPTH).clamp(min=-50)
-        chance = (height.double().sigmoid() + _LEAST_SHARE).log()
-        rows = resample(chance, 2 * len(height), generator)
         labels = softplus(height) - _DEPTH
         points = tried[0].clamp(-_FARTHEST, _FARTHEST)
         inputs = torch.cat([stretch.inward(points).float(), _place(points)], 1)
+        chance = height.double().sigmoid() + _LEAST_SHARE
+        rows = resample(chance.log(), 2 * len(chance), generator)
         network = MLP([inputs.shape[1], _WIDTH, _WIDTH, _WIDTH, 1]).to(inputs.device)
         if earlier:
             for layer, own in zip(network.layers, earlier.layers(1 / spread), strict=True):
@@ -114,10 +112,10 @@ class Surrogate(NamedTuple):
         def loss(generator: torch.Generator) -> Tensor:
             picked = torch.randint(len(rows), (_BATCH,), generator=generator, device=rows.device)
             batch = rows[picked]
-            return huber_loss(network(inputs[batch])[0, :, 0], labels[batch], delta=0.1)
+            return huber_loss(network(inputs[batch])[0, :, 0], labels[batch], delta=0.5)
 
-        schedule, seed = _AGAIN if earlier else _ANEW, generator.initial_seed()
-        fit(network, loss, schedule, seed=seed, progress=lambda *_: report(), alone=True)
+        seed = generator.initial_seed()
+        fit(network, loss, _SCHEDULE, seed=seed, progress=lambda *_: report(), alone=True)
         first, second, third, last = (layer[0].detach() for layer in network.layers)
         return cls(*stretch, first, second, third, last * spread)
 
