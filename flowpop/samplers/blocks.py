@@ -31,7 +31,7 @@ _EVIDENCE_STEPS = 120
 _ACCEPTANCE = {"pcn": 0.35, "hmc": 0.6, "guided": 0.18}
 # The longest local step, in radians. At a right angle it would be an independent step. For a guided
 # step, this is the length of each of its leapfrogs.
-_WIDEST_ANGLE = {"pcn": 1.3, "hmc": 1.3, "guided": 0.22}
+_WIDEST_ANGLE = {"pcn": 1.3, "hmc": 1.3, "guided": 0.18}
 # The cost of a step in likelihood calls, counting three for a gradient.
 _COST = {"independent": 1, "pcn": 1, "hmc": 3 * LEAPFROGS + 1, "guided": 2}
 # The proposals that each island keeps for a surrogate.

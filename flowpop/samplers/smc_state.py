@@ -77,7 +77,7 @@ class State:
     all_steps: int = 0
     travelled: float = 0.0
     angles: dict[str, float] = field(
-        default_factory=lambda: {"pcn": 1.0, "hmc": 1.0, "guided": 0.2}
+        default_factory=lambda: {"pcn": 1.0, "hmc": 1.0, "guided": 0.18}
     )
     gains: dict[str, float] = field(default_factory=dict)
     peaks: Mixture | None = None
