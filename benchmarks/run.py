@@ -16,6 +16,7 @@ import binned
 import commands
 import emulators
 import errors
+import independent_run
 import pdet
 import reading
 import recovery
@@ -38,7 +39,7 @@ PARTS = {
         *(whole_runs.default_run, whole_runs.selections, whole_runs.multinest),
         *(whole_runs.demo, whole_runs.sweep, scaling.scaling, scaling.large, scaling.gwtc5_size),
         *(spin_runs.default_spins, spin_runs.richer_models, spin_runs.other_examples),
-        *(spin_runs.effective_spins, spin_runs.gwtc4_model, spin_runs.gwtc4_against_emcee),
+        *(spin_runs.effective_spins, spin_runs.gwtc4_model, independent_run.gwtc4_against_emcee),
         *(errors.errors, errors.errors_simulated, errors.errors_at_scale),
         *(errors.advice, errors.advice_simulated),
         *(binned.binned_gradient, binned.binned_likelihood),

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-import torch
 from common import Figure
 from whole_runs import PEER_CALLS
 
@@ -96,43 +95,3 @@ def effective_spins(bench):
 
 def gwtc4_model(bench):
     yield from _run(bench, "GWTC-4.0's model", 50, **GWTC4)
-
-
-@torch.no_grad()
-def gwtc4_against_emcee(bench, walkers=256, steps=12_000):
-    """A long run of another sampler, with the variance limit as a wall, reweighted to be exact."""
-    import emcee
-
-    analysis = bench.analysis("gwtc3", **GWTC4, inference={"seed": 7})
-    fast, prior, names = analysis.likelihood(), analysis.prior, analysis.prior.sampled
-
-    def hyper(points):
-        fixed = {name: np.full(len(points), value) for name, value in prior.fixed.items()}
-        return {
-            n: torch.tensor(x) for n, x in (fixed | dict(zip(names, points.T, strict=True))).items()
-        }
-
-    def log_posterior(points):
-        values = prior.log_density(hyper(points)).numpy()
-        inside = np.isfinite(values)
-        values[inside] += fast.log_prob(hyper(points[inside])).cpu().numpy()
-        return values
-
-    # The walkers start from the pilot run's points, which are wider than the posterior.
-    start = np.stack([analysis.choice().guide[name].cpu().numpy() for name in names], axis=1)
-    start = start[np.argsort(-log_posterior(start))[:walkers]]
-    moves = [(emcee.moves.DEMove(gamma0=0.15), 0.6), (emcee.moves.DEMove(gamma0=0.06), 0.4)]
-    np.random.seed(0)
-    sampler = emcee.EnsembleSampler(walkers, len(names), log_posterior, moves=moves, vectorize=True)
-    sampler.run_mcmc(start, steps // 20, thin_by=20, skip_initial_state_check=True)
-    chain = sampler.get_chain(discard=steps // 80)
-    longest = emcee.autocorr.integrated_time(chain, quiet=True).max()
-    yield Figure("emcee: effective samples", chain[..., 0].size / longest, least=1000)
-    points = chain[:: len(chain) // 16].reshape(-1, len(names))
-    exact = analysis.likelihood(exact=True).log_prob(hyper(points))
-    weights = (exact - fast.log_prob(hyper(points))).softmax(0).cpu().numpy()
-    known = np.quantile(points, [0.05, 0.5, 0.95], axis=0, weights=weights, method="inverted_cdf")
-    found = bench.analysis("gwtc3", **GWTC4).run().quantiles
-    shifts = np.abs(np.transpose([found[name] for name in names]) - known) / (known[2] - known[0])
-    worst = names[shifts.max(0).argmax()]
-    yield Figure(f"Worst quantile ({worst}), share of its 90% width", shifts.max(), most=0.08)

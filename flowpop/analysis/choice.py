@@ -12,7 +12,7 @@ from flowpop.analysis import networks
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.guarded import GuardedLikelihood, with_mean_slopes
 from flowpop.analysis.inputs import Inputs
-from flowpop.analysis.pilot import Pilot
+from flowpop.analysis.pilot import Located, Pilot
 from flowpop.cosmology import Array
 from flowpop.devices import full_precision
 from flowpop.emulators.pdet import PDetEmulator
@@ -117,8 +117,8 @@ def choose_integrators(
 ) -> Choice:
     """Choose and build the integrators of the events and of the selection.
 
-    Reduced sums cost about as much as a network and need no training, so "auto" takes a VT
-    emulator only if one is already at hand.
+    Training a VT emulator takes longer than all that a run spends on the reduced injections,
+    however many were found. So "auto" takes an emulator only if a good one is already at hand.
 
     Args:
         inputs: The analysis.
@@ -136,22 +136,24 @@ def choose_integrators(
         selection = "exact" if fast is exact else "binned"
         key = fingerprint(inputs.key, selection, refinement)
         return Choice(selection, fast, full, {}, key, smooth=smooth)
-    vt = networks.stored_vt(inputs) if selection in ("auto", "neural_vt") else None
+    vt = None
+    if selection in ("auto", "neural_vt"):
+        vt = networks.stored_vt(inputs, only_if_faster=selection == "auto")
     if selection == "auto":
         selection = "neural_vt" if vt else "grid"
     pdet = networks.pdet_emulator(inputs) if selection == "neural_pdet" else None
 
-    pilot, mixed = Pilot(inputs, networks.pilot_quadrature(inputs, pdet) if pdet else None), True
+    pilot = Pilot(inputs, networks.pilot_quadrature(inputs, pdet) if pdet else None)
     if earlier:
-        points, guide = earlier[0], pilot.corrective_guide(*earlier)
+        located, guide = Located(earlier[0], True), pilot.corrective_guide(*earlier)
     else:
-        points, mixed = pilot.run(state_dir and state_dir / "pilot")
-        guide = pilot.guide(points)
+        located = networks.stored_pilot(inputs, vt) or pilot.run(state_dir and state_dir / "pilot")
+        guide = pilot.guide(located.points)
     sums = _FastSums(inputs, pilot, guide, refinement, careful=bool(earlier))
 
     full, pdet_sums = sums.full, None
     if selection == "neural_vt":
-        train = partial(networks.new_vt, inputs, points, sums.guide)
+        train = partial(networks.new_vt, inputs, located, sums.guide)
         vt = vt or networks.cached_vt(inputs, train)
         network = VTIntegrator(vt, exact.device)
         fast = replace(full, events=sums.events(), selection=network, trained_box=vt.box)
@@ -170,9 +172,11 @@ def choose_integrators(
 
     emulator = vt or pdet
     weights = emulator.network.state_dict().values() if emulator else ()
-    arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
+    arrays = (tensor.cpu().numpy() for tensor in (located.points, *weights))
     key = fingerprint(inputs.key, selection, refinement, *arrays)
-    return Choice(selection, fast, full, sums.guide, key, emulator, pdet_sums, smooth, mixed)
+    return Choice(
+        selection, fast, full, sums.guide, key, emulator, pdet_sums, smooth, located.mixed
+    )
 
 
 class _FastSums:
@@ -247,8 +251,8 @@ def train_around_pilot(inputs: Inputs, state_file: Path | None) -> VTEmulator:
         Pilot(inputs),
         state_file and state_file.with_name(f"{state_file.name}.pilot"),
     )
-    points, _ = pilot.run(state_dir)
-    emulator = networks.new_vt(inputs, points, pilot.guide(points), state_file)
+    located = pilot.run(state_dir)
+    emulator = networks.new_vt(inputs, located, pilot.guide(located.points), state_file)
     if state_dir:
         discard_state(state_dir)
     return emulator

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,10 +37,9 @@ class GuardedLikelihood(Likelihood):
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
         """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
-        shared = {one.name: getattr(near, one.name) for one in fields(Likelihood)}
         fit, noise = _fit_and_noise(near, *near.integrals(guide))
         bounds = fit.nan_to_num().quantile(0.1).item(), noise.nan_to_num().quantile(0.9).item()
-        return cls(**shared, far=far, least_fit=bounds[0], most_noise=bounds[1])
+        return cls(**_fields_of(near), far=far, least_fit=bounds[0], most_noise=bounds[1])
 
     def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         moving = [name for name, x in hyper.items() if x.requires_grad and torch.is_grad_enabled()]
@@ -98,8 +98,11 @@ def with_mean_slopes(likelihood: Likelihood) -> Likelihood:
     """`likelihood`, with the mean slope as its gradient in any parameter that moves a hard edge."""
     if not step_parameters(likelihood.model, likelihood.prior):
         return likelihood
-    shared = {one.name: getattr(likelihood, one.name) for one in fields(Likelihood)}
-    return GuardedLikelihood(**shared, far=likelihood)
+    return GuardedLikelihood(**_fields_of(likelihood), far=likelihood)
+
+
+def _fields_of(likelihood: Likelihood) -> dict[str, Any]:
+    return {one.name: getattr(likelihood, one.name) for one in fields(Likelihood)}
 
 
 def _fit_and_noise(

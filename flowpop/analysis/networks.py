@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inputs import Inputs
-from flowpop.analysis.pilot import around
+from flowpop.analysis.pilot import Located, around
 from flowpop.emulators.library import Emulator, cache_path, find, locate, train_into
 from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.pdet_sums import PDetSums
@@ -39,6 +39,9 @@ _LABEL_ERROR, _LABEL_NODES, _LABEL_PROBES = 5e-3, 1025, 4096
 _LABELLING_ROWS, _BAND = 2**16, 256
 # The points at which a pilot run evaluates a p_det emulator.
 _PILOT_QUADRATURE = 4096
+# "auto" passes over a VT emulator that would err by more than this many nats in ln L. The sampler
+# would lose more time to that than the emulator saves.
+_MOST_AUTO_ERROR = 0.3
 
 
 def asked_selection(inputs: Inputs) -> str:
@@ -52,12 +55,15 @@ def asked_selection(inputs: Inputs) -> str:
     return selection
 
 
-def stored_vt(inputs: Inputs) -> VTEmulator | None:
+def stored_vt(inputs: Inputs, only_if_faster: bool) -> VTEmulator | None:
     """The named VT emulator, or else a shipped or cached one that matches."""
-    injections = inputs.data.injections
+    injections, events = inputs.data.injections, inputs.exact.p_astro.sum().item()
 
     def check(emulator: VTEmulator) -> None:
         emulator.require_match(inputs.model, inputs.prior, injections)
+        # An error in ln VT counts once for each event.
+        if only_if_faster and events * emulator.card["rms_error"]["posterior"] > _MOST_AUTO_ERROR:
+            raise InputError(f"{emulator.source} is too rough for so many events.")
 
     checkpoint = inputs.settings.checkpoint
     return find(VTEmulator, "vt", injections.fingerprint(), check, checkpoint, inputs.folder)
@@ -68,10 +74,17 @@ def cached_vt(inputs: Inputs, train: Callable[[Path], VTEmulator]) -> VTEmulator
     return _kept(cache_path("vt", inputs.data.injections.fingerprint(), inputs.key), train)
 
 
-def new_vt(inputs: Inputs, points: Tensor, near: Hyper, state_file: Path | None) -> VTEmulator:
-    """A VT emulator that is most accurate around a pilot run's `points` of the unit cube.
+def stored_pilot(inputs: Inputs, emulator: VTEmulator | None) -> Located | None:
+    """The pilot run that `emulator` was trained around, if that was for this same analysis."""
+    if not emulator or emulator.pilot is None or emulator.card["pilot"]["analysis"] != inputs.key:
+        return None
+    return Located(emulator.pilot.to(inputs.exact.device), emulator.card["pilot"]["mixed"])
 
-    `near` holds hyper-parameters around those points.
+
+def new_vt(inputs: Inputs, pilot: Located, near: Hyper, state_file: Path | None) -> VTEmulator:
+    """A VT emulator that is most accurate around the draws of a `pilot` run.
+
+    `near` holds hyper-parameters around those draws.
     """
     injections, settings = as_sum(inputs.exact.selection).integrand, inputs.settings
     probe = thinned(injections, _LABEL_PROBES), np.ones(1)
@@ -83,17 +96,19 @@ def new_vt(inputs: Inputs, points: Tensor, near: Hyper, state_file: Path | None)
             labeller, _with_prior(inputs, near, 512, 512), _LABELLING_ROWS // _BAND
         )
         labeller = reduction.reduced(_BAND, tables)
-    return train_vt(
+    emulator = train_vt(
         inputs.exact,
         labeller,
         inputs.data.injections,
         settings.vt,
-        around(points, settings.vt.points // 4, settings.seed),
-        points,
+        around(pilot.points, settings.vt.points // 4, settings.seed),
+        pilot.points,
         seed=settings.seed,
         state_file=state_file,
         progress=inputs.progress,
     )
+    emulator.card["pilot"] = {"analysis": inputs.key, "mixed": pilot.mixed}
+    return replace(emulator, pilot=pilot.points.cpu().contiguous())
 
 
 def pdet_emulator(inputs: Inputs) -> PDetEmulator:

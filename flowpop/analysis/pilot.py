@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +41,13 @@ _GUIDE_POINTS = 1024
 _MOST_ERROR, _NEARBY = 4.0, 0.2
 
 
+class Located(NamedTuple):
+    """Rough posterior draws on the unit cube, and whether their chains mixed well."""
+
+    points: Tensor
+    mixed: bool
+
+
 class Pilot:
     """A rough posterior of an analysis, from thinned sums and coarse tables.
 
@@ -66,11 +74,8 @@ class Pilot:
         rough = replace(exact, events=Tabulated(events, tables), selection=Tabulated(found, tables))
         self.posterior = Posterior(rough, _SLACK)
 
-    def run(self, state_dir: Path | None) -> tuple[Tensor, bool]:
-        """Rough posterior draws on the unit cube, and whether their chains mixed well.
-
-        If the thinned sums allow no population at all, the draws are the prior's.
-        """
+    def run(self, state_dir: Path | None) -> Located:
+        """Sample it. If the thinned sums allow no population at all, the draws are the prior's."""
         inputs, prior = self._inputs, self._inputs.prior
         device, seed = inputs.exact.device, inputs.settings.seed + 1
         if prior.sampled:
@@ -81,8 +86,8 @@ class Pilot:
             # Thinning may have dropped the only samples that the population reaches.
             with suppress(NoSupport):
                 draws = PILOT_SAMPLER.sample(problem)
-                return draws.points, draws.effective_size >= _LEAST_EFFECTIVE_SIZE
-        return prior.sample_cube(PILOT_SAMPLER.particles).to(device), False
+                return Located(draws.points, draws.effective_size >= _LEAST_EFFECTIVE_SIZE)
+        return Located(prior.sample_cube(PILOT_SAMPLER.particles).to(device), False)
 
     @torch.no_grad()
     def guide(self, points: Tensor) -> Hyper:

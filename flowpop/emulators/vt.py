@@ -65,6 +65,8 @@ class VTEmulator:
         card: What it was trained for, and its rms errors in ln VT over the prior and the posterior.
         signature: The model's density at some fixed sources, which shows if the model has changed.
         source: What messages call it.
+        pilot: The draws on the unit cube that it was trained around, if it keeps them. A repeat of
+            the analysis that `card["pilot"]` describes then needs no pilot run.
 
     Examples:
         >>> VTEmulator.load("o3_power_law_peak_vt").box["mmin"]
@@ -75,6 +77,7 @@ class VTEmulator:
     card: dict[str, Any]
     signature: Tensor
     source: str = "the newly trained VT emulator"
+    pilot: Tensor | None = None
 
     @property
     def box(self) -> dict[str, tuple[float, float]]:
@@ -84,16 +87,18 @@ class VTEmulator:
     def save(self, path: str | Path) -> None:
         """Write it to the safetensors file `path`."""
         tensors = {**self.network.state_dict(), "signature": self.signature}
+        if self.pilot is not None:
+            tensors["pilot"] = self.pilot
         save_tensors(Path(path), "vt", tensors, self.card)
 
     @classmethod
     def load(cls, name_or_path: str | Path) -> "VTEmulator":
         """Read one from a file, or by the name of a shipped checkpoint."""
         tensors, card = load_tensors(locate(name_or_path), "vt")
-        signature = tensors.pop("signature")
+        signature, pilot = tensors.pop("signature"), tensors.pop("pilot", None)
         network = VTNetwork(len(card["inputs"]), card["hidden"])
         network.load_state_dict(tensors)
-        return cls(network, card, signature, str(name_or_path))
+        return cls(network, card, signature, str(name_or_path), pilot)
 
     def require_match(
         self, model: PopulationModel, prior: JointPrior, injections: Injections

@@ -145,11 +145,14 @@ class TableFitter:
             if is_placed:
                 knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
             free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
-            most = max(samples, 257) if len(knots) == 1 else min(samples / 2, _MOST_IN_TWO_AXES)
-            best = self._refined(group, tuple(knots), free, tolerance, mass_nodes, most)
-            is_fair = len(knots) == 1 or self._error(group, best) <= _LENIENCY * tolerance
-            if (is_fair and math.prod(map(len, best)) <= most) or group.axes == ("redshift",):
-                chosen[group] = best
+            # A table of two axes gets as many nodes as there are samples only if half will not do.
+            in_two = [min(count, _MOST_IN_TWO_AXES) for count in (samples / 2, samples)]
+            for most in [max(samples, 257)] if len(knots) == 1 else in_two:
+                best = self._refined(group, tuple(knots), free, tolerance, mass_nodes, most)
+                is_fair = len(knots) == 1 or self._error(group, best) <= _LENIENCY * tolerance
+                if (is_fair and math.prod(map(len, best)) <= most) or group.axes == ("redshift",):
+                    chosen[group] = best
+                    break
         domain = Domain(self.model.support, torch.float32, self.device, self.domain.fineness)
         return (MovingTables if self.model.frame else Tables)(self.model, chosen, domain)
 

@@ -23,6 +23,7 @@ LANES = 64
 """The points of λ that are computed side by side."""
 _ROWS_AT_ONCE = 256
 
+# These repeat `LOG_RANGE`, since Numba's cache would not notice a change in another file.
 LOWEST, HIGHEST = -60.0, 60.0
 """Summands lie between these powers of 2, or are zero, so that their squares stay in range."""
 
