@@ -1,17 +1,15 @@
 """The VT emulator: its accuracy and its cost."""
 
-import time
-from functools import partial
-
 import numpy as np
-import torch
+import tomli_w
 from common import Figure, certified
 from peers import gwpopulation_likelihood
+from scaling import written
 from whole_runs import PEER_CALLS
 
 import flowpop
-from flowpop.integrals.integrator import integrate
-from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
+from flowpop.sections import read_toml
+from flowpop.simulation.run import O3_LIKE
 
 SPINS = {"spin": "gwtc3_default"}
 
@@ -35,8 +33,7 @@ def neural_vt(bench):
     yield Figure(f"{label}: kept the network", run.result.provenance["selection"] == "neural_vt", 1)
     yield Figure(f"{label}: ESS fraction", certificate.ess_fraction, least=0.9)
     yield Figure(f"{label}: effective samples", run.result.effective_size, least=2000)
-    again = bench.command("run", bench.configuration("gwtc3", model=SPINS))
-    yield Figure(f"The same again, with {again.result.provenance['selection']}: s", again.seconds)
+    yield from _repeated(bench, "GWTC-3, Default spins", bench.configuration("gwtc3", model=SPINS))
     for name in ("o3", "gwtc3"):
         yield from _without_spins(bench, name)
 
@@ -59,34 +56,33 @@ def _without_spins(bench, name):
     yield Figure(f"{label}: ln VT over the posterior, rms", _rms(errors), most=0.002)
 
 
-@torch.no_grad()
 def vt_cost(bench):
-    """A cached VT emulator against the reduced sums, for a million simulated injections."""
-    settings = RunSettings(injections=1_000_000, least_ifar_yr=1, samples=1000)
-    injections = simulate_search(settings, seed=1).injections
-    events = simulate_catalog(O3_LIKE, settings, seed=1).events
-    analysis = flowpop.Analysis(events, injections, **SPINS, device=bench.device)
-    yield Figure("Found injections", len(injections.samples))
-    for label, selection in (
-        ("Reduced sums", "grid"),
-        ("New network", "neural_vt"),
-        ("Cached network", "neural_vt"),
-    ):
-        start = time.process_time()
-        choice = analysis.replace(inference={"selection": selection}).choice()
-        yield Figure(f"{label}: CPU s before sampling", time.process_time() - start)
-        if label == "New network":
-            continue
-        fast, hyper = choice.fast, choice.guide
-        for part, call in (
-            ("the selection alone", partial(integrate, fast.selection)),
-            ("the events alone", partial(integrate, fast.events)),
-            ("both", fast.integrals),
-        ):
-            start = time.process_time()
-            for _ in range(10):
-                call(hyper)
-            seconds = (time.process_time() - start) / 10 / len(hyper["rate"])
-            yield Figure(f"{label}: CPU µs a point, {part}", 1e6 * seconds)
-        errors = [integrate(one.selection, hyper).log_value for one in (fast, choice.full)]
-        yield Figure(f"{label}: error in ln VT, rms", _rms((errors[0] - errors[1]).cpu().numpy()))
+    """Whole runs with Default spins, on 70 simulated events and a million found injections."""
+    spins = {"mu_chi": 0.3, "sigma_chi": 0.03, "xi_spin": 0.6, "sigma_spin": 1.0}
+    population, label = O3_LIKE | SPINS | spins, "A million injections"
+    path, _, found = written(bench.scratch / "million", (70, 5000, 10**6), population, model=SPINS)
+    yield Figure(f"{label}: found", found)
+    bench.empty_cache()
+    new = bench.command("run", _with_selection(path, "neural_vt"))
+    yield Figure(f"{label}, training the network: s", new.seconds)
+    yield from _repeated(bench, label, path)
+
+
+def _with_selection(path, selection):
+    other = path.with_name(f"{selection}.toml")
+    other.write_text(tomli_w.dumps(read_toml(path) | {"inference": {"selection": selection}}))
+    return other
+
+
+def _repeated(bench, label, path, rounds=3):
+    """Default runs, which find a cached network, against the sums. They take turns."""
+    paths = path, _with_selection(path, "grid")
+    runs = [[bench.command("run", one) for one in paths] for _ in range(rounds)]
+    cached, sums = np.median([[run.seconds for run in pair] for pair in runs], axis=0)
+    took_it = runs[0][0].result.provenance["selection"] == "neural_vt"
+    yield Figure(f"{label}, repeated: auto takes the cached network", took_it, least=1)
+    yield Figure(
+        f"{label}, repeated: ESS fraction", runs[0][0].result.certificate.ess_fraction, 0.9
+    )
+    yield Figure(f"{label}, with the reduced sums: s", sums)
+    yield Figure(f"{label}, with the cached network: s", cached, most=sums)

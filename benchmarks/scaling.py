@@ -89,7 +89,7 @@ def scaling(bench):
     plot.savefig(RESULTS / "scaling.png", dpi=100)
 
 
-def _written(folder, sizes, population=O3_LIKE, **tables):
+def written(folder, sizes, population=O3_LIKE, **tables):
     """The configuration of a simulated run, and its numbers of events and found injections."""
     catalog, injections = _simulate(*sizes, population)
     write_table(catalog.table.assign(p_astro=catalog.truth["p_astro"]), folder / "events.csv")
@@ -111,7 +111,7 @@ def gwtc5_size(bench):
     truth |= {"mpp_1": 9.8, "sigpp_1": 0.9, "mpp_2": 33.0, "sigpp_2": 4.0}
     truth |= {"mlow_1": 5.0, "delta_m_1": 4.3, "mlow_2": 3.6, "delta_m_2": 4.9}
     truth |= {"mu_chi": 0.1, "sigma_chi": 0.35, "xi_spin": 0.6, "mu_spin": 0.3, "sigma_spin": 1.0}
-    path, events, found = _written(bench.scratch / "gwtc5", (260, 5000, 10**6), truth, **GWTC4)
+    path, events, found = written(bench.scratch / "gwtc5", (260, 5000, 10**6), truth, **GWTC4)
     yield Figure("GWTC-5.0's size: events", events)
     yield Figure("GWTC-5.0's size: found injections", found)
     yield from timed("GWTC-5.0's size", bench.command("run", path), bench.spin_peer_seconds(), 15)
@@ -119,7 +119,7 @@ def gwtc5_size(bench):
 
 def large(bench):
     sizes, inference = (1000, 5000, 5_000_000), {"max_variance": 4.0}
-    path, events, found = _written(bench.scratch / "large", sizes, inference=inference)
+    path, events, found = written(bench.scratch / "large", sizes, inference=inference)
     yield Figure("Large run: events", events)
     yield Figure("Large run: found injections", found)
     run = bench.command("run", path)

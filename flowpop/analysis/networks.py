@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from flowpop.analysis.exact import as_sum
 from flowpop.analysis.inputs import Inputs

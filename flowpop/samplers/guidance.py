@@ -26,7 +26,8 @@ _USUAL_TAIL_COST, _MOST_FOR_TAILS = 3.5, 4
 def needs_training(state: State) -> bool:
     """Whether the chains have proved slow, or have moved on from what the surrogate has learnt."""
     if state.surrogate is None:
-        return state.steps >= _TRIAL_STEPS and max(state.gains.values()) < _SLOW_GAIN
+        has_tried = state.beta > 0 and state.steps >= _TRIAL_STEPS
+        return has_tried and max(state.gains.values()) < _SLOW_GAIN
     is_due = state.steps >= max(_FIRST_STEPS, _STEPS_GROWTH * state.trained_steps)
     return is_due or state.beta >= _BETA_GROWTH * state.trained_beta
 

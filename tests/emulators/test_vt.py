@@ -5,7 +5,7 @@ import torch
 
 from flowpop import InputError, VTEmulator
 from flowpop.emulators import vt_training
-from flowpop.emulators.library import shipped
+from flowpop.emulators.library import cache_path, shipped
 from flowpop.emulators.vt import VTIntegrator
 from flowpop.population.priors import as_hyper
 from flowpop.simulation.run import O3_LIKE
@@ -87,6 +87,31 @@ def test_a_trained_emulator_is_found_again(analysis, tmp_path, monkeypatch):
     assert narrower.choice().emulator.source.startswith(str(tmp_path))
     assert narrower.likelihood().vt(O3_LIKE) == expected
     assert analysis.replace(ifar_threshold_yr=1.0).choice().selection == "grid"
+
+
+def test_a_repeated_analysis_needs_no_pilot_run(analysis, checkpoint):
+    def locates(**changes):
+        stages = []
+        using(analysis, checkpoint).replace(
+            progress=lambda s, _: stages.append(s), **changes
+        ).choice()
+        return "Locating the posterior" in stages
+
+    assert not locates()
+    assert locates(events=analysis.events[1:])
+
+
+def test_auto_passes_over_a_rough_emulator(analysis, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWPOP_CACHE", str(tmp_path))
+    emulator = VTEmulator.load(checkpoint)
+    path = cache_path("vt", analysis.data.injections.fingerprint(), "any")
+    for error, expected in ((1e-3, "neural_vt"), (0.1, "grid")):
+        emulator.card["rms_error"]["posterior"] = error
+        emulator.save(path)
+        assert analysis.replace().choice().selection == expected
+    assert analysis.replace(inference={"selection": "neural_vt"}).choice().emulator.source == str(
+        path
+    )
 
 
 def test_it_serves_a_trend_a_subpopulation_and_a_users_function(analysis):

@@ -101,6 +101,23 @@ TARGETS = {
 }
 
 
+class Killed(Exception):
+    pass
+
+
+class Counted:
+    """A likelihood that counts its points, and dies on the call that passes `limit`."""
+
+    def __init__(self, function, limit=math.inf):
+        self.function, self.limit, self.points = function, limit, 0
+
+    def __call__(self, cube):
+        self.points += len(cube)
+        if self.points > self.limit:
+            raise Killed
+        return self.function(cube)
+
+
 def assert_identical(first, second):
     for name, value in vars(first).items():
         other = getattr(second, name)

@@ -5,7 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from samplers.sampler_targets import TARGETS, assert_identical, assert_matches, correlated
+from samplers.sampler_targets import (
+    TARGETS,
+    Counted,
+    Killed,
+    assert_identical,
+    assert_matches,
+    correlated,
+)
 
 from flowpop.samplers.base import NoSupport, Problem, UndefinedLikelihood
 from flowpop.samplers.multinest import MultiNest
@@ -22,23 +29,6 @@ full = for_each(
 )  # fmt: skip
 quick = for_each(smc=SMC(particles=200), multinest=MultiNest(live_points=60))
 SMALL = correlated(2)
-
-
-class Killed(Exception):
-    pass
-
-
-class Counted:
-    """A likelihood that counts its points, and dies on the call that passes `limit`."""
-
-    def __init__(self, function=SMALL.log_likelihood, limit=math.inf):
-        self.function, self.limit, self.points = function, limit, 0
-
-    def __call__(self, cube):
-        self.points += len(cube)
-        if self.points > self.limit:
-            raise Killed
-        return self.function(cube)
 
 
 @full
@@ -106,8 +96,13 @@ def test_killed_run_resumes_to_the_same_draws(sampler, device, tmp_path):
     problem = SMALL.problem(device, key="a", state_dir=folder)
     for fraction in (0.05, 0.4, 0.4):
         with pytest.raises(Killed):
-            sampler.sample(replace(problem, log_likelihood=Counted(limit=fraction * whole.calls)))
-    rest = Counted()
+            sampler.sample(
+                replace(
+                    problem,
+                    log_likelihood=Counted(SMALL.log_likelihood, limit=fraction * whole.calls),
+                )
+            )
+    rest = Counted(SMALL.log_likelihood)
     assert_identical(sampler.sample(replace(problem, log_likelihood=rest)), whole)
     assert rest.points < 0.7 * whole.calls
     assert_identical(sampler.sample(problem), whole)
@@ -123,7 +118,7 @@ def test_old_state_is_not_resumed(sampler, change, device, tmp_path):
         sampler = sampler.model_copy(update=update)
     else:
         problem = replace(problem, **{change: {"key": "b", "seed": 1}[change]})
-    counted = Counted()
+    counted = Counted(SMALL.log_likelihood)
     assert sampler.sample(replace(problem, log_likelihood=counted)).calls == counted.points
 
 

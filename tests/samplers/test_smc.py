@@ -64,7 +64,7 @@ def test_thirty_dimensions(moves, device):
 
 def test_slow_chains_return_more_points_that_are_worth_what_is_stated(device):
     known = ridge(8)
-    draws = SMC(particles=3000).sample(known.problem(device))
+    draws = SMC(particles=3000, moves="pcn").sample(known.problem(device))
     assert_matches(draws, known)
     assert len(draws.points) == 6000 and draws.effective_size >= 2400
 

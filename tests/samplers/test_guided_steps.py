@@ -1,0 +1,147 @@
+"""The SMC's steps on a network that imitates the likelihood."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from samplers.sampler_targets import (
+    Counted,
+    Killed,
+    Known,
+    assert_identical,
+    assert_matches,
+    correlated,
+    log_normal,
+    ndtr,
+    ridge,
+)
+
+from flowpop.learning import fit
+from flowpop.learning.mlp import MLP, input_gradient
+from flowpop.samplers import estimates, guidance, surrogate
+from flowpop.samplers.moves import Moves, Particles
+from flowpop.samplers.probit import ProbitLikelihood, evaluate, to_cube, to_probit
+from flowpop.samplers.smc import SMC
+from flowpop.samplers.surrogate import Stretch, Surrogate
+
+
+@pytest.fixture
+def short_training(monkeypatch):
+    monkeypatch.setattr(surrogate, "_SCHEDULE", fit.Schedule(steps=60, learning_rate=0.02))
+
+
+@pytest.fixture
+def always_slow(monkeypatch, short_training):
+    monkeypatch.setattr(guidance, "_TRIAL_STEPS", 3)
+    monkeypatch.setattr(guidance, "_SLOW_GAIN", math.inf)
+
+
+def long_tailed(dimension=3):
+    """A narrow peak, with a sixth of the mass in a tail that is ten times wider."""
+    parts = [(5 / 6, 0.01), (1 / 6, 0.1)]
+
+    def log_likelihood(u):
+        first = [math.log(share) + log_normal(u[:, 0], 0.5, width) for share, width in parts]
+        return torch.logaddexp(*first) + log_normal(u[:, 1:], 0.5, 0.05).sum(1)
+
+    def uniforms(u):
+        first = sum(share * ndtr((u[:, :1] - 0.5) / width) for share, width in parts)
+        return torch.cat([first, ndtr((u[:, 1:] - 0.5) / 0.05)], 1)
+
+    return Known(dimension, log_likelihood, 0.0, uniforms)
+
+
+def test_five_curved_ridges_take_far_fewer_calls(device):
+    known = ridge(10)
+    draws = SMC(particles=1500).sample(known.problem(device))
+    assert_matches(draws, known)
+    assert draws.effective_size >= 1200
+    unguided = Counted(known.log_likelihood, limit=2 * draws.calls)
+    with pytest.raises(Killed):
+        SMC(particles=1500, moves="pcn").sample(
+            replace(known, log_likelihood=unguided).problem(device)
+        )
+
+
+def test_quick_chains_need_no_network(device):
+    problem = correlated(5).problem(device)
+    assert_identical(*(SMC(particles=500, moves=m).sample(problem) for m in ("auto", "pcn")))
+
+
+def test_only_long_tails_get_more_draws(always_slow, device):
+    for known, count, worth in ((correlated(3, width=0.08), 2, 0.8), (long_tailed(), 5, 3.2)):
+        draws = SMC(particles=1000).sample(known.problem(device))
+        assert_matches(draws, known)
+        assert len(draws.points) == 1000 * count and draws.effective_size >= 1000 * worth
+
+
+def test_tail_cost_is_that_of_the_closed_form():
+    shares = (torch.arange(100_000, dtype=torch.float64)[:, None] + 0.5) / 100_000
+    assert estimates.tail_cost(torch.special.ndtri(shares)) == pytest.approx(1, abs=0.01)
+    # An exponential's density is 0.05 at its 95% quantile, and its interval is ln 19 wide.
+    expected = (0.1031 * 3.290 / (0.05 * math.log(19))) ** 2
+    assert estimates.tail_cost(-shares.log()) == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("beta", [1.0, 0.5])
+def test_a_wrong_network_leaves_the_posterior_as_it_is(beta, short_training, device, monkeypatch):
+    # Under torchrun only the first process trains, so it must not wait for the others.
+    monkeypatch.delattr(fit, "join_ranks")
+    problem = Known(2, lambda cube: log_normal(cube, 0.5, 0.07).sum(1), 0, None).problem(device)
+    likelihood = ProbitLikelihood(lambda *a: evaluate(problem, *a), 2, device)
+    generator, width = torch.Generator(device).manual_seed(0), 0.07 / math.sqrt(beta)
+    noise = torch.randn(2, 5000, 2, generator=generator, dtype=torch.float64, device=device)
+    points = to_probit(0.5 + width * noise)
+    # It learns a peak in another place, and its coordinates suit a distribution with long tails.
+    others = (points * (1 + 0.3 * noise.abs())).flatten(0, 1)
+    near = others, likelihood(others - 0.1)
+    wrong = Surrogate.trained(Particles(*near).single(), near, None, generator, lambda: None)
+    moves = Moves.fitted(likelihood, beta, points, 500, generator)
+    moves = replace(moves, paths=wrong.paths(others, beta))
+    particles = start = Particles(points, likelihood(points))
+    for _ in range(12):
+        particles = moves.guided(particles, 0.18).particles
+    scores = (to_cube(particles.points) - 0.5) / width
+    assert estimates.correlations(start, particles).max() < 0.3
+    assert abs(scores.mean()) < 4 / math.sqrt(scores.numel())
+    assert abs(scores.var() - 1) < 4 * math.sqrt(2 / scores.numel())
+
+
+def test_gradients_agree_with_autograd():
+    generator = torch.Generator().manual_seed(0)
+    network = MLP([6, 8, 8, 8, 1])
+    layers = tuple(layer[0].detach() for layer in network.layers)
+    inputs = torch.randn(20, 6, generator=generator, requires_grad=True)
+    (expected,) = torch.autograd.grad(network(inputs).sum(), inputs)
+    assert torch.allclose(input_gradient(layers, inputs.detach()), expected, atol=1e-6)
+
+    stretch = Stretch(*(0.2 + torch.rand(3, 3, generator=generator)))
+    z = torch.randn(20, 3, generator=generator, requires_grad=True)
+    points = stretch.centre + stretch.scale * (stretch.bend * z).sinh() / stretch.bend
+    assert torch.allclose(stretch.inward(points), z, atol=1e-5)
+    output = network(torch.cat([z, (0.85 * points).tanh()], 1))
+    density = output.sum() - 0.5 * points.square().sum() + (stretch.bend * z).cosh().log().sum()
+    (expected,) = torch.autograd.grad(density, z)
+    assert torch.allclose(surrogate._force(stretch, layers, z.detach()), expected, atol=1e-4)
+
+
+def test_a_killed_run_resumes_with_its_network(always_slow, device, tmp_path):
+    known, sampler = correlated(3, width=0.08), SMC(particles=200)
+    whole = sampler.sample(known.problem(device))
+    problem = known.problem(device, state_dir=tmp_path)
+    for share in (0.3, 0.4):
+        dying = Counted(known.log_likelihood, limit=share * whole.calls)
+        with pytest.raises(Killed):
+            sampler.sample(replace(problem, log_likelihood=dying))
+    rest = Counted(known.log_likelihood)
+    assert_identical(sampler.sample(replace(problem, log_likelihood=rest)), whole)
+    assert rest.points < 0.6 * whole.calls
+
+
+def test_guided_steps_on_the_stand_in_for_a_gpu(always_slow, stand_in, monkeypatch):
+    monkeypatch.setattr(surrogate, "_LEAPFROGS", 3)
+    known, sampler = correlated(2, width=0.15), SMC(particles=100)
+    first = sampler.sample(known.problem(stand_in), stop_if=lambda _: True)
+    draws = sampler.second_half(known.problem(stand_in), first)
+    assert draws.converged and draws.points.device == stand_in and len(draws.points) == 200
