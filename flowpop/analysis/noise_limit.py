@@ -81,9 +81,7 @@ def _sample_past(
     problem = sampler_problem(looser, inputs.settings.seed, state_dir, progress)
     draws = PILOT_SAMPLER.sample(problem) if choice.pilot_mixed else None
     if draws is None or draws.effective_size < _LEAST_EFFECTIVE_SIZE:
-        # So short a run would not repay the training of a surrogate.
-        moves = inputs.settings.smc.moves.replace("auto", "pcn")
-        sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES, "moves": moves})
+        sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES})
         draws = sampler.sample(problem, stop_if=lambda _: True)
         if draws.trouble not in (None, HALF_WAY):
             return None

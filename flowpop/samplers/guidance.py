@@ -10,17 +10,17 @@ from flowpop.samplers.probit import to_cube
 from flowpop.samplers.smc_state import State
 from flowpop.samplers.surrogate import Surrogate
 
-LEAST_GUIDED_STEPS = 24
-"""The steps at each temperature. With fewer, the rare branches of a posterior are lost."""
-
+# The least guided steps at each temperature. With fewer, the rare branches of a posterior are lost.
+# A run for less than this many particles can hardly show those, so it makes half until β = 1.
+_LEAST_STEPS, _FEW_PARTICLES = 24, 1000
 # Chains are slow if, after so many steps, no kind of step moves them by this share of the variance.
 _TRIAL_STEPS, _SLOW_GAIN = 18, 0.13
 # A surrogate learns again when β has grown by this factor. At one temperature it does so after this
 # many steps, and then whenever they have grown by the last factor.
-_BETA_GROWTH, _FIRST_STEPS, _STEPS_GROWTH = 2.0, 36, 4
+_BETA_GROWTH, _FIRST_STEPS, _STEPS_GROWTH = 2.0, 48, 6
 # Tails that cost up to this many times a normal's get the usual effective size. Longer ones get up
 # to this many times more.
-_USUAL_TAIL_COST, _MOST_FOR_TAILS = 3.5, 4
+_USUAL_TAIL_COST, _MOST_FOR_TAILS = 3.5, 3
 
 
 def needs_training(state: State) -> bool:
@@ -40,6 +40,12 @@ def train(state: State, generator: torch.Generator, report: Callable[[], None]) 
     tried, near = ((x.flatten(0, 1), y.flatten()) for x, y in (state.tried, state.memory))
     state.surrogate = Surrogate.trained(tried, near, state.surrogate, generator, report)
     state.trained_beta, state.trained_steps = state.beta, state.steps
+
+
+def must_linger(state: State, particles: int) -> bool:
+    """Whether the chains must stay at this temperature, however far most of them have moved."""
+    is_hasty = particles < _FEW_PARTICLES and state.beta < 1
+    return bool(state.surrogate) and state.steps < _LEAST_STEPS // (2 if is_hasty else 1)
 
 
 def times_for_tails(state: State) -> int:

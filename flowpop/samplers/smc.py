@@ -51,7 +51,7 @@ _DRAWS_PER_CHAIN = 3
 # chains need for the same effective size.
 _SLOW_STEPS = 90
 # Long tails get further draws, but only within so many steps.
-_STEPS_FOR_TAILS = 300
+_STEPS_FOR_TAILS = 240
 # The least chains on each island. Fewer cannot fit a proposal.
 _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
@@ -80,7 +80,7 @@ class SMC(Section):
     Attributes:
         particles: How many points are returned. Their effective sample size is at least 80% of
             this. Where the chains mix slowly, twice the points are returned to reach that size.
-            If such a posterior also has long tails, up to five times as many are.
+            If such a posterior also has long tails, up to four times as many are.
         moves: The kind of local step: preconditioned Crank–Nicolson ("pcn"), which needs no
             gradients, or Hamiltonian Monte Carlo ("hmc"). "auto" starts with "pcn". If that is
             slow, it turns to Hamiltonian steps on a network that imitates the likelihood.
@@ -189,9 +189,7 @@ class SMC(Section):
     def _has_moved(self, state: State) -> bool:
         if self.pilot and state.beta > 0:
             return state.steps >= _PILOT_STEPS
-        if state.surrogate and state.steps < guidance.LEAST_GUIDED_STEPS:
-            return False
-        return annealing.has_moved(state)
+        return not guidance.must_linger(state, self.particles) and annealing.has_moved(state)
 
     def _review(self, state: State, moves: Moves) -> State:
         """After a block at β = 1: go on, finish, or return the start of a new attempt."""
@@ -201,7 +199,7 @@ class SMC(Section):
             state.trouble = "This was a pilot run, whose draws are rough."
         settled = state.steps >= state.draw_after + _LEAST_LAST_STEPS
         ready = settled and state.all_steps >= _STEPS_BEFORE_SEARCH
-        if not (state.pooled or state.trouble) and ready and annealing.has_moved(state):
+        if not (state.pooled or state.trouble) and ready and self._has_moved(state):
             state = self._compare(state, moves)
             if state.beta < 1:
                 return state

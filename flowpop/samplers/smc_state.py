@@ -14,9 +14,9 @@ from flowpop.samplers.surrogate import Surrogate
 
 _KIND = "smc"
 # The history's entries are at most this fraction of its span apart, or else one round.
-_RECORD_SPACING = 1 / 40
+_RECORD_SPACING = 1 / 30
 # The most draws that are taken from one chain, at even times in its history.
-_MOST_DRAWS = 15
+_MOST_DRAWS = 12
 _GROUPS: dict[str, Any] = {
     **dict.fromkeys(("particles", "memory", "leads", "history", "tried"), Particles),
     "peaks": Mixture,

@@ -66,11 +66,11 @@ def test_five_curved_ridges_take_far_fewer_calls(device):
 
 def test_quick_chains_need_no_network(device):
     problem = correlated(5).problem(device)
-    assert_identical(*(SMC(particles=500, moves=m).sample(problem) for m in ("auto", "pcn")))
+    assert_identical(*(SMC(particles=1000, moves=m).sample(problem) for m in ("auto", "pcn")))
 
 
 def test_only_long_tails_get_more_draws(always_slow, device):
-    for known, count, worth in ((correlated(3, width=0.08), 2, 0.8), (long_tailed(), 5, 3.2)):
+    for known, count, worth in ((correlated(3, width=0.08), 2, 0.8), (long_tailed(), 4, 2.4)):
         draws = SMC(particles=1000).sample(known.problem(device))
         assert_matches(draws, known)
         assert len(draws.points) == 1000 * count and draws.effective_size >= 1000 * worth
