@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import binned
+import calls
 import commands
 import emulators
 import errors
@@ -45,7 +46,7 @@ PARTS = {
         *(binned.binned_gradient, binned.binned_likelihood),
         *(binned.binned_gwtc3, binned.binned_correlation, binned.binned_calibration),
         *(reading.audit_cost, reading.conversion),
-        *(sirens.sirens, commands.commands),
+        *(sirens.sirens, commands.commands, calls.calls),
         *(reports.reports, reports.questions),
         *(recovery.spins, recovery.spline),
         *(emulators.neural_vt, emulators.vt_cost),
