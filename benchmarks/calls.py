@@ -9,7 +9,6 @@ from common import Figure
 from reports import timed
 
 import flowpop
-from flowpop.results.comparison import log_bayes_factor
 from flowpop.simulation.run import O3_LIKE
 
 
@@ -45,7 +44,6 @@ def _calls(folder, device):
         "draw, 10,000 mergers": lambda: result.draw(10_000),
         "with_priors": lambda: result.with_priors({"beta": {"uniform": [0, 7]}}),
         "latex": result.latex,
-        "log_bayes_factor": lambda: log_bayes_factor(result, result),
         "PDetEmulator.vt": lambda: pdet.vt(analysis.model, O3_LIKE),
         "draw_detected, 10,000": lambda: pdet.draw_detected(analysis.model, O3_LIKE, 10_000),
     }

@@ -89,14 +89,17 @@ def new_vt(inputs: Inputs, pilot: Located, near: Hyper, state_file: Path | None)
     probe = thinned(injections, _LABEL_PROBES), np.ones(1)
     fitter = TableFitter([probe], near, inputs.exact.device)
     tables = fitter.tables(_LABEL_ERROR, _LABEL_NODES, min(len(injections), _LABELLING_ROWS))
-    labeller = Tabulated(injections, tables)
+    labeller, exact = Tabulated(injections, tables), inputs.exact
     if len(injections) > 2 * _LABELLING_ROWS:
         reduction = Reduction(
             labeller, _with_prior(inputs, near, 512, 512), _LABELLING_ROWS // _BAND
         )
         labeller = reduction.reduced(_BAND, tables)
+        # Testing the network in double precision would take several times as long as its training.
+        fine = fitter.tables(_LABEL_ERROR / 4, 4 * _LABEL_NODES - 3, len(injections))
+        exact = replace(exact, selection=Tabulated(injections, fine))
     emulator = train_vt(
-        inputs.exact,
+        exact,
         labeller,
         inputs.data.injections,
         settings.vt,
