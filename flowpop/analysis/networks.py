@@ -55,7 +55,10 @@ def asked_selection(inputs: Inputs) -> str:
 
 
 def stored_vt(inputs: Inputs, only_if_faster: bool) -> VTEmulator | None:
-    """The named VT emulator, or else a shipped or cached one that matches."""
+    """The named VT emulator, or else a shipped or cached one that matches.
+
+    With `only_if_faster`, one that is too rough to save time does not match.
+    """
     injections, events = inputs.data.injections, inputs.exact.p_astro.sum().item()
 
     def check(emulator: VTEmulator) -> None:

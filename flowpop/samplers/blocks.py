@@ -66,11 +66,8 @@ def run_block(state: State, moves: Moves, local: str, report: Callable[[], None]
     # A fit costs as much as several steps, so blocks lengthen as a temperature takes longer.
     # They lengthen less where the run may end after any of them.
     rounds = min(max(state.steps // (_ROUND * (8 if state.beta == 1 else 3)), 1), _MOST_ROUNDS)
-    plan = (
-        "independent",
-        local,
-        max(state.gains, key=state.gains.__getitem__, default="independent"),
-    )
+    best = max(state.gains, key=state.gains.__getitem__, default="independent")
+    plan = "independent", local, best
     tried = [state.tried]
     visited, leads, log_weights, measured = [], [state.leads], [state.log_weights], {}
     for remaining in reversed(range(rounds)):

@@ -35,7 +35,8 @@ def needs_training(state: State) -> bool:
 def train(state: State, generator: torch.Generator, report: Callable[[], None]) -> None:
     """Give `state` a surrogate that has learnt from its latest proposals.
 
-    Both populations share it. It holds no points, so it cannot carry a chain from one to the other.
+    Both populations share it. A chain must still follow a path from where it is, so it cannot jump
+    to a mode that only the other population has found.
     """
     tried, near = ((x.flatten(0, 1), y.flatten()) for x, y in (state.tried, state.memory))
     state.surrogate = Surrogate.trained(tried, near, state.surrogate, generator, report)

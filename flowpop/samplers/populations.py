@@ -3,7 +3,7 @@
 Each population lives on two islands, and each island's proposals are fitted to its partner's
 points: a proposal fitted to the chains that it moves would bias them. Islands 0 and 1 are the first
 population, and 2 and 3 the second. Until the two have agreed, no point or proposal passes between
-them. No chain ever does.
+them, though a slow run's surrogate learns ln L from both. No chain ever passes.
 """
 
 import math

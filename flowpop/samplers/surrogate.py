@@ -189,7 +189,7 @@ def _step_shape(z: Tensor, forces: Tensor) -> Tensor:
     The points' covariance shows how far a path must go, and the forces' how short its steps must
     be. Steps follow the geometric mean of the first and of the inverse of the second.
     """
-    sizes = forces.norm(dim=1, keepdim=True)
+    sizes = forces.norm(dim=1, keepdim=True) + 1e-300
     # The few forces at a wall would outweigh all the others.
     forces = forces * (quantiles(sizes[:, 0], [0.9]) / sizes).clamp(max=1)
     identity = torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
