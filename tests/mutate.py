@@ -52,6 +52,11 @@ EFFECTIVE, TRENDS = "population/effective_spins.py", "population/trends.py"
 # fmt: off
 FAULTS = [
     *noticed_by(
+        "samplers/test_guided_steps.py", "test_a_wrong_network_leaves_the_posterior_as_it_is[1.0]",
+        ("Guided steps: the stretch's Jacobian",
+         "samplers/surrogate.py", " - stretch.outward(z)[1].log().sum(1)", ""),
+    ),
+    *noticed_by(
         EQUATION, "test_the_exact_path_against_plain_numpy[1.0]",
         ("Likelihood: time dilation",
          "population/model.py", "(redshift) / (1 + redshift)", "(redshift)"),

@@ -22,6 +22,9 @@ _ROUND = 3
 _MOST_ROUNDS = 16
 # Points that each island remembers, and to which each proposal is fitted.
 _MEMORY = 3000
+# After so many guided steps, it is fitted to all that the other islands remember. It can then give
+# a rare branch a component, and chains pass in and out of that more often.
+_STEPS_BEFORE_LARGE_FITS = 72
 # The effective size of one chain's remembered points, just after resampling.
 _WORTH_AT_START = 0.7
 # Independent steps whose importance weights are kept for the evidence.
@@ -41,7 +44,9 @@ _TRIED = 32_000
 def fit_moves(state: State, likelihood: ProbitLikelihood, generator: torch.Generator) -> Moves:
     """Steps for each island, with proposals fitted to the remembered points of other islands."""
     if state.pooled:
-        points, donors = others(state.memory.points[:, : _MEMORY // (ISLANDS - 1)]), ISLANDS - 1
+        is_long = state.surrogate and state.steps >= _STEPS_BEFORE_LARGE_FITS
+        donors = ISLANDS - 1
+        points = others(state.memory.points[:, : _MEMORY if is_long else _MEMORY // donors])
     else:
         points, donors = partners(state.memory.points), 1
     distinct = sum(estimates.distinct(island) for island in points) / ISLANDS

@@ -17,7 +17,7 @@ _LEAST_STEPS, _FEW_PARTICLES = 24, 1000
 _TRIAL_STEPS, _SLOW_GAIN = 18, 0.13
 # A surrogate learns again when β has grown by this factor. At one temperature it does so after this
 # many steps, and then whenever they have grown by the last factor.
-_BETA_GROWTH, _FIRST_STEPS, _STEPS_GROWTH = 2.0, 48, 6
+_BETA_GROWTH, _FIRST_STEPS, _STEPS_GROWTH = 2.0, 48, 7
 # Tails that cost up to this many times a normal's get the usual effective size. Longer ones get up
 # to this many times more.
 _USUAL_TAIL_COST, _MOST_FOR_TAILS = 3.5, 3

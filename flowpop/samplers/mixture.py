@@ -10,7 +10,8 @@ from flowpop.samplers.randomness import categorical, normal, resample
 
 DEGREES = 20
 """Each component's degrees of freedom, which make its tails a little heavier than a Gaussian's."""
-_MOST_COMPONENTS = 12
+# The most components: this many, or one for each so many points if that is more.
+_MOST_COMPONENTS, _POINTS_PER_COMPONENT = 12, 375
 _ITERATIONS = 10
 # A small component is shrunk towards the average one, as if it had this many further members from
 # that: for its variances, and for each entry of its covariance matrix.
@@ -103,7 +104,7 @@ def fit(points: Tensor, size: float, generator: torch.Generator) -> Mixture:
     mixtures, count, dimension = points.shape
     whole = fit_one(points, size)
     parameters = (dimension + 1) * (dimension + 2) / 2
-    components = min(_MOST_COMPONENTS, int(size / parameters))
+    components = min(max(_MOST_COMPONENTS, count // _POINTS_PER_COMPONENT), int(size / parameters))
     if components < 2:
         return whole
     centred = (points - whole.mean).mT

@@ -51,7 +51,7 @@ _DRAWS_PER_CHAIN = 3
 # chains need for the same effective size.
 _SLOW_STEPS = 90
 # Long tails get further draws, but only within so many steps.
-_STEPS_FOR_TAILS = 240
+_STEPS_FOR_TAILS = 270
 # The least chains on each island. Fewer cannot fit a proposal.
 _LEAST_CHAINS = 125
 _CHAINS_PER_PARAMETER = 10
