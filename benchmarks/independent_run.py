@@ -1,4 +1,4 @@
-"""GWTC-4.0's model against a long run of another sampler. It takes about half an hour."""
+"""GWTC-4.0's model against a long run of another sampler. It takes over an hour."""
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from spin_runs import GWTC4
 from flowpop.analysis.inference import infer
 
 _LEVELS = [0.05, 0.5, 0.95]
-_WALKERS, _STEPS, _STEPS_BETWEEN_DRAWS, _BURN_IN = 1024, 40_000, 400, 4000
+# With 40,000 steps, the ends of the longest tails would still be uncertain by 4% of a width.
+_WALKERS, _STEPS, _STEPS_BETWEEN_DRAWS, _BURN_IN = 1024, 100_000, 400, 4000
 # emcee's wall stands a little past the variance limit, which the weights then apply exactly.
 _WALL = 1.03
 
@@ -76,7 +77,7 @@ def _quantiles(chain, weights):
     return np.quantile(points, _LEVELS, axis=0, weights=weights.ravel(), method="inverted_cdf")
 
 
-def gwtc4_against_emcee(bench, seeds=range(5)):
+def gwtc4_against_emcee(bench, seeds=range(10)):
     analysis = bench.analysis("gwtc3", **GWTC4, inference={"seed": 7})
     names = analysis.prior.sampled
     chain, weights = emcee_draws(analysis)
