@@ -82,7 +82,9 @@ def _sample_past(
     draws = PILOT_SAMPLER.sample(problem) if choice.pilot_mixed else None
     if draws is None or draws.effective_size < _LEAST_EFFECTIVE_SIZE:
         sampler = inputs.settings.smc.model_copy(update={"particles": _PARTICLES})
-        draws = sampler.sample(problem, stop_if=lambda _: True)
+        # Past the limit the reduced sums can have false peaks, on which the populations would
+        # disagree and start again. The exact weights remove those for less.
+        draws = sampler.glimpse(problem)
         if draws.trouble not in (None, HALF_WAY):
             return None
     found = looser.posterior.evaluate(draws.points)

@@ -111,6 +111,13 @@ class SMC(Section):
         """
         return on_all_ranks(problem, partial(self._sample, problem, stop_if, None))
 
+    def glimpse(self, problem: Problem) -> Draws:
+        """The chains as soon as they cover the posterior, whether or not the populations agree.
+
+        It is closer than a pilot run, but unchecked too. Its trouble is `HALF_WAY`, at best.
+        """
+        return on_all_ranks(problem, partial(self._sample, problem, _at_once, None))
+
     def second_half(self, problem: Problem, first: Draws) -> Draws:
         """Finish a run that stopped half way, `first`, with a slightly different likelihood."""
         draws = on_all_ranks(problem, partial(self._sample, problem, None, first))
@@ -152,11 +159,8 @@ class SMC(Section):
             if state.beta == 1:
                 was_pooled, state = state.pooled, self._review(state, moves)
                 just_agreed = state.pooled and not (was_pooled or state.trouble)
-                if (
-                    just_agreed
-                    and stop_if
-                    and stop_if(to_cube(state.particles.points.flatten(0, 1)))
-                ):
+                is_due = just_agreed or (stop_if is _at_once and state.searched)
+                if is_due and stop_if and stop_if(to_cube(state.particles.points.flatten(0, 1))):
                     state.finished, state.trouble = True, HALF_WAY
             elif state.steps >= self.max_steps and not self._has_moved(state):
                 state.trouble = self._out_of_steps()
@@ -301,6 +305,10 @@ class SMC(Section):
         annealed = 0.85 if self.pilot else 0.3
         mixed = min(state.worth / self._needed_worth(state), 1.0) ** 3
         return annealed * state.beta**0.5 + (0.99 - annealed) * mixed
+
+
+def _at_once(points: Tensor) -> bool:
+    return True
 
 
 def _multiple(state: State) -> int:

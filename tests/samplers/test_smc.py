@@ -94,6 +94,15 @@ def test_a_second_half_samples_its_own_likelihood(name, device, tmp_path):
     assert_identical(sampler.second_half(problem, first), draws)
 
 
+def test_a_glimpse_does_not_wait_for_the_populations_to_agree(device, monkeypatch):
+    monkeypatch.setattr("flowpop.samplers.populations.disagreement", lambda *_: "They differ.")
+    known, sampler = correlated(3, width=0.08), SMC(particles=500)
+    draws = sampler.glimpse(known.problem(device))
+    assert len(draws.points) == 500 and not draws.converged
+    assert (draws.points.std(0) / 0.08).log().abs().max() < 0.2
+    assert draws.calls < sampler.sample(known.problem(device)).calls / 5
+
+
 def test_a_run_that_is_not_stopped_half_way_is_an_ordinary_one(device):
     sampler, problem, asked = SMC(particles=1000), correlated(3).problem(device), []
     assert_identical(sampler.sample(problem, stop_if=asked.append), sampler.sample(problem))
