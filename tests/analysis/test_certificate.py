@@ -101,7 +101,7 @@ def test_sums_are_fitted_again_where_the_pilot_run_missed_the_posterior(
     analysis, result, monkeypatch
 ):
     lost = analysis.prior.sample_cube(500).to(analysis.exact.device) ** 4
-    monkeypatch.setattr(choosing.Pilot, "run", lambda *_: (lost, False))
+    monkeypatch.setattr(choosing.Pilot, "run", lambda *_: choosing.Located(lost, False))
     fresh = analysis.replace(inference={"refinements": 0})
     honest = fresh.choice()
     events = Faulty(honest.fast.events, lambda hyper: hyper["alpha"], surest(analysis))
