@@ -6,8 +6,8 @@ from common import Figure
 from spin_runs import GWTC4
 
 from flowpop.analysis.inference import infer
+from flowpop.results.statistics import LEVELS
 
-_LEVELS = [0.05, 0.5, 0.95]
 # With 40,000 steps, the ends of the longest tails would still be uncertain by 4% of a width.
 _WALKERS, _STEPS, _STEPS_BETWEEN_DRAWS, _BURN_IN = 1024, 100_000, 400, 4000
 # emcee's wall stands a little past the variance limit, which the weights then apply exactly.
@@ -74,7 +74,7 @@ def emcee_draws(analysis):
 
 def _quantiles(chain, weights):
     points = chain.reshape(-1, chain.shape[-1])
-    return np.quantile(points, _LEVELS, axis=0, weights=weights.ravel(), method="inverted_cdf")
+    return np.quantile(points, LEVELS, axis=0, weights=weights.ravel(), method="inverted_cdf")
 
 
 def gwtc4_against_emcee(bench, seeds=range(10)):

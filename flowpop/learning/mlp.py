@@ -67,7 +67,7 @@ class MLP(nn.Module):
 def input_gradient(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
     """The gradient of one member's single output at `inputs`, (batch, inputs).
 
-    `layers` are that member's weights. For a small network this takes half of autograd's time.
+    `layers` are that member's weights. It avoids the overhead of autograd.
     """
     *hidden, last = layers
     sums: list[Tensor] = []

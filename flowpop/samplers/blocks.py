@@ -22,8 +22,8 @@ _ROUND = 3
 _MOST_ROUNDS = 16
 # Points that each island remembers, and to which each proposal is fitted.
 _MEMORY = 3000
-# After so many guided steps, it is fitted to all that the other islands remember. It can then give
-# a rare branch a component, and chains pass in and out of that more often.
+# After so many steps at β = 1, a guided run's mixture is fitted to all that the other islands
+# remember. It can then give a rare branch a component, so chains enter and leave that more often.
 _STEPS_BEFORE_LARGE_FITS = 72
 # The effective size of one chain's remembered points, just after resampling.
 _WORTH_AT_START = 0.7

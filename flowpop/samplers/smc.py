@@ -3,8 +3,8 @@
 Two independent populations of Markov chains anneal from the prior to the posterior, through
 prior × L^β. There each searches for narrow modes that it has missed, and the two are compared. If
 they disagree, the run starts again with more chains. Once they agree they share their proposals,
-and move until their draws are nearly independent. If that is slow, a network learns the likelihood
-and steers longer steps.
+and move until their draws are nearly independent. At any β, if the chains prove slow, a network
+learns the likelihood and steers longer steps.
 """
 
 import logging
