@@ -37,9 +37,14 @@ def similar(mass_1_source, mass_2_source, spread={"uniform": [0.3, 1]}):  # noqa
     return torch.exp(-torch.log(mass_1_source / mass_2_source) / spread)
 
 
+_SECOND_NAMES = {
+    ("spin", "spline"): "spline_chi_eff",
+    ("spin", "fullpop"): "fullpop_spins",
+    ("redshift", "spline"): "spline_redshift",
+}
 MODELS = {
     **{
-        name: {role: name}
+        _SECOND_NAMES.get((role, name), name): {role: name}
         for role, names in BUILT_IN.items()
         for name in names
         if role == "mass" or name != DEFAULTS[role]
@@ -52,5 +57,8 @@ MODELS = {
     "widening": {"spin": widening},
     "drifting": {"mass": drifting},
     "similar": {"mass": {"name": "power_law_peak", "pairing": similar}},
+    "spline_pairing": {"mass": {"name": "spline", "axis": "mass_ratio"}},
+    "spline_tilts": {"spin": {"name": "spline", "axis": ["a", "cos_tilt_1"]}},
+    "minimum_tilt": {"spin": {"name": "gwtc4_default", "minimum_tilt": True}},
     "two_populations": {"subpopulations": {"heavy": {"mass": log_normal, "spin": "gwtc4_default"}}},
 }

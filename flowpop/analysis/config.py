@@ -32,6 +32,7 @@ class ModelSection(Section):
         redshift: The model of how the rate changes with redshift, in the same forms.
         synthesis: In place of those three, a population from simulations: a checkpoint, the name
             of a shipped one, or a table with the keys of `SynthesisSettings`.
+        copula: Two coordinates that Frank's copula correlates.
         trends: For each parameter that changes with a source coordinate, how it does.
         subpopulations: For each further population, by name, the models that are its own.
         redshift_max: The population's highest redshift. By default it is that of the injections.
@@ -41,6 +42,7 @@ class ModelSection(Section):
     spin: Any = DEFAULTS["spin"]
     redshift: Any = DEFAULTS["redshift"]
     synthesis: Any = None
+    copula: Any = None
     trends: dict[str, Any] = Field(default_factory=dict)
     subpopulations: dict[str, Any] = Field(default_factory=dict)
     redshift_max: PositiveFloat | None = None

@@ -47,6 +47,7 @@ class Inputs:
         spin: The spin model, in any of those forms.
         redshift: The model of the rate's change with redshift, in any of those forms.
         synthesis: In place of those three, a population from simulations, as under [model].
+        copula: Two coordinates that Frank's copula correlates, as under [model].
         trends: Parameters that change with a coordinate, as under [model.trends].
         subpopulations: Further populations, as under [model.subpopulations].
         redshift_max: Where the population ends. By default it is where the injections do.
@@ -71,6 +72,7 @@ class Inputs:
     spin: Any = DEFAULTS["spin"]
     redshift: Any = DEFAULTS["redshift"]
     synthesis: Any = None
+    copula: Sequence[str] | None = None
     trends: Mapping[str, Any] = field(default_factory=dict)
     subpopulations: Mapping[str, Any] = field(default_factory=dict)
     redshift_max: float | None = None

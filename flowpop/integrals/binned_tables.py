@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowpop.integrals.groups import Group, Layout, Term
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import Batch
 from flowpop.integrals.sparse import SparseMatrix
-from flowpop.integrals.tables import Group, Tables, TableValues, even, grouped, log_product
+from flowpop.integrals.tables import Tables, TableValues, even, log_product
 from flowpop.integrals.tabulated import LOG_RANGE, Tabulated
 from flowpop.population.binned import BinnedFactor, binned_and_others
 from flowpop.population.component import Factor
@@ -48,14 +49,15 @@ class BinnedTables(Tables):
         self, model: PopulationModel, hyper: Hyper, device: torch.device, refinement: int = 1
     ) -> None:
         self._binned, others = _split(model.factors(hyper, Domain(model.support)))
-        groups = [group for group in grouped(others) if len(group.axes) in _NODES]
+        layout = Layout(model, hyper, split=False)
+        groups = [g for g in layout.grouped(others) if len(g.axes) in _NODES and not g.fixed]
         knots = {group: even(*(refinement * n for n in _counts(group))) for group in groups}
-        super().__init__(model, knots, Domain(model.support, torch.float32, device))
+        super().__init__(layout, knots, Domain(model.support, torch.float32, device))
 
     def __call__(self, hyper: Hyper) -> TableValues:
         """The tables at the single-precision points `hyper`. The last row is all ones."""
         binned, others = _split(self.model.factors(hyper, self.domain))
-        logs, rest, undefined = self.of_groups(grouped(others), len(others), batch_size(hyper))
+        logs, rest, undefined = self.of_groups(self.layout.grouped(others), batch_size(hyper))
         tables = [Factor((), factor.table.clone) for own in binned for factor in own]
         bins = [log_product([table], {}) for table in tables]
         return TableValues(
@@ -68,15 +70,15 @@ class BinnedTables(Tables):
         bins = sum(len(factor.table) for own in self._binned for factor in own)
         return sum(map(math.prod, self.counts.values())) + bins + 1
 
-    def taps(self, sources: Mapping[str, Tensor], subpopulation: int) -> tuple[Tensor, Tensor]:
+    def taps(self, sources: Mapping[str, Tensor], term: Term) -> tuple[Tensor, Tensor]:
         """The rows and weights, each (sources, taps), that read a sub-population's tables."""
-        rows, weights = ([part] for part in super().taps(sources, subpopulation))
+        rows, weights = ([part] for part in super().taps(sources, term))
         columns = {name: values[:, None] for name, values in sources.items()}
         first_row = sum(map(math.prod, self.counts.values()))
         jacobian = ones = torch.ones_like(columns["redshift"])
         for owner, own in enumerate(self._binned):
             for factor in own:
-                if owner == subpopulation:
+                if owner == term.subpopulation:
                     rows.append((first_row + factor.lattice.locate(columns)).int())
                     weights.append(ones.float())
                     jacobian = jacobian * factor.jacobian(columns)

@@ -1,8 +1,9 @@
 """Choosing how many nodes each table needs, by measuring the error that it makes in ln L."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from operator import add
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from flowpop.cosmology import Array
+from flowpop.integrals.groups import Group, Layout
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
 from flowpop.integrals.moving import MovingTables
-from flowpop.integrals.tables import Group, Tables, even, grouped, log_product
+from flowpop.integrals.tables import Tables, even, log_product
+from flowpop.population.component import Factor
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import FINEST, Domain
 from flowpop.population.model import PopulationModel
@@ -65,12 +68,8 @@ class TableFitter:
         fineness = _fineness(self.model, select(guide, slice(24)), device)
         self.domain = Domain(self.model.support, torch.float32, device, fineness)
         single = {name: values.float() for name, values in guide.items()}
-        self.groups = grouped(self.model.factors(single, self.domain))
         self._few = self.points if careful else min(self.points, _POINTS_FOR_EVEN)
         self._rare_share = _SHARE_FOR_RARE if careful else 0.0
-        self._few_groups = grouped(
-            self.model.factors(select(single, slice(self._few)), self.domain)
-        )
         self.sources = {
             name: self._tensor(np.concatenate([probe.sources[name] for probe, _ in probes]))
             for name in probes[0][0].sources
@@ -78,9 +77,17 @@ class TableFitter:
         columns = {name: values.float()[:, None] for name, values in self.sources.items()}
         for key in probes[0][0].bases:
             columns[key] = torch.cat([probe.bases[key] for probe, _ in probes]).to(device)
+        factors = self.model.factors(single, self.domain)
+        self.layout = Layout(self.model, guide, split=_has_positive_terms(factors, columns))
+        self.groups = self.layout.grouped(factors)
+        self._few_groups = self.layout.groups(select(single, slice(self._few)), self.domain)
         shape = len(columns["redshift"]), self.points
         self.logs = {g: log_product(own, columns).expand(shape) for g, own in self.groups.items()}
-        self.leverage = self._leverage(probes)
+        by_term, terms = self._leverage(probes), self.layout.terms
+        self.leverage = {
+            group: reduce(add, (by_term[:, n] for n, term in enumerate(terms) if term.has(group)))
+            for group in self.groups
+        }
         self._first_detected = sum(len(probe) for probe, _ in probes[:-1])
         self._vt_pull = probes[-1][1].sum()
         self._errors: dict[str, float] = {}
@@ -89,14 +96,15 @@ class TableFitter:
         return torch.from_numpy(values).to(self.device)
 
     def _leverage(self, probes: Sequence[tuple[Integrand, Array]]) -> Tensor:
-        """d ln L / d ln(summand), as (rows, sub-populations, points)."""
-        shape = len(self.sources["redshift"]), len(self.model.subpopulations), self.points
-        logs = torch.zeros(shape, device=self.device)
-        for group, own in self.logs.items():
-            logs[:, group.subpopulation] += own
+        """d ln L / d ln(summand), as (rows, terms, points)."""
+        terms = self.layout.terms
+        logs = torch.stack(
+            [reduce(add, (x for g, x in self.logs.items() if term.has(g))) for term in terms], 1
+        )
         parts = []
         for (probe, pull), own in zip(probes, logs.split([len(p) for p, _ in probes]), strict=True):
-            weights = self._tensor(probe.weights[:, None] * probe.blend)[..., None]
+            blend = probe.blend[:, [term.subpopulation for term in terms]]
+            weights = self._tensor(probe.weights[:, None] * blend)[..., None]
             summands, owners = own.double().exp2() * weights, self._tensor(probe.owners)
             totals = summands.new_zeros(probe.set_count, self.points)
             totals.index_add_(0, owners, summands.sum(1))
@@ -106,13 +114,15 @@ class TableFitter:
 
     def _error(self, group: Group, knots: tuple[Tensor, ...]) -> float:
         """The rms error in ln L that this table alone would make, with its worst tenth capped."""
-        table = Tables(self.model, {group: knots}, self.domain)
+        table = Tables(self.layout, {group: knots}, self.domain)
         if table.key not in self._errors:
-            logs = table.of_groups(self._few_groups, len(self.model.subpopulations), self._few).logs
-            index, weights = table.taps(self.sources, group.subpopulation)
+            logs = table.of_groups(self._few_groups, self._few).logs
+            index, weights = table.taps(
+                self.sources, next(t for t in self.layout.terms if t.has(group))
+            )
             read = embedding_bag(index, logs, mode="sum", per_sample_weights=weights)
             changes = (read - self.logs[group][:, : self._few]).clamp(-30, 4).exp2() - 1
-            changes *= self.leverage[:, group.subpopulation, : self._few]
+            changes *= self.leverage[group][:, : self._few]
             in_vt = changes[self._first_detected :].sum(0) / self._vt_pull
             errors = torch.hypot(changes.sum(0), _NATS_FOR_LOG_VT * in_vt)
             usual = errors.minimum(errors.quantile(0.9))
@@ -138,7 +148,7 @@ class TableFitter:
         """
         # Rows that move with the cosmology need even nodes.
         chosen, local = {}, local and not self.model.frame
-        for group in (group for group in self.groups if len(group.axes) <= 2):
+        for group in (group for group in self.groups if len(group.axes) <= 2 and not group.fixed):
             knots = list(even(*_first_counts(group, mass_nodes)))
             masses = [n for n, axis in enumerate(group.axes) if axis.endswith("_source")]
             is_placed = local and len(masses) == 1 and not group.smooth
@@ -153,7 +163,7 @@ class TableFitter:
                 if (is_fair and math.prod(map(len, best)) <= most) or group.axes == ("redshift",):
                     chosen[group] = best
                     break
-        return (MovingTables if self.model.frame else Tables)(self.model, chosen, self.domain)
+        return (MovingTables if self.model.frame else Tables)(self.layout, chosen, self.domain)
 
     def _placed(self, group: Group, along: int, tolerance: float) -> Tensor:
         """Knots along a mass, placed for the table's slice through the samples' medians."""
@@ -164,7 +174,7 @@ class TableFitter:
             len(nodes), self.points
         )
         positions = support.to_unit(axis, self.sources[axis])
-        return place_knots(logs, positions, self.leverage[:, group.subpopulation], tolerance)
+        return place_knots(logs, positions, self.leverage[group], tolerance)
 
     def _refined(
         self,
@@ -191,6 +201,12 @@ class TableFitter:
                 break
             knots = best
         return knots
+
+
+def _has_positive_terms(factors: list[list[Factor]], columns: Mapping[str, Tensor]) -> bool:
+    """Whether the factors' `terms` have logarithms. A user's sum may have a negative addend."""
+    parts = (part for own in factors for one in own for term in one.terms for part in term)
+    return all(bool((part.at(columns) >= 0).all()) for part in parts)
 
 
 def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:

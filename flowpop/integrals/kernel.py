@@ -105,7 +105,7 @@ def _add_rows(
             if extra.shape[0]:
                 for lane in range(LANES):
                     exponent[lane] += extra[row, part, lane]
-            # With one sub-population, going straight to the totals is a tenth quicker.
+            # With one term, going straight to the totals is a tenth quicker.
             if parts == 1:
                 for lane in range(LANES):
                     summand = _exp2(exponent[lane])
@@ -142,10 +142,10 @@ def sum_segments(
         first_job: Where to start. A job is one segment of one block; see `on_threads`.
         last_job: Where to stop.
         tables: Logarithms, (blocks, nodes, lanes).
-        index: The nodes that each row reads, (rows, sub-populations, taps).
+        index: The nodes that each row reads, (rows, terms, taps).
         weight: Their weights, likewise.
-        offset: The logarithm of each row's weight, (rows, sub-populations).
-        extra: Logarithms of untabulated factors, (blocks, rows or 0, sub-populations, lanes).
+        offset: The logarithm of each row's weight, (rows, terms).
+        extra: Logarithms of untabulated factors, (blocks, rows or 0, terms, lanes).
         square_weight: What each row counts for in Σw², (rows,).
         starts: The first row of each segment, and then the number of rows.
         out: Receives the sums.

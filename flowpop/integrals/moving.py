@@ -19,12 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowpop.integrals.tables import ZERO, Group, Tables, TableValues, even, grouped
+from flowpop.integrals.groups import Group, Layout
+from flowpop.integrals.tables import ZERO, Tables, TableValues, even
 from flowpop.integrals.threads import on_threads
 from flowpop.population.component import Factor, product
 from flowpop.population.domain import Domain
 from flowpop.population.expansion.frame import SHIFTED_MASSES, Shifts, shift_range, shifted
-from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, batch_size
 
 # Linear interpolation between this many redshifts follows a shift and its weight to about 1e-5.
@@ -48,7 +48,7 @@ class MovingTables(Tables):
     """
 
     def __init__(
-        self, model: PopulationModel, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
+        self, layout: Layout, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
     ) -> None:
         finer = {}
         for group, own in knots.items():
@@ -58,7 +58,7 @@ class MovingTables(Tables):
                 nodes[-1] = max(2 * nodes[-1] - 1, _REDSHIFT_NODES if len(own) == 1 else 0)
             if len(_mass_axes(group)) < 2:
                 finer[group] = even(*nodes)
-        super().__init__(model, finer, domain)
+        super().__init__(layout, finer, domain)
         redshifts = self.region.nodes("redshift", *even(_REDSHIFT_NODES))
         self._redshifts = domain.tensor(redshifts)[:, None]
         sizes = [math.prod(counts) for counts in self.counts.values()]
@@ -73,28 +73,27 @@ class MovingTables(Tables):
 
     def __call__(self, hyper: Hyper) -> TableValues:
         assert self.model.frame
-        shifts, factors = self.model.frame.shifts(hyper), self.model.factors(hyper, self.domain)
-        groups = grouped(factors)
+        shifts, groups = self.model.frame.shifts(hyper), self.layout.groups(hyper, self.domain)
         for group in self.counts:
             if "redshift" in group.axes:
-                density = partial(self._at_true_redshift, shifts, group.axes, groups[group])
+                density = partial(self._at_true_redshift, shifts, group, groups[group])
                 groups[group] = [Factor(group.axes, density)]
-        logs, rest, undefined = self.of_groups(groups, len(factors), batch_size(hyper))
+        logs, rest, undefined = self.of_groups(groups, batch_size(hyper))
         for start, nodes, fraction in self.merged.values():
             stop, smooth = start + len(nodes), torch.lerp(logs[nodes], logs[nodes + 1], fraction)
             logs = torch.cat([logs[:start], logs[start:stop] + smooth, logs[stop:]])
         return TableValues(torch.cat([logs, shifts.at(self._redshifts)[0]]), rest, undefined)
 
     def _at_true_redshift(
-        self, shifts: Shifts, axes: tuple[str, ...], factors: list[Factor], *nodes: Tensor
+        self, shifts: Shifts, group: Group, factors: list[Factor], *nodes: Tensor
     ) -> Tensor:
         """The product of `factors` at `nodes`, whose last axis is the files' redshift."""
         shift, weight = shifts.at(nodes[-1])
         redshift = shifted({"redshift": nodes[-1]}, shift)["redshift"]
-        columns = dict(zip(axes, nodes, strict=True))
+        columns = dict(zip(group.axes, nodes, strict=True))
         columns["redshift"] = redshift.clamp(max=self.model.support.redshift_max)
-        # The weight counts once: each sub-population has one table of the redshift alone.
-        return product(factors, columns) * (weight if len(axes) == 1 else 1)
+        # The weight counts once: all terms of a sub-population share a table of the redshift alone.
+        return product(factors, columns) * (1 if group.addend or len(nodes) > 1 else weight)
 
     def _interpolation(
         self, sources: Mapping[str, Tensor], group: Group
@@ -127,7 +126,7 @@ class MovingRows:
         model, device = tables.model, tables.domain.device
         support, redshift = tables.region, sources["redshift"]
         taps: list[list[tuple[Tensor, Tensor, Tensor, int, int]]] = [
-            [] for _ in model.subpopulations
+            [] for _ in tables.layout.terms
         ]
         for group, counts in tables.counts.items():
             for mass in [] if group in tables.merged else _mass_axes(group):
@@ -138,12 +137,14 @@ class MovingRows:
                     below, fraction = _cell(support.to_unit(axis, sources[axis]), counts[1 - along])
                     lines = [(below * stride, 1 - fraction), ((below + 1) * stride, fraction)]
                 unit = support.to_unit(mass, sources[mass])
-                taps[group.subpopulation] += [
+                reads = [
                     (tables.starts[group] + first, weight, unit, strides[along], counts[along] - 1)
                     for first, weight in lines
                 ]
+                for own, term in zip(taps, tables.layout.terms, strict=True):
+                    own += reads if term.has(group) else []
 
-        # Sub-populations with fewer taps are padded with taps of zero weight.
+        # Terms with fewer taps are padded with taps of zero weight.
         shape = len(redshift), len(taps), max(map(len, taps))
         first_node = torch.zeros(shape, dtype=torch.int32)
         weights, units = (torch.zeros(shape, dtype=torch.float32) for _ in range(2))
@@ -173,7 +174,7 @@ class MovingRows:
         return shifted(columns, self._shift(logs, rows)[0])
 
     def read(self, logs: Tensor, rows: slice) -> Tensor:
-        """log2 of the product of the mass tables, as (rows, sub-populations, batch)."""
+        """log2 of the product of the mass tables, as (rows, terms, batch)."""
         shift, inside = self._shift(logs, rows)
         first, weights, units = (x[rows, ..., None] for x in self._by_row[3:])
         strides, cells = self._layout[..., None]

@@ -89,12 +89,12 @@ def read_moving(
         shift_node: The node of the shifts' table below each row, (rows,).
         shift_fraction: The row's fraction of the distance to the next node, (rows,).
         edges: The least and the greatest shift that keep a row inside the support, (rows, 2).
-        first_node: The index of each tap's first node, (rows, sub-populations, taps).
+        first_node: The index of each tap's first node, (rows, terms, taps).
         weights: Each tap's weight, likewise.
         units: The row's position along the mass before any shift, from 0 to 1, likewise.
-        layout: Each tap's step between nodes and its number of cells, (2, sub-populations, taps).
+        layout: Each tap's step between nodes and its number of cells, (2, terms, taps).
         unit_per_shift: How far a shift of 1 moves that position.
-        out: Receives the sums over the taps, (blocks, rows, sub-populations, lanes).
+        out: Receives the sums over the taps, (blocks, rows, terms, lanes).
     """
     for block in range(len(tables)):
         _read_rows(

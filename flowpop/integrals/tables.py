@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d
 
 from flowpop.files import fingerprint
+from flowpop.integrals.groups import Group, Groups, Layout, Term
 from flowpop.population.component import Factor, product
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import Domain
-from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, batch_size
 
 ZERO = -1e4
@@ -31,41 +31,18 @@ _FINE = 129
 _FALL_AT_A_STEP = 2.3
 
 
-class Group(NamedTuple):
-    """The factors of one sub-population that depend on exactly these axes.
-
-    Those of a mass that are `smooth` are kept apart, since far fewer nodes serve them.
-    """
-
-    subpopulation: int
-    axes: tuple[str, ...]
-    smooth: bool = False
-
-
 class TableValues(NamedTuple):
     """The tables at a batch of points.
 
     Attributes:
         logs: All the tables, stacked as (rows, batch).
-        rest: Each sub-population's factors that have no table.
+        rest: Each term's factors that have no table and are not fixed.
         undefined: Where a user's model is NaN or negative, (batch,). None for a built-in one.
     """
 
     logs: Tensor
     rest: list[list[Factor]]
     undefined: Tensor | None
-
-
-def grouped(factors: Sequence[Sequence[Factor]]) -> dict[Group, list[Factor]]:
-    """Each sub-population's factors by their axes. Constants join those of the redshift."""
-    groups: dict[Group, list[Factor]] = {}
-    for index, own in enumerate(factors):
-        groups[Group(index, ("redshift",))] = []
-        for factor in own:
-            axes = tuple(sorted(set(factor.axes))) or ("redshift",)
-            smooth = factor.smooth and any(axis.endswith("_source") for axis in axes)
-            groups.setdefault(Group(index, axes, smooth), []).append(factor)
-    return groups
 
 
 def log_product(factors: Sequence[Factor], columns: Mapping[str, Tensor]) -> Tensor:
@@ -119,7 +96,7 @@ class Tables:
     """The nodes of a model's tables.
 
     Args:
-        model: The population.
+        layout: The population, with its groups and terms.
         knots: For each group that is tabulated, its nodes along each axis. They run from 0 to 1,
             on the scale of `Support.to_unit`.
         domain: A single-precision domain.
@@ -131,9 +108,10 @@ class Tables:
     """
 
     def __init__(
-        self, model: PopulationModel, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
+        self, layout: Layout, knots: Mapping[Group, tuple[Tensor, ...]], domain: Domain
     ) -> None:
-        self.model, self.knots, self.domain = model, dict(knots), domain
+        self.layout, self.knots, self.domain = layout, dict(knots), domain
+        self.model = model = layout.model
         self.region = replace(model.reach, redshift_max=model.covered.redshift_max)
         self.counts = {group: tuple(map(len, own)) for group, own in knots.items()}
         arrays = (axis.numpy() for own in knots.values() for axis in own)
@@ -163,12 +141,9 @@ class Tables:
 
     def __call__(self, hyper: Hyper) -> TableValues:
         """The tables at the single-precision points `hyper`."""
-        factors = self.model.factors(hyper, self.domain)
-        return self.of_groups(grouped(factors), len(factors), batch_size(hyper))
+        return self.of_groups(self.layout.groups(hyper, self.domain), batch_size(hyper))
 
-    def of_groups(
-        self, groups: Mapping[Group, list[Factor]], subpopulations: int, batch: int
-    ) -> TableValues:
+    def of_groups(self, groups: Groups, batch: int) -> TableValues:
         """The tables of factors that are already grouped."""
         logs, device = [], self.domain.device
         undefined = (
@@ -185,20 +160,18 @@ class Tables:
                 if count >= _FINE and not group.smooth:
                     table = with_fair_steps(table, axis, self._steep_falls[group][axis])
             logs.append(table.flatten(0, -2))
-        rest: list[list[Factor]] = [[] for _ in range(subpopulations)]
-        for group, factors in groups.items():
-            if group not in self.counts:
-                rest[group.subpopulation] += factors
+        left = [group for group in groups if not (group in self.counts or group.fixed)]
+        rest = [[f for g in left if term.has(g) for f in groups[g]] for term in self.layout.terms]
         return TableValues(torch.cat(logs), rest, undefined)
 
-    def taps(self, sources: Mapping[str, Tensor], subpopulation: int) -> tuple[Tensor, Tensor]:
-        """The table rows that each source reads, and their weights in linear interpolation.
+    def taps(self, sources: Mapping[str, Tensor], term: Term) -> tuple[Tensor, Tensor]:
+        """The table rows that each source reads for a `term`, and their weights.
 
         Each such pair is called a tap, as in a digital filter. Both are (sources, taps).
         """
         rows, weights, first_row = [], [], 0
         for group, counts in self.counts.items():
-            if group.subpopulation == subpopulation:
+            if term.has(group):
                 index, weight = self._interpolation(sources, group)
                 rows += [first_row + one for one in index]
                 weights += weight

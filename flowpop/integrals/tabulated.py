@@ -65,7 +65,10 @@ class Tabulated(SampleSum):
             _keep_freed_memory()
         self._sources = {name: torch.from_numpy(x) for name, x in integrand.sources.items()}
         self._index, self._weight = self._taps()
-        weights = torch.from_numpy(integrand.weights[:, None] * integrand.blend).to(device)
+        blend = integrand.blend[:, [term.subpopulation for term in tables.layout.terms]]
+        weights = torch.from_numpy(integrand.weights[:, None] * blend).to(device).contiguous()
+        if tables.layout.has_fixed:
+            weights = weights * tables.layout.fixed_products(self._sources, device)
         self._offset = (weights.log2() + _LOG_UNIT).clamp(min=ZERO).float()
         self._square_weights = self._square_weights.float()
         self._columns = {key: values.to(device) for key, values in integrand.bases.items()}
@@ -85,12 +88,13 @@ class Tabulated(SampleSum):
         return found.with_rows(rows, integrate(exact, select(batch, rows)))
 
     def _taps(self) -> tuple[Tensor, Tensor]:
-        """Rows and weights (samples, sub-populations, taps), padded with weightless taps."""
-        parts, like = range(self.integrand.blend.shape[1]), self._log_scale
+        """Rows and weights (samples, terms, taps), padded with weightless taps."""
+        terms, like = self.tables.layout.terms, self._log_scale
+        parts = range(len(terms))
 
         def taps(rows: slice, part: int) -> tuple[Tensor, Tensor]:
             return self.tables.taps(
-                {n: x[rows].to(self.device) for n, x in self._sources.items()}, part
+                {n: x[rows].to(self.device) for n, x in self._sources.items()}, terms[part]
             )
 
         shape = len(self.integrand), len(parts), max(taps(slice(0), n)[0].shape[1] for n in parts)
@@ -107,7 +111,7 @@ class Tabulated(SampleSum):
         return batch.once(self.tables.key, lambda: self.tables(batch.cast(torch.float32)))
 
     def _untabulated(self, batch: Batch, rows: slice) -> Tensor | None:
-        """The logarithms of the factors that have no table, (rows, sub-populations, batch)."""
+        """The logarithms of the factors that have no table, (rows, terms, batch)."""
         rest = self._values(batch).rest
         if not any(rest):
             return None

@@ -1,15 +1,16 @@
 """The base class of mass, spin and redshift models, and the factors that they are made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import mul
+from operator import add, mul
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from flowpop.cosmology import Cosmology
 from flowpop.population.assembly import networks
 from flowpop.population.assembly.trends import Trend
 from flowpop.population.coordinates import Support
@@ -47,12 +48,20 @@ class Factor:
             factor's values as (points, batch).
         smooth: True if the factor has no step or narrow peak, so that a coarser table may do.
         basis: The same factor as a `Basis`, if it has one.
+        terms: The same factor as a sum of products of simpler ones, none of them negative. Tables
+            then hold those.
+        fixed: True if no hyper-parameter changes it, so that it is evaluated once at each sample.
+        normalises: True if it has axes and yet holds an integral that the parameters change. Under
+            a trend it is then interpolated, as a normalising constant is.
     """
 
     axes: tuple[str, ...]
     density: Callable[..., Tensor]
     smooth: bool = False
     basis: Basis | None = None
+    terms: Sequence[Sequence["Factor"]] = ()
+    fixed: bool = False
+    normalises: bool = False
 
     def at(self, columns: Mapping[str, Tensor]) -> Tensor:
         """The values at `columns`, which may hold those of the basis's functions under its key."""
@@ -80,6 +89,17 @@ def product(factors: Iterable[Factor], columns: Mapping[str, Tensor]) -> Tensor:
 def axes_of(factors: Iterable[Factor]) -> set[str]:
     """Every coordinate that one of `factors` depends on."""
     return {axis for factor in factors for axis in factor.axes}
+
+
+def summed(terms: Sequence[Sequence[Factor]]) -> Factor:
+    """The factor that is the sum of these products of factors."""
+    axes = tuple(sorted(axes_of(factor for term in terms for factor in term)))
+
+    def density(*coordinates: Tensor) -> Tensor:
+        columns = dict(zip(axes, coordinates, strict=True))
+        return reduce(add, (product(term, columns) for term in terms))
+
+    return Factor(axes, density, terms=terms)
 
 
 class Component(ABC):
@@ -157,6 +177,13 @@ class Component(ABC):
     def to_options(self) -> dict[str, Any]:
         """The keyword arguments that build this model again, as values that JSON can hold."""
         return {}
+
+    def in_cosmology(self, cosmology: Cosmology, free: Sequence[str]) -> Self:
+        """This model for a population in `cosmology`. Most do not depend on it.
+
+        Those of "H0", "Om0" and "w0" that are `free` are among the hyper-parameters instead.
+        """
+        return self
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> Self:
         """This model with its tensors on `device`, and its networks in the precision `dtype` too.

@@ -32,6 +32,9 @@ EARLIER_AXES = {"redshift": (), "mass": ("redshift",), "spin": ("redshift", *MAS
 MAX_SPIN = draws.MAX_SPIN
 """The largest magnitude of isotropic spins, as in LVK's injections."""
 
+NEUTRON_STAR_MAX = 2.5
+"""A body below this mass, in M☉, counts as a neutron star, as in GWTC-4.0's population paper."""
+
 Numbers = TypeVar("Numbers", Array, Tensor)
 """A NumPy array or a tensor. A function returns the same kind as it was given."""
 
@@ -47,7 +50,7 @@ class Support:
     """The range of masses and redshifts that a population may occupy.
 
     Attributes:
-        mass_min: The lowest source-frame mass of either black hole, in M☉.
+        mass_min: The lowest source-frame mass of either body, in M☉.
         mass_max: The highest, in M☉.
         redshift_max: The highest redshift.
     """

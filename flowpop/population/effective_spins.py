@@ -18,7 +18,7 @@ from flowpop.population.component import Component, Factor
 from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
 from flowpop.population.normalisation.pairing import reciprocal
-from flowpop.population.priors import Hyper, Prior, Uniform
+from flowpop.population.priors import Hyper, LogUniform, Prior, Uniform
 from flowpop.population.shapes import LOG2_E, bounded_exp2, normal_share, truncated_normal
 
 _WIDTH_LIMITS = (1e-4, math.inf)
@@ -68,15 +68,16 @@ class SkewNormalChiEff(GaussianChiEff):
     ($\epsilon$). A negative $\epsilon$ gives a longer tail towards positive spins.
 
     Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083, after Banagiri et al.,
-    arXiv:2501.06712. LVK fit a distribution of $\chi_p$ as well, which this model leaves out.
+    arXiv:2501.06712. `SkewNormalChiEffChiP` adds their distribution of $\chi_p$.
     """
 
     name = "skew_normal_chi_eff"
     limits = {"sigma_chi_eff": _WIDTH_LIMITS, "mu_chi_eff": (-1, 1), "eps_chi_eff": (-1, 1)}  # noqa: RUF012
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
-        """The default priors, which are uniform."""
-        return {**super().priors(support), "eps_chi_eff": Uniform(-1, 1)}
+        """GWTC-4.0's priors."""
+        own = {"sigma_chi_eff": LogUniform(0.01, 4), "eps_chi_eff": Uniform(-1, 1)}
+        return {**super().priors(support), **own}
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         """The density, as one factor in `chi_eff`."""
@@ -92,6 +93,31 @@ class SkewNormalChiEff(GaussianChiEff):
             return bounded_exp2(-0.5 * LOG2_E * score.square()) / area
 
         return [Factor(("chi_eff",), density, smooth=True)]
+
+
+class SkewNormalChiEffChiP(SkewNormalChiEff):
+    r"""`SkewNormalChiEff`, times a normal density of $\chi_p$ that is truncated to [0, 1].
+
+    The further parameters are its peak `mu_chi_p` and its width `sigma_chi_p`.
+
+    Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083.
+    """
+
+    name = "skew_normal_chi_eff_chi_p"
+    limits = {**SkewNormalChiEff.limits, "mu_chi_p": (0, 1), "sigma_chi_p": _WIDTH_LIMITS}  # noqa: RUF012
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        """GWTC-4.0's priors."""
+        own = {"mu_chi_p": Uniform(0.01, 1), "sigma_chi_p": LogUniform(0.01, 1)}
+        return {**super().priors(support), **own}
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """A factor in `chi_eff`, and one in `chi_p`."""
+
+        def density(chi: Tensor) -> Tensor:
+            return truncated_normal(hyper["mu_chi_p"], hyper["sigma_chi_p"], 0.0, 1.0)(chi)
+
+        return [*super().factors(hyper, domain), Factor(("chi_p",), density, smooth=True)]
 
 
 class GaussianChiEffChiP(GaussianChiEff):
@@ -124,7 +150,7 @@ class GaussianChiEffChiP(GaussianChiEff):
         return {
             **super().priors(support),
             "mu_chi_p": Uniform(0.05, 1),
-            "sigma_chi_p": Uniform(0.05, 1),
+            "sigma_chi_p": Uniform(0.07, 1),
             "spin_covariance": Uniform(-0.75, 0.75),
         }
 

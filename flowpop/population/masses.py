@@ -11,13 +11,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from flowpop.errors import InputError
 from flowpop.population.assembly.trends import Trend
-from flowpop.population.component import Component, Factor
+from flowpop.population.component import Component, Factor, summed
 from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
-from flowpop.population.normalisation.pairing import PIVOT, PairedMass, pairing_priors
-from flowpop.population.priors import Fixed, Hyper, LogUniform, Normal, Prior, Uniform
+from flowpop.population.normalisation.pairing import PairedMass, pairing_priors, reciprocal
+from flowpop.population.priors import Fixed, Hyper, LogUniform, Mapped, Prior, Uniform
 from flowpop.population.shapes import (
     LOG2_E,
     Density,
@@ -26,6 +25,7 @@ from flowpop.population.shapes import (
     power_integral,
     power_law,
     truncated_normal,
+    with_remainder,
 )
 
 _POSITIVE = (0.0, math.inf)
@@ -197,8 +197,8 @@ class BrokenPowerLawTwoPeaks(PairedMass):
     name = "broken_power_law_two_peaks"
     primary_taper = ("mlow_1", "delta_m_1")
     secondary_taper = ("mlow_2", "delta_m_2")
-    mass_edges = ("mlow_1", "mlow_2", "mmax")
-    pairing_parameters = ("beta", "mlow_2", "delta_m_2")
+    mass_edges: tuple[str, ...] = ("mlow_1", "mlow_2", "mmax")
+    pairing_parameters: tuple[str, ...] = ("beta", "mlow_2", "delta_m_2")
     shares = ("lam_0", "lam_1")
     limits = {  # noqa: RUF012
         **dict.fromkeys(("sigpp_1", "sigpp_2", "delta_m_1", "delta_m_2"), _POSITIVE),
@@ -232,6 +232,10 @@ class BrokenPowerLawTwoPeaks(PairedMass):
 
     def primary(self, hyper: Hyper, support_max: float) -> Density:
         """The sum of the broken power law and the two peaks, before the taper."""
+        return mixture(self.shapes(hyper, support_max), [hyper["lam_0"], hyper["lam_1"]])
+
+    def shapes(self, hyper: Hyper, support_max: float) -> list[Density]:
+        """The second peak, the broken power law and the first peak, each normalised."""
         low, high, break_mass = hyper["mlow_1"], hyper["mmax"], hyper["break_mass"]
         below, above, log_break = -hyper["alpha_1"], -hyper["alpha_2"], break_mass.log()
         area = power_integral(above, high.log() - log_break) - power_integral(
@@ -250,7 +254,7 @@ class BrokenPowerLawTwoPeaks(PairedMass):
             truncated_normal(hyper[f"mpp_{n}"], hyper[f"sigpp_{n}"], low, support_max)
             for n in (1, 2)
         )
-        return mixture([second, law, first], [hyper["lam_0"], hyper["lam_1"]])
+        return [second, law, first]
 
     def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
         """The break and the end of the power law, and the centres and the edges of the peaks."""
@@ -263,81 +267,47 @@ class BrokenPowerLawTwoPeaks(PairedMass):
         return [hyper["break_mass"], hyper["mmax"], *first, *second]
 
 
-class SplineMass(PairedMass):
-    r"""A power law in the primary mass, multiplied by a flexible spline.
+class ExtendedTwoPeaks(BrokenPowerLawTwoPeaks):
+    """Broken Power Law + 2 Peaks, in which the power law and each peak have their own pairing.
 
-    $$
-    p(m_1) \propto m_1^{-\alpha} \exp\left[ \sum_k f_k B_k(\ln m_1) \right] S(m_1)
-    $$
+    `beta`, `mlow_2` and `delta_m_2` are the power law's. The peaks have `beta_peak_1`,
+    `mlow_2_peak_1` and `delta_m_2_peak_1`, and the same with `_peak_2`.
 
-    The $B_k$ are cubic B-splines, whose knots are evenly spaced in $\ln m_1$ from `start` to the
-    largest mass of the support. Below `start` the sum is constant. The parameters are `alpha`
-    ($\alpha$) and the coefficients `f_0`, `f_1`, ... ($f_k$). The taper $S$ and the mass ratio,
-    with `mmin`, `delta_m` and `beta`, are those of `PowerLawPeak`.
-
-    Source: it follows Power Law + Spline of Edelman et al., arXiv:2109.06137, with B-splines in
-    place of an interpolating spline.
-
-    Args:
-        coefficients: The number of coefficients, from 4 to 200.
-        start: The mass of the first knot, in M☉.
+    Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083.
     """
 
-    def __init__(self, coefficients: int = 26, start: float = 4.0) -> None:
-        if not (isinstance(coefficients, int) and 4 <= coefficients <= 200 and 0 < start < 50):
-            raise InputError("A spline takes 4 to 200 coefficients and a start from 0 to 50 M☉.")
-        self.names, self.start = [f"f_{index}" for index in range(coefficients)], start
+    name = "extended_broken_power_law_two_peaks"
+    _ENDINGS = ("_peak_2", "", "_peak_1")
+    _OWN = BrokenPowerLawTwoPeaks.pairing_parameters
 
-    @property
-    def name(self) -> str:
-        """The model's name with its two options, such as "spline(26, 4)"."""
-        return f"spline({len(self.names)}, {self.start:g})"
-
-    def to_options(self) -> dict[str, float]:
-        """The number of coefficients, and the mass of the first knot."""
-        return {"coefficients": len(self.names), "start": self.start}
+    def __init__(self) -> None:
+        self.pairing_parameters = tuple(n + end for end in self._ENDINGS for n in self._OWN)
+        self.mass_edges = ("mlow_1", "mmax", *(f"mlow_2{end}" for end in self._ENDINGS))
+        self.limits = self.limits | {f"delta_m_2{end}": _POSITIVE for end in self._ENDINGS}
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
-        """The default priors. Each coefficient is standard normal."""
-        coefficients = dict.fromkeys(self.names, Normal(0, 1))
-        return {"alpha": Uniform(-4, 12), **pairing_priors(), **coefficients}
+        """The default priors. Those of the mass ratio's slopes are wider than with one pairing."""
+        plain = {**super().priors(support), "beta": Uniform(-10, 13)}
+        return plain | {n + end: plain[n] for end in sorted(self._ENDINGS) for n in self._OWN}
 
-    def _spacing(self, support_max: float) -> float:
-        return math.log(support_max / self.start) / (len(self.names) - 3)
+    def allowed(self, hyper: Hyper) -> Tensor:
+        """Whether every pairing meets the constraints of `BrokenPowerLawTwoPeaks`, as (batch,)."""
+        highest = hyper["mlow_2_peak_1"].maximum(hyper["mlow_2_peak_2"])
+        return super().allowed(hyper) & (highest <= hyper["mlow_1"])
 
-    def primary(self, hyper: Hyper, support_max: float) -> Density:
-        """The power law times the exponential of the spline, before the taper."""
-        intervals, spacing = len(self.names) - 3, self._spacing(support_max)
-        coefficients = torch.stack(torch.broadcast_tensors(*(hyper[n] for n in self.names)))
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """The normalising constant, and the sum of the three parts with their pairings."""
 
-        def density(mass: Tensor) -> Tensor:
-            position = (torch.log(mass / self.start) / spacing).clamp(0, intervals)
-            start = position.detach().nan_to_num().clamp(max=intervals - 1).floor()
-            index, t = start.long(), position - start
-            # Six times the four cubic B-splines that are not zero in this interval.
-            bases = ((1 - t) ** 3, (3 * t - 6) * t * t + 4, ((3 - 3 * t) * t + 3) * t + 1, t**3)
-            exponent = -hyper["alpha"] * torch.log(mass / PIVOT)
-            for shift, basis in enumerate(bases):
-                exponent = torch.addcmul(exponent, _pick(coefficients, index + shift), basis / 6)
-            return exponent.exp()
+        def part(index: int, ending: str) -> list[Factor]:
+            def primary(mass: Tensor) -> Tensor:
+                share = with_remainder([hyper["lam_0"], hyper["lam_1"]])[index]
+                return share * self.shapes(hyper, domain.support.mass_max)[index](mass)
 
-        return density
+            own = Mapped(hyper, lambda name, x: hyper[name + ending] if name in self._OWN else x)
+            return [Factor(("mass_1_source",), primary), *self.pairing_factors(own, domain)]
 
-    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
-        """Every second knot, which is enough for quadrature because the spline is smooth."""
-        steps = range(0, len(self.names) - 3, 2)
-        knots = (self.start * math.exp(step * self._spacing(support_max)) for step in steps)
-        return [torch.full_like(hyper["alpha"], knot) for knot in knots]
-
-
-def _pick(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`, where the other dimensions of `table` broadcast against `index`."""
-    if table.ndim == 2 and index.shape[-1] == 1:
-        # Whole rows are far quicker to read than single elements.
-        return table[index[..., 0]]
-    shape = torch.broadcast_shapes(table.shape[1:], index.shape)
-    spread = table.movedim(0, -1).expand(*shape, -1)
-    return spread.gather(-1, index.expand(shape)[..., None])[..., 0]
+        parts = [part(index, ending) for index, ending in enumerate(self._ENDINGS)]
+        return [Factor((), lambda: reciprocal(self.area(hyper, domain))), summed(parts)]
 
 
 class LogUniformPair(Component):

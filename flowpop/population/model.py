@@ -19,15 +19,16 @@ from flowpop.data.prior_files import FromFile
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.devices import Device, resolve_device
 from flowpop.errors import InputError, suggestion
+from flowpop.population.assembly.copula import KAPPA, KAPPA_LIMITS, Coupled, parse_pair
 from flowpop.population.assembly.file_priors import unused_lines
-from flowpop.population.assembly.names import require_distinct_names
+from flowpop.population.assembly.names import borrowed_names, require_distinct_names
 from flowpop.population.assembly.networks import networks_of
 from flowpop.population.assembly.part import Part
 from flowpop.population.assembly.shares import MAIN, Shares
 from flowpop.population.assembly.trends import Trend
 from flowpop.population.binned import SHARED_NAME, Binned, with_binned_components
-from flowpop.population.component import Factor, axes_of, product
-from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, Support, as_columns
+from flowpop.population.component import Component, Factor, axes_of, product
+from flowpop.population.coordinates import EFFECTIVE_SPINS, MAX_SPIN, Support, as_columns, roles_of
 from flowpop.population.domain import Domain
 from flowpop.population.expansion.frame import LIMITS, Frame
 from flowpop.population.isotropic_spins import isotropic_density
@@ -35,6 +36,7 @@ from flowpop.population.priors import (
     ArrayPrior,
     BadPrior,
     Box,
+    Fixed,
     Hyper,
     JointPrior,
     LogUniform,
@@ -70,6 +72,8 @@ class PopulationModel:
         redshift: The model of the rate's change with redshift, in any of those forms.
         synthesis: In place of those three, a population from simulations: a checkpoint, a shipped
             channel's name, or a table such as `{"table": "field.csv"}`.
+        copula: Two coordinates that Frank's copula correlates, such as
+            `["mass_ratio", "chi_eff"]`.
         trends: For each parameter that changes with a coordinate, a table such as
             `{"with": "redshift", "pivot": 0.5}`.
         subpopulations: For each further sub-population, the roles in which it has a model of its
@@ -103,6 +107,7 @@ class PopulationModel:
         redshift: Any = DEFAULTS["redshift"],
         *,
         synthesis: Any = None,
+        copula: Sequence[str] | None = None,
         trends: Mapping[str, Any] | None = None,
         subpopulations: Mapping[str, Mapping[str, Any]] | None = None,
         support: Support | None = None,
@@ -123,20 +128,21 @@ class PopulationModel:
         for name, specs in (subpopulations or {}).items():
             _require_subpopulation(name, specs)
 
-        def parts(specs: Mapping[str, Any], prefix: str) -> dict[str, Part]:
+        def parts(specs: Mapping[str, Any], prefix: str, main: dict[str, Part]) -> dict[str, Part]:
             if frame and specs.get(KIND) is not None:
                 raise InputError("synthesis needs a fixed cosmology: H0, Om0 and w0 cannot vary.")
-            specs = maker.resolved(specs, DEFAULTS, prefix)
-            found = find_components(with_binned_components(specs, DEFAULTS, self.support), folder)
-            return {
-                role: Part(role, component, self.support, prefix, self.trends, self.reach, owner)
-                for role, (component, owner) in found.items()
-            }
+            roles = maker.resolved(
+                {k: x for k, x in specs.items() if k != "copula"}, DEFAULTS, prefix
+            )
+            found = find_components(with_binned_components(roles, DEFAULTS, self.support), folder)
+            return self._coupled(
+                main | self._parts(found, prefix, main), specs.get("copula"), prefix
+            )
 
-        main = parts({"mass": mass, "spin": spin, "redshift": redshift, KIND: synthesis}, "")
-        self.subpopulations = {MAIN: main}
+        roles = {"mass": mass, "spin": spin, "redshift": redshift}
+        self.subpopulations = {MAIN: parts(roles | {KIND: synthesis, "copula": copula}, "", {})}
         for name, specs in (subpopulations or {}).items():
-            self.subpopulations[name] = main | parts(specs, f"{name}_")
+            self.subpopulations[name] = parts(specs, f"{name}_", self.subpopulations[MAIN])
         self.parts = list(
             dict.fromkeys(p for s in self.subpopulations.values() for p in s.values())
         )
@@ -150,11 +156,43 @@ class PopulationModel:
         self._owners: list[Part | Shares] = [*self.parts, self.shares]
         require_distinct_names(self.parts, list(self.subpopulations), self.trends, bool(frame))
         self.default_priors = {n: p for owner in self._owners for n, p in owner.priors.items()}
+        # A step may be at a parameter that a model already has, which keeps its own prior.
+        self.default_priors |= {n: p for part in self.parts for n, p in part.own_priors.items()}
         self.trends = self._applied_trends()
         self.default_priors |= dict.fromkeys(frame.names if frame else ())
         self.shape_parameters = list(self.default_priors)
         wanted = (part.component.rate_prior for part in self.parts)
         self.default_priors["rate"] = next(filter(None, wanted), LogUniform(1, 200))
+
+    def _parts(
+        self, found: Mapping[str, tuple[Component, str]], prefix: str, main: Mapping[str, Part]
+    ) -> dict[str, Part]:
+        """The parts for the components that a population has of its own, with their owners."""
+        components = {role: component for role, (component, _) in found.items()}
+        shared = [part for role, part in main.items() if role not in found]
+        borrowed = borrowed_names(components, prefix, shared, self.support)
+        free = self.frame.names if self.frame else ()
+        common = self.support, prefix, self.trends, self.reach
+        return {
+            role: Part(role, one.in_cosmology(self.cosmology, free), *common, owner, borrowed[role])
+            for role, (one, owner) in found.items()
+        }
+
+    def _coupled(self, parts: dict[str, Part], copula: Any, prefix: str) -> dict[str, Part]:
+        """A population's `parts`, with its `copula` in the later of the two roles."""
+        if copula is not None:
+            pair = parse_pair(copula)
+            role = roles_of(pair)[1]
+            if parts[role].prefix != prefix:
+                raise InputError(f"For its copula, {prefix[:-1]} needs a {role} model of its own.")
+            parts = parts | {role: Coupled(parts, pair, self.cosmology, self.frame)}
+        for part in parts.values():
+            if isinstance(part, Coupled) and part.earlier not in parts.values():
+                raise InputError(
+                    f"{prefix[:-1]} has its own {part.earlier.role} model, so it cannot share the "
+                    f"{part.role} model that the copula joins to main's. Give it that role too."
+                )
+        return parts
 
     def _applied_trends(self) -> dict[str, Trend]:
         """The given trends as their owners apply them, which is with their limits."""
@@ -212,7 +250,7 @@ class PopulationModel:
 
     def describe(self) -> dict[str, Any]:
         """The models' names, the trends, the support and the cosmology, as a result stores them."""
-        names = {
+        names: dict[str, dict[str, Any]] = {
             name: {
                 role: part.component.name
                 for role, part in parts.items()
@@ -220,6 +258,8 @@ class PopulationModel:
             }
             for name, parts in self.subpopulations.items()
         }
+        for name, own in self._copulas().items():
+            names[name] |= own
         description: dict[str, Any] = {**names.pop(MAIN), **vars(self.support)}
         for name in ("hubble_constant", "matter_density"):
             description[name] = getattr(self.cosmology, name)
@@ -227,6 +267,15 @@ class PopulationModel:
             description["free_cosmology"] = self.frame.to_spec()
         trends = {name: trend.to_spec() for name, trend in self.trends.items()}
         return description | {k: v for k, v in (("trends", trends), ("subpopulations", names)) if v}
+
+    def _copulas(self) -> dict[str, dict[str, list[str]]]:
+        """The `copula` of each sub-population that has one of its own."""
+        return {
+            name: {"copula": list(part.pair)}
+            for name, parts in self.subpopulations.items()
+            for part in parts.values()
+            if isinstance(part, Coupled) and (name == MAIN or part.prefix)
+        }
 
     def to_spec(self) -> dict[str, Any]:
         """What `describe` gives, and under "components" the tables that build the models again.
@@ -293,6 +342,9 @@ class PopulationModel:
             if getattr(priors[name], "size", None) != size:
                 kind = f"an array of {size:,} elements" if size else "a number"
                 raise BadPrior(f"{name} is {kind}, and its prior must be for that.", name)
+        for name, trend in self.trends.items():
+            if not isinstance(priors[name], Fixed):
+                priors |= {level: priors[name] for level in trend.levels if level not in overrides}
         if missing := [name for name, prior in priors.items() if prior is None]:
             raise InputError(f"No prior is given for {', '.join(missing)}.")
         owners = (part for part in self.parts if part.role == part.owner)
@@ -316,6 +368,12 @@ class PopulationModel:
             component, prefix = part.component, part.prefix
             edges |= {prefix + n: self.reach.ends("mass_1_source") for n in component.mass_edges}
             meanings |= {prefix + name: ends for name, ends in component.limits.items()}
+            meanings |= {prefix + KAPPA: KAPPA_LIMITS} if isinstance(part, Coupled) else {}
+        for name, trend in self.trends.items():
+            for limits in (own for own in (edges, meanings) if name in own):
+                limits |= dict.fromkeys(trend.levels, limits[name])
+            if trend.log and trend.levels and min(box[n][0] for n in (name, *trend.levels)) < 0:
+                raise BadPrior(f"The spline of {name} is in its logarithm, so it must be positive.")
         for wording, limits in (
             ("the injections' support", edges),
             ("the range where it has a meaning", meanings),
@@ -422,8 +480,8 @@ def _require_subpopulation(name: str, specs: Any) -> None:
         )
     if not isinstance(specs, Mapping) or not specs:
         raise InputError(f"The sub-population {name} needs a mass, spin or redshift of its own.")
-    for role in specs.keys() - {*DEFAULTS, KIND}:
-        hint = suggestion(role, [*DEFAULTS, KIND])
+    for role in specs.keys() - {*DEFAULTS, KIND, "copula"}:
+        hint = suggestion(role, [*DEFAULTS, KIND, "copula"])
         if role == "trends":
             hint = f"Put its trends under [model.trends], with names that start with {name}_."
         raise InputError(f"The sub-population {name} has no key '{role}'. {hint}")

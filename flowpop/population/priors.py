@@ -6,7 +6,7 @@ has a quantile function, which turns such a coordinate into a value of the hyper
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -36,6 +36,22 @@ Values = Mapping[str, Any]
 
 # A prior that is cut by less than this share counts as whole.
 _LEAST_CUT = 2e-3
+
+
+class Mapped(Mapping[str, Tensor]):
+    """Hyper-parameters that pass through `change(name, values)` when they are read."""
+
+    def __init__(self, hyper: Hyper, change: Callable[[str, Tensor], Tensor]) -> None:
+        self.hyper, self.change = hyper, change
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.change(name, self.hyper[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.hyper)
+
+    def __len__(self) -> int:
+        return len(self.hyper)
 
 
 class BadPrior(InputError):

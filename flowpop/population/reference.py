@@ -16,13 +16,14 @@ from flowpop.cosmology import Cosmology
 from flowpop.data.injections.draws import DRAWS, PRIMARY_SLOPE, Draw
 from flowpop.data.mergers.tables import MOST_PARAMETERS
 from flowpop.errors import InputError, suggestion
+from flowpop.population.assembly.copula import KAPPA
 from flowpop.population.binned import is_binned
 from flowpop.population.coordinates import Support
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import as_hyper, is_number
 from flowpop.population.registry import DEFAULTS, find_component
 
-MODEL_KEYS = (*DEFAULTS, "synthesis", "trends", "subpopulations")
+MODEL_KEYS = (*DEFAULTS, "synthesis", "copula", "trends", "subpopulations")
 """The keys of a component that choose its model. The others give numbers."""
 
 _SUPPORT_KEYS = ("mass_min", "mass_max", "redshift_max")
@@ -182,8 +183,14 @@ def _inherited(models: Mapping[str, Any], given: Mapping[str, Any], folder: Path
         # Models share some names, such as mmin, so one value does not show which is meant.
         if count_values(role, models[role]) >= max(count_values(role, default), 1):
             inherited[role] = models[role]
-    for key, parameter in (("trends", "slope"), ("subpopulations", "fraction")):
-        if kept := {n: x for n, x in models.get(key, {}).items() if f"{n}_{parameter}" in given}:
+    if models.get("copula") and KAPPA in given:
+        inherited["copula"] = models["copula"]
+    for key, endings in (
+        ("trends", ("slope", "above", "node2")),
+        ("subpopulations", ("fraction",)),
+    ):
+        own = models.get(key, {}).items()
+        if kept := {n: x for n, x in own if any(f"{n}_{end}" in given for end in endings)}:
             inherited[key] = kept
     return inherited
 

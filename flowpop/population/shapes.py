@@ -146,6 +146,21 @@ def level_above(top: Tensor, function: Density) -> Density:
 
 def unit_taper(position: Tensor) -> Tensor:
     """The taper S at a fraction `position` of the way from its start to its end."""
+    return torch.sigmoid(taper_logit(position))
+
+
+def taper_logit(position: Tensor) -> Tensor:
+    """The logit of `unit_taper`."""
     # At these limits the sigmoid is exactly 0 and 1.
     position = position.clamp(1e-3, 1 - 1e-3)
-    return torch.sigmoid((2 * position - 1) / torch.addcmul(position, position, position, value=-1))
+    return (2 * position - 1) / torch.addcmul(position, position, position, value=-1)
+
+
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, where the other dimensions of `table` broadcast against `index`."""
+    if table.ndim == 2 and index.shape[-1] == 1:
+        # Whole rows are far quicker to read than single elements.
+        return table[index[..., 0]]
+    shape = torch.broadcast_shapes(table.shape[1:], index.shape)
+    spread = table.movedim(0, -1).expand(*shape, -1)
+    return spread.gather(-1, index.expand(shape)[..., None])[..., 0]

@@ -5,16 +5,20 @@ angle from the orbit's axis. Each model is a density in $a_1$, $a_2$, $\cos t_1$
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from flowpop.errors import InputError
 from flowpop.population.component import Component, Factor
 from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, Prior, Uniform
-from flowpop.population.shapes import LOG2_E, Density, bounded_exp2, truncated_normal
+from flowpop.population.shapes import LOG2_E, at_most, bounded_exp2, truncated_normal
+
+_PLAIN_OPTIONS = {"minimum_tilt": False, "identical_magnitudes": True, "identical_tilts": True}
 
 
 class Isotropic(Component):
@@ -39,25 +43,23 @@ class Isotropic(Component):
         return []
 
 
-def _default_factors(magnitude: Density, hyper: Hyper, peak: str | None = None) -> list[Factor]:
-    """The factors of LVK's default spin models: one for each magnitude, and one for both tilts.
+def _tilt_factor(
+    hyper: Hyper, shape: Callable[[int], tuple[Tensor, Tensor]], lowest: str | None = None
+) -> Factor:
+    """The tilts of LVK's default spin models: both isotropic, or both normal in their cosine.
 
     Args:
-        magnitude: The density of each magnitude.
-        hyper: The hyper-parameters, with `xi_spin` and `sigma_spin`.
-        peak: The name of the parameter at which the tilts' cosines peak. None means at 1.
+        hyper: The hyper-parameters, with `xi_spin`.
+        shape: Gives the peak and the width of the normal density, for the body 1 or 2.
+        lowest: The name of the parameter above which the cosines are normalised. None means −1.
     """
 
     def tilts(first: Tensor, second: Tensor) -> Tensor:
-        share, width = hyper["xi_spin"], hyper["sigma_spin"]
-        normal = truncated_normal(hyper[peak] if peak else torch.ones_like(width), width, -1.0, 1.0)
-        return torch.addcmul((1 - share) / 4, share * normal(first), normal(second))
+        share, low = hyper["xi_spin"], hyper[lowest].clamp(max=0.999) if lowest else -1.0
+        one, other = (truncated_normal(*shape(body), low, 1.0) for body in (1, 2))
+        return torch.addcmul((1 - share) / (1 - low) ** 2, share * one(first), other(second))
 
-    return [
-        Factor(("a_1",), magnitude),
-        Factor(("a_2",), magnitude),
-        Factor(("cos_tilt_1", "cos_tilt_2"), tilts),
-    ]
+    return Factor(("cos_tilt_1", "cos_tilt_2"), tilts)
 
 
 class DefaultGWTC3(Component):
@@ -115,7 +117,11 @@ class DefaultGWTC3(Component):
             rising = torch.addcmul(offset, alpha - 1, spin.clamp(min=1e-10).log2())
             return bounded_exp2(torch.addcmul(rising, beta - 1, (1 - spin).clamp(min=1e-10).log2()))
 
-        return _default_factors(magnitude, hyper)
+        def about_one(body: int) -> tuple[Tensor, Tensor]:
+            return torch.ones_like(hyper["sigma_spin"]), hyper["sigma_spin"]
+
+        magnitudes = (Factor((axis,), magnitude) for axis in ("a_1", "a_2"))
+        return [*magnitudes, _tilt_factor(hyper, about_one)]
 
 
 def _beta_shapes(hyper: Hyper) -> tuple[Tensor, Tensor]:
@@ -142,25 +148,79 @@ class DefaultGWTC4(Component):
     | `xi_spin` | $\xi$ | The fraction of mergers whose tilts are not isotropic |
     | `mu_spin`, `sigma_spin` | $\mu_t$, $\sigma_t$ | The peak and the width of their $\cos t$ |
 
-    Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083.
+    Source: LVK's GWTC-4.0 population paper, arXiv:2508.18083, which also has the options' models.
+
+    Args:
+        minimum_tilt: Cut the cosines of both tilts below the parameter `t_min`.
+        identical_magnitudes: If false, the lighter body has `mu_chi_2` and `sigma_chi_2`.
+        identical_tilts: If false, it has `mu_spin_2` and `sigma_spin_2`.
     """
 
-    name = "gwtc4_default"
+    base_name = "gwtc4_default"
     broadcasts = True
-    limits = {**DefaultGWTC3.limits, "mu_spin": (-1, 1)}  # noqa: RUF012
+    limits: Mapping[str, tuple[float, float]] = {**DefaultGWTC3.limits, "mu_spin": (-1, 1)}
+
+    def __init__(
+        self,
+        minimum_tilt: bool = False,
+        identical_magnitudes: bool = True,
+        identical_tilts: bool = True,
+    ) -> None:
+        given = minimum_tilt, identical_magnitudes, identical_tilts
+        if not all(isinstance(option, bool) for option in given):
+            raise InputError(f"The options of the spin model {self.base_name} are true or false.")
+        pairs = zip(_PLAIN_OPTIONS.items(), given, strict=True)
+        self._options = {name: value for (name, plain), value in pairs if value != plain}
+        self._lowest = "t_min" if minimum_tilt else None
+        # The parameters of which the lighter body has its own.
+        self._separate = [] if identical_magnitudes else ["mu_chi", "sigma_chi"]
+        self._separate += [] if identical_tilts else ["mu_spin", "sigma_spin"]
+        further = {f"{name}_2": self.limits[name] for name in self._separate}
+        self.limits = {**self.limits, **further, **({"t_min": (-1, 1)} if minimum_tilt else {})}
+
+    @property
+    def name(self) -> str:
+        """The model's name, with any options that were changed."""
+        options = ", ".join(f"{key}: {str(x).lower()}" for key, x in self._options.items())
+        return f"{self.base_name}({options})" if options else self.base_name
+
+    def to_options(self) -> dict[str, bool]:
+        """The options that were changed."""
+        return self._options
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
-        """The default priors, which are uniform."""
-        return {
+        """GWTC-4.0's priors, which are uniform."""
+        priors = {
             **DefaultGWTC3().priors(support),
             "sigma_chi": Uniform(0.005, 1),
+            "sigma_spin": Uniform(0.01, 4),
             "mu_spin": Uniform(-1, 1),
         }
+        priors |= {f"{name}_2": priors[name] for name in self._separate}
+        return priors | ({"t_min": Uniform(-1, 1)} if self._lowest else {})
 
-    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        """A factor for each magnitude, and one for both tilts."""
+    def shape_of(self, hyper: Hyper, kind: str, body: int) -> tuple[Tensor, Tensor]:
+        """The peak and the width of one `body`, for the `kind` "chi" or "spin"."""
+        ending = "_2" if body == 2 and f"mu_{kind}" in self._separate else ""
+        return hyper[f"mu_{kind}{ending}"], hyper[f"sigma_{kind}{ending}"]
+
+    def magnitude_factors(self, hyper: Hyper, body: int) -> list[Factor]:
+        """The density of the magnitude of `body` 1 or 2."""
 
         def magnitude(spin: Tensor) -> Tensor:
-            return truncated_normal(hyper["mu_chi"], hyper["sigma_chi"], 0.0, 1.0)(spin)
+            return truncated_normal(*self.shape_of(hyper, "chi", body), 0.0, 1.0)(spin)
 
-        return _default_factors(magnitude, hyper, peak="mu_spin")
+        return [Factor((f"a_{body}",), magnitude)]
+
+    def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """A factor for each magnitude, one for both tilts, and any cuts of those."""
+
+        def is_above(cosine: Tensor) -> Tensor:
+            return at_most(hyper["t_min"].clamp(max=0.999), cosine)
+
+        return [
+            *self.magnitude_factors(hyper, 1),
+            *self.magnitude_factors(hyper, 2),
+            _tilt_factor(hyper, partial(self.shape_of, hyper, "spin"), self._lowest),
+            *(Factor((f"cos_tilt_{body}",), is_above) for body in (1, 2) if self._lowest),
+        ]

@@ -149,7 +149,7 @@ def trend_bands(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
     bands, hyper = {}, as_hyper(hyper)
     for name, trend in (trends | model.shares.trends).items():
         positions = _edges(model.charted, trend.axis, _TREND_POSITIONS)
-        values = trend.at(hyper[name], hyper[trend.slope], torch.from_numpy(positions)[:, None])
+        values = trend.at(hyper[name], hyper, torch.from_numpy(positions)[:, None])
         levels = np.quantile(values.numpy(), LEVELS, axis=1)
         bands[f"{trend.axis},{name}"] = np.vstack([positions, levels])
     return bands

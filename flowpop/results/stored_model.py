@@ -42,6 +42,8 @@ def rebuilt(
     specs = dict(description.get("components") or _from_display_names(description))
     if not all(_is_built_in(*pair) for roles in specs.values() for pair in roles.items()):
         return None
+    for name, table in {"main": description, **description.get("subpopulations", {})}.items():
+        specs[name] = {**specs[name], "copula": table.get("copula")}
     main = specs.pop("main")
     # A stored trend says so if it is held. Those of flowpop 0.2 never were.
     trends = {name: {"hold": False} | spec for name, spec in description.get("trends", {}).items()}
@@ -63,7 +65,10 @@ def own_built_in(result: "ModelPosterior") -> PopulationModel | None:
 def _is_built_in(role: str, spec: Any) -> bool:
     """Whether `spec` names no file of code, which building it would run."""
     known = [*BUILT_IN.get(role, ()), NAME, KIND]
-    return isinstance(spec, Mapping) and spec.get("name") in known and "pairing" not in spec
+    if not isinstance(spec, Mapping) or spec.get("name") not in known:
+        return False
+    pairing = spec.get("pairing", {"name": "spline"})
+    return isinstance(pairing, Mapping) and pairing.get("name") == "spline"
 
 
 def _from_display_names(description: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -19,7 +19,7 @@ def priors_that_hold(model: PopulationModel, truth: Mapping[str, float]) -> dict
         model: The true population's model.
         truth: The true value of each of its parameters.
     """
-    slopes = {trend.slope: (name, trend) for name, trend in model.trends.items()}
+    slopes = {trend.slope: (name, trend) for name, trend in model.trends.items() if trend.slope}
     limits, priors = _limits(model), {}
     for name, default in model.default_priors.items():
         value, (least, most) = truth[name], limits.get(name, (-math.inf, math.inf))

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import flowpop
+from flowpop.integrals.groups import Layout
 from flowpop.integrals.integrand import Integrand, SampleSet
 from flowpop.integrals.integrator import integrate
 from flowpop.integrals.reduction import Guide, Reduction
-from flowpop.integrals.tables import Tables, even, grouped
+from flowpop.integrals.tables import Tables, even
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.domain import Domain
 from flowpop.population.priors import as_hyper, select
@@ -16,8 +17,9 @@ from flowpop.simulation.run import O3_LIKE
 
 
 def tables_of(model, hyper, nodes):
-    groups = grouped(model.factors(hyper, Domain(model.support)))
-    return Tables(model, dict.fromkeys(groups, nodes), Domain(model.support, torch.float32))
+    layout = Layout(model, hyper)
+    groups = layout.groups(hyper, Domain(model.support))
+    return Tables(layout, dict.fromkeys(groups, nodes), Domain(model.support, torch.float32))
 
 
 def sums_over(model, hyper, mass, ratio, nodes):

@@ -9,7 +9,6 @@ from flowpop.data.samples import SPINS
 from flowpop.population.component import axes_of, product
 from flowpop.population.coordinates import AXES, Support, as_columns
 from flowpop.population.domain import Domain
-from flowpop.population.registry import BUILT_IN
 from flowpop.population.summaries.drawing import draw_sources
 from flowpop.population.summaries.rates import evolution
 
@@ -61,7 +60,9 @@ def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
     assert torch.autograd.grad(density.sum(), cube)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("name", [n for names in BUILT_IN.values() for n in names if n in MODELS])
+@pytest.mark.parametrize(
+    "name", [n for n, spec in MODELS.items() if PopulationModel(**spec).is_built_in]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_values_are_finite_over_the_whole_prior(name, dtype):
     model = PopulationModel(**MODELS[name])

@@ -7,14 +7,19 @@ numerically, in double precision, so its overall scale does not matter.
 
 import inspect
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from dataclasses import replace
+from functools import cache, reduce
+from operator import add, mul
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
 from flowpop.data.samples import SPINS
 from flowpop.errors import InputError
+from flowpop.population.assembly.separation import Piece, Terms, separated
 from flowpop.population.component import Component, Factor
 from flowpop.population.coordinates import (
     AXES,
@@ -64,6 +69,7 @@ class _FromFunction(Component):
             for name, given in arguments.items()
             if name not in AXES
         }
+        self._terms: dict[torch.device, Terms] = {}
         self._read_from_hyper = (*self.defaults, *self.conditions)
         if any(isinstance(prior, ArrayPrior) for prior in self.defaults.values()):
             raise InputError(f"To have an array parameter, {self.name} must be a Component.")
@@ -88,10 +94,39 @@ class _FromFunction(Component):
         values = self.function(**{name: value.double() for name, value in arguments.items()})
         return values.double().expand(torch.broadcast_shapes(values.shape, coordinates[0].shape))
 
+    def terms(self, hyper: Hyper, domain: Domain) -> Terms:
+        """The function as a sum of products. It is worked out once for each device."""
+        if domain.device not in self._terms:
+            point = {name: hyper[name].flatten()[0] for name in self.defaults}
+            axes = (*self.axes, *self.conditions)
+            self._terms[domain.device] = separated(self.function, axes, point, domain.device)
+        return self._terms[domain.device]
+
+    def as_factor(self, hyper: Hyper, domain: Domain, may_be_smooth: bool) -> Factor:
+        """The unnormalised function, with its conditions as axes and with its terms."""
+
+        def factor(piece: Piece) -> Factor:
+            def density(*coordinates: Tensor) -> Tensor:
+                return piece.at(_with(hyper, piece.axes, coordinates), domain.device)
+
+            smooth = may_be_smooth and piece.smooth
+            return Factor(piece.axes, density, smooth, fixed=not piece.parameters)
+
+        whole = Piece.whole(self.function, (*self.axes, *self.conditions), tuple(self.defaults))
+        terms = self.terms(hyper, domain)
+        smooth = all(piece.smooth for term in terms for piece in term)
+        parts = [[factor(piece) for piece in term] for term in terms]
+        return replace(factor(replace(whole, smooth=smooth)), terms=parts)
+
     def integrals(self, hyper: Hyper, domain: Domain, *more: str) -> BatchedIntegrals:
         """The integrals for the batch `hyper`. `more` names further values that they need."""
         names = (*self.defaults, *self.conditions, *more)
         return BatchedIntegrals({name: hyper[name].double() for name in names}, domain, self.name)
+
+
+def _with(hyper: Hyper, axes: Sequence[str], coordinates: Sequence[Tensor]) -> Hyper:
+    """`hyper` with these coordinates. It reads no parameter until that is asked for."""
+    return ChainMap(dict(zip(axes, coordinates, strict=True)), cast(dict[str, Tensor], hyper))
 
 
 def _log(mass: Tensor) -> Tensor:
@@ -100,7 +135,8 @@ def _log(mass: Tensor) -> Tensor:
 
 def _inverse(integral: Tensor) -> Tensor:
     # The gradient of a plain 1/x contains x², which could overflow or underflow.
-    return torch.exp(-integral.clamp(min=1e-300).log())
+    inverse = torch.exp(-integral.clamp(min=1e-300).log())
+    return inverse.masked_fill(integral < 0, torch.nan)
 
 
 class _PrimaryMass(_FromFunction, PairedMass):
@@ -196,10 +232,13 @@ class _JointMass(_OfBothMasses):
 
             return _inverse(batch.integrate(in_logs, lambda q: q.nested([primaries, secondaries])))
 
-        def density(first: Tensor, ratio: Tensor) -> Tensor:
-            return self.pair_density(hyper, first, first * ratio)
-
-        return [Factor((), normaliser), Factor(("mass_1_source", "mass_ratio"), density)]
+        # A density in m2 becomes one in q through dm2/dq = m1.
+        power = int("mass_2_source" in self.axes)
+        return [
+            Factor((), normaliser, fixed=not self.defaults),
+            Factor(("mass_1_source",), lambda first: first**power),
+            self.as_factor(hyper, domain, may_be_smooth=False),
+        ]
 
 
 class WithPairing(_OfBothMasses):
@@ -280,7 +319,7 @@ class WithPairing(_OfBothMasses):
             *model.primary_factors(hyper, domain),
             *model.taper_factors(hyper),
             Factor(("mass_1_source", "mass_ratio"), density),
-            Factor((), normaliser),
+            Factor((), normaliser, smooth=True),
         ]
 
 
@@ -288,27 +327,65 @@ class _Spin(_FromFunction):
     """A density in some of the magnitudes and tilts, or in the effective spins."""
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
-        ends = [domain.support.ends(axis) for axis in self.axes]
-        # Magnitudes and tilts that the function does not take are uniform. The cosine of a tilt
-        # runs from −1 to 1, so each one that is left out doubles the integral.
-        left_out = {"cos_tilt_1", "cos_tilt_2"} - set(self.axes) if self.axes[0] in SPINS else ()
+        terms, whole = self.terms(hyper, domain), self.as_factor(hyper, domain, may_be_smooth=True)
+        integrated = [[one for one in term if {*one.axes} & {*self.axes}] for term in terms]
+        others = [[one for one in term if not {*one.axes} & {*self.axes}] for term in terms]
 
-        def normaliser() -> Tensor:
-            batch = self.integrals(hyper, domain)
+        @cache
+        def integrals() -> list[Tensor]:
+            return [self._integral(pieces, hyper, domain) for pieces in integrated]
 
-            def shape(problems: Tensor, *spins: Tensor) -> Tensor:
-                values = self.shape(batch[problems], *spins)
-                return values.expand(
-                    torch.broadcast_shapes(values.shape, *(x.shape for x in spins))
-                )
+        # Conditions that stand outside the integrals cost nothing, and are the normaliser's axes.
+        # Otherwise it reads them from `hyper`, and is interpolated.
+        inside, outside = (
+            [a for a in self.conditions if any(a in one.axes for term in own for one in term)]
+            for own in (integrated, others)
+        )
+        axes = () if inside else tuple(outside)
 
-            def edges(axis: int, size: int) -> Edges:
-                return lambda problems, *_: batch.edges(*ends[axis], batch.breaks(problems), size)
+        def normaliser(*conditions: Tensor) -> Tensor:
+            values = _with(hyper, axes, conditions)
+            areas = (
+                math.prod((one.at(values, domain.device) for one in term), start=integral)
+                for term, integral in zip(others, integrals(), strict=True)
+            )
+            return _inverse(reduce(add, areas))
 
-            total = batch.integrate(shape, lambda quadrature: quadrature.by_groups(ends, edges))
-            return _inverse(total * 2 ** len(left_out))
+        return [Factor(axes, normaliser, whole.smooth, fixed=whole.fixed, normalises=True), whole]
 
-        return [Factor((), normaliser), Factor(self.axes, lambda *x: self.shape(hyper, *x))]
+    def _integral(self, pieces: list[Piece], hyper: Hyper, domain: Domain) -> Tensor:
+        """The integral of a product, which is taken for each set of linked spins on its own."""
+        # Magnitudes and tilts that the function does not take are uniform.
+        links = [{axis} for axis in (SPINS if self.axes[0] in SPINS else self.axes)]
+        for piece in pieces:
+            touched = [link for link in links if link & {*piece.axes}]
+            links = [*(link for link in links if link not in touched), set().union(*touched)]
+        total = domain.tensor(torch.ones(1)).double()
+        for link in links:
+            own = [piece for piece in pieces if link & {*piece.axes}]
+            total = total * _over_spins(own, sorted(link), hyper, domain, self.name)
+        return total
+
+
+def _over_spins(
+    pieces: list[Piece], axes: list[str], hyper: Hyper, domain: Domain, name: str
+) -> Tensor | float:
+    """The integral of the product of `pieces` over the spin coordinates `axes`, (batch,)."""
+    ends = [domain.support.ends(axis) for axis in axes]
+    if not pieces:
+        return math.prod(high - low for low, high in ends)
+    names = {n for one in pieces for n in (*one.parameters, *one.axes)}.difference(axes)
+    batch = BatchedIntegrals({n: hyper[n].double() for n in sorted(names)}, domain, name)
+
+    def shape(problems: Tensor, *spins: Tensor) -> Tensor:
+        own = _with(batch[problems], axes, spins)
+        values = reduce(mul, (piece.at(own, domain.device) for piece in pieces))
+        return values.expand(torch.broadcast_shapes(values.shape, *(x.shape for x in spins)))
+
+    def edges(axis: int, size: int) -> Edges:
+        return lambda problems, *_: batch.edges(*ends[axis], batch.breaks(problems), size)
+
+    return batch.integrate(shape, lambda quadrature: quadrature.by_groups(ends, edges))
 
 
 class _Redshift(_FromFunction):

@@ -1,10 +1,13 @@
-"""The one check that no name in a model, or in its result, stands for two things."""
+"""Which role owns a name, and the one check that no name stands for two things."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from flowpop.errors import InputError
+from flowpop.population.assembly.copula import KAPPA, Coupled
 from flowpop.population.assembly.part import Part
-from flowpop.population.assembly.trends import Trend
+from flowpop.population.assembly.trends import Step, Trend
+from flowpop.population.component import Component
+from flowpop.population.coordinates import Support
 
 _RESERVED = {
     "rate": "the merger rate",
@@ -13,6 +16,32 @@ _RESERVED = {
     "H0": "the Hubble constant",
     "Om0": "the density of matter",
 }
+
+
+def borrowed_names(
+    components: Mapping[str, Component], prefix: str, shared: Sequence[Part], support: Support
+) -> dict[str, dict[str, str]]:
+    """For each role, the parameters that it reads from another role, with their full names.
+
+    Those are the ones to which it gives no prior. If no role gives one, the first owns it.
+
+    Args:
+        components: The models that a population has of its own, by role.
+        prefix: What it puts before the names of their parameters.
+        shared: Its other parts, which are the main population's.
+        support: The masses and redshifts that it may occupy.
+    """
+    priors = {role: component.priors(support) for role, component in components.items()}
+    owners = {name: role for role in reversed(priors) for name in priors[role]}
+    owners |= {name: role for role, own in priors.items() for name in own if own[name]}
+    borrowed: dict[str, dict[str, str]] = {role: {} for role in priors}
+    for role, own in priors.items():
+        for name in (name for name, prior in own.items() if prior is None):
+            if not priors[owners[name]][name] and any(name in part.names for part in shared):
+                borrowed[role][name] = name
+            elif components[owners[name]] is not components[role]:
+                borrowed[role][name] = prefix + name
+    return borrowed
 
 
 def require_distinct_names(
@@ -37,6 +66,11 @@ def require_distinct_names(
                 "Rename the parameter or the sub-population."
             )
         seen[name] = meaning
+    # A step may be at any parameter's value, but not at that of a derived quantity.
+    owned = {part.prefix + name for part in parts for name in part.names}
+    for name, step in trends.items():
+        if isinstance(step, Step) and step.edge in seen.keys() - owned:
+            raise InputError(f"{name} cannot step at '{step.edge}', which is {seen[step.edge]}.")
 
 
 def _meanings(
@@ -50,7 +84,12 @@ def _meanings(
         for kind in ("merger", "detected"):
             yield f"{name}_{kind}_fraction", f"a branching fraction of the sub-population {name}"
     for name, trend in trends.items():
-        yield trend.slope, f"the slope of the trend in {name}"
+        if trend.slope:
+            yield trend.slope, f"the slope of the trend in {name}"
+        for level in trend.levels:
+            yield level, f"a value of the trend in {name}"
+    for prefix in (part.prefix for part in parts if isinstance(part, Coupled)):
+        yield prefix + KAPPA, "the parameter of a copula"
     for part in (part for part in parts if part.role == part.owner):
         owner = str(part).replace("The", "the", 1)
         for name in part.names:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flowpop.errors import InputError
 from flowpop.population.assembly.part import Part
-from flowpop.population.assembly.trends import Trend, within_one
+from flowpop.population.assembly.trends import Step, Trend, within_one
 from flowpop.population.component import Factor
 from flowpop.population.coordinates import Support
 from flowpop.population.priors import Hyper, Prior, Uniform
@@ -29,12 +29,13 @@ class Shares:
         support: Support,
     ) -> None:
         self.names = [f"{name}_fraction" for name in subpopulations if name != MAIN]
-        self.trends = {name: trends[name].within((0, 1)) for name in self.names if name in trends}
+        self.trends = {n: trends[n].within((0, 1), support) for n in self.names if n in trends}
         self._is_held = bool(self.trends) and all(trend.limits for trend in self.trends.values())
         self.axes = tuple(sorted({trend.axis for trend in self.trends.values()}))
         self.support = support
         self.priors: dict[str, Prior | None] = dict.fromkeys(self.names, Uniform(0, 1))
-        self.priors |= {trend.slope: None for trend in self.trends.values()}
+        for trend in self.trends.values():
+            self.priors |= trend.priors(Uniform(0, 1), support)
         own_masses = any(parts["mass"].prefix for parts in subpopulations.values())
         for name, trend in self.trends.items():
             if own_masses and trend.axis != "redshift":
@@ -43,10 +44,10 @@ class Shares:
                     "different mass models. It may change with redshift."
                 )
 
-    def _at(self, hyper: Hyper, *coordinates: Tensor | float) -> list[Tensor]:
+    def _at(self, hyper: Hyper, *coordinates: Tensor) -> list[Tensor]:
         places = dict(zip(self.axes, coordinates, strict=True))
         shares = [
-            trend.at(hyper[name], hyper[trend.slope], places[trend.axis])
+            trend.at(hyper[name], hyper, places[trend.axis])
             if (trend := self.trends.get(name))
             else hyper[name]
             for name in self.names
@@ -58,12 +59,21 @@ class Shares:
         if not self.names:
             return True
         # Held shares need to make sense only at their pivots.
-        corners = itertools.product(*map(self.support.ends, self.axes))
-        cases = [self._at(hyper, *corner) for corner in corners if not self._is_held]
-        allowed: Tensor | bool = True
-        for shares in map(torch.stack, cases or [[hyper[name] for name in self.names]]):
-            allowed = allowed & (shares >= 0).all(0) & (shares.sum(0) <= 1)
-        return allowed
+        shares = [hyper[name] for name in self.names]
+        if self.trends and not self._is_held:
+            along = (
+                {
+                    x
+                    for t in self.trends.values()
+                    if t.axis == axis
+                    for x in t.extremes(self.support)
+                }
+                for axis in self.axes
+            )
+            corners = torch.tensor(list(itertools.product(*along))).to(shares[0])
+            shares = self._at(hyper, *corners.T[..., None])
+        stacked = torch.stack(torch.broadcast_tensors(*map(torch.atleast_2d, shares)))
+        return ((stacked >= 0).all(0) & (stacked.sum(0) <= 1)).all(0)
 
     def factors(self, hyper: Hyper) -> list[list[Factor]]:
         """For each sub-population, its share as a factor; no factor if there is only one."""
@@ -74,4 +84,5 @@ class Shares:
         if not self.names:
             return [[]]
         indices = range(len(self.names) + 1)
-        return [[Factor(self.axes, partial(share, index), smooth=True)] for index in indices]
+        smooth = not any(isinstance(trend, Step) for trend in self.trends.values())
+        return [[Factor(self.axes, partial(share, index), smooth)] for index in indices]

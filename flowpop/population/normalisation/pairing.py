@@ -81,6 +81,11 @@ class PairedMass(Component):
         return factors
 
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        return [*self.primary_factors(hyper, domain), *self.pairing_factors(hyper, domain)]
+
+    def pairing_factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
+        """p(q | m1), times the primary's taper."""
+
         # p(q | m1) is divided by its integral over m2, which falls to zero as m1 nears the taper's
         # foot. That divergence is made a cheap factor of its own. The costly integral then stays
         # smooth, so a small table can hold it.
@@ -99,7 +104,6 @@ class PairedMass(Component):
             return torch.exp2(hyper["beta"] * torch.log2(mass / PIVOT))
 
         return [
-            *self.primary_factors(hyper, domain),
             *self.taper_factors(hyper),
             Factor(("mass_1_source",), divergence),
             Factor(("mass_1_source",), per_partner, smooth=True),

@@ -93,7 +93,7 @@ class AdaptiveQuadrature:
         with torch.no_grad():
             values = self.function(self.problems, *probes)
         # While one group varies, the other coordinates are held at the highest probe.
-        anchor = probes[:, values.argmax(0), 0]
+        anchor = probes[:, values.abs().argmax(0), 0]
         height = self.function(self.problems, *anchor[:, None])[0]
 
         def along(group: Sequence[int]) -> ProblemFunction:
@@ -144,7 +144,7 @@ class AdaptiveQuadrature:
         return self._adaptive(inner, edges[0](problems, *outer))
 
     def _adaptive(self, function: ProblemFunction, edges: Tensor) -> Tensor:
-        total = edges.new_zeros(edges.shape[1])
+        total = size = edges.new_zeros(edges.shape[1])
         cell, rows = (edges[1:] > edges[:-1]).nonzero().unbind(1)
         starts, widths = edges[cell, rows], edges[cell + 1, rows] - edges[cell, rows]
         offsets = torch.arange(_SPLITS, device=edges.device)[:, None]
@@ -155,13 +155,13 @@ class AdaptiveQuadrature:
             fine, coarse = torch.cat(
                 [self.weights @ function(r, s + w * self.nodes) * w for r, s, w in pieces], dim=1
             )
-            # A negative density is as undefined as NaN, and no splitting would settle it.
-            fine = fine.where(fine >= 0, torch.nan)
-            error = (fine - coarse).detach().abs()
+            error, sizes = (fine - coarse).detach().abs(), fine.detach().abs()
             # A cell that is still in doubt may be far too high, so it must not set the scale.
-            scale = total.detach().index_add(0, rows, (fine.detach() - 2 * error).clamp(min=0))
+            scale = size.index_add(0, rows, (sizes - 2 * error).clamp(min=0))
             doubtful = (error > self.tolerance * scale[rows]) & (level < _LEVELS - 1)
             total = total.index_add(0, rows, fine.masked_fill(doubtful, 0))
+            # One factor of a function may be negative, so errors count against ∫|f|.
+            size = size.index_add(0, rows, sizes.masked_fill(doubtful, 0))
             rows, starts, widths = rows[doubtful], starts[doubtful], widths[doubtful] / _SPLITS
             starts = (starts + offsets * widths).flatten()
             rows, widths = rows.repeat(_SPLITS), widths.repeat(_SPLITS)

@@ -28,7 +28,7 @@ def step_parameters(model: PopulationModel, prior: JointPrior) -> list[str]:
     def jumps(name: str) -> bool:
         def density(values: Tensor) -> Tensor:
             moved = hyper | {name: values}
-            parts = (part for part in model.parts if name in part.priors)
+            parts = (part for part in model.parts if name in (*part.priors, *part.sources.values()))
             factors = [f for part in parts for f in part.factors(moved, domain) if axes_of([f])]
             return product(factors, columns).expand(1, _TRIALS)[0]
 
