@@ -109,7 +109,7 @@ def one_chain(configuration, warmup, draws, seed):
     drawn = {name: np.asarray(values, float) for name, values in sampler.get_samples().items()}
     seconds = time.perf_counter() - start
     lattice = lattice_of(analysis)
-    rates = np.exp(drawn["merger_rate_density"]) * lattice.volumes() / lattice.width(M1)
+    rates = np.exp(drawn["merger_rate_density"]) * lattice.volumes() / lattice.widths(M1)[0]
     evolution = (1 + REFERENCE_REDSHIFT) ** drawn["lamb"][:, None]
     marginals = np.hstack([rates.sum(2), rates.sum(1)]) * evolution
     return marginals, drawn["log_likelihood_variance"] <= analysis.exact.max_variance, seconds

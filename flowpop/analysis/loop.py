@@ -19,6 +19,7 @@ from pathlib import Path
 from torch import Tensor
 
 from flowpop.analysis.config import Inference
+from flowpop.analysis.forecast import warn_if_slow
 from flowpop.analysis.reported import reported_quantities
 from flowpop.samplers.base import Draws, NoSupport, Problem
 from flowpop.samplers.nuts import NUTS
@@ -68,6 +69,7 @@ class Position:
 def start(study: Study, settings: Inference, state_dir: Path | None) -> Position:
     """The first pass: go from the prior to the posterior on rough sums, and fit good ones there."""
     sums = first_sums(study)
+    warn_if_slow(sums, settings)
     if not isinstance(sums, RoughSums):
         return Position(sums)
     points, chains = locate(Position(sums), settings, state_dir)

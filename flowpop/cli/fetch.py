@@ -11,7 +11,8 @@ def fetch(
     name: Annotated[
         str,
         typer.Argument(
-            help="The data set: gwtc3-compact or o3-compact (5 MB), or gwtc3, gwtc4 or gwtc5."
+            help="The data set: gwtc3-compact or o3-compact (5 MB), or gwtc3, gwtc4, gwtc5 or "
+            "gwtc4-fullpop, which has the neutron stars too."
         ),
     ],
     out: OutFolder,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from flowpop.progress import Progress
+from flowpop.progress import Progress, duration
 
 # The pause between a stage's lines is a quarter of the time that it has run, but within these
 # bounds in seconds. That gives about 10 lines in the first minute, and 30 in the first hour.
@@ -85,14 +85,8 @@ def log_lines(terminal: Console, clock: Callable[[], float] = time.monotonic) ->
         if fraction >= 1 or now - this.last_line_time < pause:
             return
         this.last_line_time, gained = now, fraction - this.start_fraction
-        left = f"about {_duration(age * (1 - fraction) / gained)} left" if gained > 0 else ""
+        left = f"about {duration(age * (1 - fraction) / gained)} left" if gained > 0 else ""
         facts = filter(None, [f"{fraction:.0%}", _detail(stage), left])
         terminal.print(f"{stage}: {', '.join(facts)}", soft_wrap=True)
 
     yield advance
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -16,7 +16,9 @@ from flowpop.data.events.event_lists import select_events
 from flowpop.data.events.matching import match_posteriors
 from flowpop.data.events.posterior_files import FoundPosteriors, PosteriorPlace
 from flowpop.data.injection_files import InjectionSet
+from flowpop.data.list_layouts import read_event_list
 from flowpop.data.native import write_injections, write_posteriors
+from flowpop.data.posterior_layouts import DEFAULT_LABELS
 from flowpop.data.reading.containers import open_file
 from flowpop.data.reading.downloads import Downloader, Remote
 from flowpop.data.samples import Event, Injections, Samples
@@ -31,6 +33,19 @@ _GITHUB = "https://raw.githubusercontent.com"
 _COMPACT_POSTERIORS = "xarray_GWTC3_BBH_69evs_downsampled_1000samps_nospin.h5"
 _OUTPUTS = ("events.csv", "posteriors.h5", "injections.h5", "analysis.toml")
 # GWTC-3's population paper counted these searches, and left cWB out.
+# GWTC-2.1 did not analyse this event again.
+_GW170817 = Remote(
+    "GW170817_GWTC-1.hdf5", "https://dcc.ligo.org/public/0157/P1800370/005/GW170817_GWTC-1.hdf5"
+)
+# The analyses of events with a neutron star whose priors allow fast spins too.
+_HIGH_SPIN_LABELS = (
+    "C00:IMRPhenomXPHM:HighSpin",
+    "C01:IMRPhenomXPHM:HighSpin",
+    "C01:IMRPhenomPv2_NRTidal:HighSpin",
+    "IMRPhenomPv2NRT_highSpin_posterior",
+)
+# Of this list, only one candidate is a signal with a low enough false-alarm rate, and has samples.
+_MARGINAL_LIST, _MARGINAL_EVENT = "GWTC-3-marginal", "GW200105"
 _MODELLED_SEARCHES = ("gstlal", "mbta", "pycbc_bbh", "pycbc_hyperbank")
 
 Data = tuple[list[Event], Injections]
@@ -79,7 +94,8 @@ class _Release:
     """GWOSC's lists, and the Zenodo records of their posteriors and injections.
 
     `model` is the table `[model]` of LVK's default analysis, and `uses_cwb` says whether that
-    counted injections which only the unmodelled search cWB found.
+    counted injections which only the unmodelled search cWB found. With `neutron_stars`, no event is
+    left out for its masses.
     """
 
     catalogs: tuple[str, ...]
@@ -88,6 +104,8 @@ class _Release:
     injection_file: str
     mass_max: float = 100.0
     uses_cwb: bool = True
+    neutron_stars: bool = False
+    threshold_yr: float = 1.0
     model: dict[str, str] = field(default_factory=dict)
 
     def load(self, downloader: Downloader) -> Data:
@@ -96,7 +114,8 @@ class _Release:
             for name in self.catalogs
         ]
         try:
-            table = select_events(lists, 1.0)
+            choice = self._choice(lists)
+            table = select_events(lists, self.threshold_yr, **choice)
         except InputError:
             for path in lists:
                 path.unlink()
@@ -111,6 +130,8 @@ class _Release:
             and (name := EVENT_NAME.search(remote.name))
             and gps_of_name(name[0])
         }
+        if self.neutron_stars:
+            offered[PosteriorPlace("GW170817", Path(_GW170817.name), "GWTC-1")] = _GW170817
         records = f"Zenodo ({', '.join(map(str, self.posterior_records))})"
         needed = match_posteriors(table, FoundPosteriors(list(offered)), (), "GWOSC", records)
         files = {remote.name: remote for remote in _zenodo_files(self.injection_record, downloader)}
@@ -118,8 +139,22 @@ class _Release:
             raise InputError(f"Zenodo record {self.injection_record} lacks {self.injection_file}.")
         injections = self._injections(downloader.get(files[self.injection_file]))
         posteriors = tuple(downloader.get(offered[place]) for place in needed)
-        catalog = EventsSection(table=tuple(lists), posteriors=posteriors).load(LVK)
-        return catalog.events, injections
+        section = EventsSection(
+            table=tuple(lists),
+            posteriors=posteriors,
+            ifar_threshold_yr=self.threshold_yr,
+            **choice,
+            labels=(*DEFAULT_LABELS, *_HIGH_SPIN_LABELS) if self.neutron_stars else (),
+        )
+        return section.load(LVK).events, injections
+
+    def _choice(self, lists: list[Path]) -> dict[str, Any]:
+        """Which events to take, as keys of [events]."""
+        if not self.neutron_stars:
+            return {}
+        _, marginal = read_event_list(lists[self.catalogs.index(_MARGINAL_LIST)])
+        others = tuple(name for name in marginal["name"] if not name.startswith(_MARGINAL_EVENT))
+        return {"min_secondary_mass": 0.0, "exclude": others}
 
     def _injections(self, path: Path) -> Injections:
         searches = None
@@ -127,7 +162,9 @@ class _Release:
             with open_file(path) as file:
                 stored = [name for name in file.table_at("injections").columns if "cwb" not in name]
             searches = tuple(name[len("ifar_") :] for name in stored if name.startswith("ifar_"))
-        return InjectionSet(file=path, mass_max=self.mass_max, searches=searches).load(1.0)
+        facts: dict[str, Any] = {"mass_max": self.mass_max, "searches": searches}
+        facts |= {"mass_min": 1.0, "snr_threshold": 10.0} if self.neutron_stars else {}
+        return InjectionSet(file=path, **facts).load(self.threshold_yr)
 
 
 def _zenodo_files(record: int, downloader: Downloader) -> list[Remote]:
@@ -146,6 +183,14 @@ def _zenodo_files(record: int, downloader: Downloader) -> list[Remote]:
 
 _GWTC3_LISTS = ("GWTC-1-confident", "GWTC-2.1-confident", "GWTC-3-confident")
 _O4_MODEL = {"mass": "broken_power_law_two_peaks", "spin": "gwtc4_default"}
+_GWTC4 = _Release(
+    (*_GWTC3_LISTS, "GWTC-4.0"),
+    posterior_records=(6513631, 8177023, 17602505),
+    injection_record=16740128,
+    injection_file="mixture-semi_o1_o2-real_o3_o4a-cartesian_spins_20250503134659UTC.hdf",
+    mass_max=300.0,
+    model=_O4_MODEL,
+)
 DATASETS: dict[str, _Compact | _Release] = {
     "gwtc3-compact": _Compact(
         Remote(
@@ -173,13 +218,14 @@ DATASETS: dict[str, _Compact | _Release] = {
         injection_file="o1+o2+o3_bbhpop_real+semianalytic-LIGO-T2100377-v2.hdf5",
         uses_cwb=False,
     ),
-    "gwtc4": _Release(
-        (*_GWTC3_LISTS, "GWTC-4.0"),
-        posterior_records=(6513631, 8177023, 17602505),
-        injection_record=16740128,
-        injection_file="mixture-semi_o1_o2-real_o3_o4a-cartesian_spins_20250503134659UTC.hdf",
-        mass_max=300.0,
-        model=_O4_MODEL,
+    "gwtc4": _GWTC4,
+    # Events with a neutron star are so few that LVK ask more of each, to keep out noise.
+    "gwtc4-fullpop": replace(
+        _GWTC4,
+        catalogs=(*_GWTC4.catalogs, _MARGINAL_LIST),
+        neutron_stars=True,
+        threshold_yr=4.0,
+        model={"mass": "fullpop", "spin": "fullpop"},
     ),
     # GWTC-4.1 ranks O4a's events by the searches that ran on these injections.
     "gwtc5": _Release(
@@ -219,13 +265,14 @@ def fetch(
         raise InputError(f"There is no data set '{name}'. {suggestion(name, DATASETS)}")
     table, posteriors, campaign, configuration = _OUTPUTS
     settings: dict[str, Any] = {
-        "events": {"table": table, "posteriors": posteriors, "ifar_threshold_yr": 1.0},
+        "events": {"table": table, "posteriors": posteriors},
         "injections": {"file": campaign},
     }
     if model := DATASETS[name].model:
         settings["model"] = model
     with claim(Path(out), _OUTPUTS, job=f"fetch {name}", overwrite=overwrite) as outputs:
         events, injections = DATASETS[name].load(Downloader(mirror, progress))
+        settings["events"]["ifar_threshold_yr"] = injections.ifar_threshold_yr
         facts = ("name", "gps", "ifar_yr", "p_astro_pipeline")
         rows = pd.DataFrame({fact: [getattr(event, fact) for event in events] for fact in facts})
         write_posteriors(outputs.staged(posteriors), events)

@@ -215,8 +215,8 @@ def _first_counts(group: Group, mass_nodes: int) -> tuple[int, ...]:
     if not any(is_mass):
         others = max((mass_nodes - 1) // 32, 32)
         return (others + 1,) if len(group.axes) == 1 else (max(others // 4, 16) + 1,) * 2
-    masses = (mass_nodes - 1) // (8 if group.smooth else 1) // len(group.axes) + 1
-    masses = max(masses, 33)
+    fewer = (8 if len(group.axes) == 1 else 64) if group.smooth else len(group.axes)
+    masses = max((mass_nodes - 1) // fewer, 32 // len(group.axes)) + 1
     return tuple(masses if along_mass else 5 for along_mass in is_mass)
 
 

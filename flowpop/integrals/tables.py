@@ -21,6 +21,7 @@ from flowpop.population.component import Factor, product
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, batch_size
+from flowpop.population.shapes import at_most
 
 ZERO = -1e4
 """The logarithm that stands for a density of zero."""
@@ -29,6 +30,8 @@ ZERO = -1e4
 _FINE = 129
 # A density whose logarithm falls evenly by this many powers of 2 averages half of its first value.
 _FALL_AT_A_STEP = 2.3
+# A second difference of more than this many powers of 2 is an edge, and no curve.
+_MOST_CURVATURE = 6.0
 
 
 class TableValues(NamedTuple):
@@ -79,6 +82,19 @@ def with_fair_steps(table: Tensor, axis: int, steep_fall: Tensor | float = 1.0) 
     before = torch.cat([ends, inner + steep.narrow(axis, 0, count - 2)], axis)
     after = torch.cat([inner + steep.narrow(axis, 1, count - 2), ends], axis)
     return table.maximum(before).maximum(after)
+
+
+def without_sag(table: Tensor, axis: int) -> Tensor:
+    """`table`, moved so that straight lines between its even nodes are right on average.
+
+    Such lines all lie on one side of a curve, by a twelfth of its second difference on average.
+    That error is the same for every sample, so it adds up. What is left averages away, and a table
+    then needs only a fraction of the nodes.
+    """
+    curvature = table.diff(2, axis)
+    sag = curvature * at_most(curvature.abs(), _MOST_CURVATURE) / 12
+    ends = sag.narrow(axis, 0, 1), sag.narrow(axis, sag.shape[axis] - 1, 1)
+    return table - torch.cat([ends[0], sag, ends[1]], axis)
 
 
 def _relative_widths(knots: Tensor) -> Tensor:
@@ -159,6 +175,8 @@ class Tables:
             for axis, count in enumerate(counts):
                 if count >= _FINE and not group.smooth:
                     table = with_fair_steps(table, axis, self._steep_falls[group][axis])
+                elif len(counts) > 1 and (group.smooth or not group.axes[axis].endswith("_source")):
+                    table = without_sag(table, axis)
             logs.append(table.flatten(0, -2))
         left = [group for group in groups if not (group in self.counts or group.fixed)]
         rest = [[f for g in left if term.has(g) for f in groups[g]] for term in self.layout.terms]

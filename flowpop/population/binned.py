@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ from flowpop.population.coordinates import (
 )
 from flowpop.population.domain import Domain
 from flowpop.population.normalisation.pairing import pairing_priors
-from flowpop.population.priors import Hyper, LogUniform, Prior
+from flowpop.population.priors import Hyper, LogUniform, Prior, is_number
 
 NAME = "binned"
 """What a configuration calls the model."""
@@ -106,8 +108,11 @@ class Binned(Component):
         return SHARED_NAME if self.borrowed else f"{NAME}({', '.join(bins)})"
 
     def to_options(self) -> dict[str, Any]:
-        """The axes and their numbers of bins, as a configuration gives them."""
-        return {"axes": list(self.lattice.axes), "bins": list(self.lattice.shape)}
+        """The axes, their numbers of bins and any edges, as a configuration gives them."""
+        lattice = self.lattice
+        edges = {axis: lattice.edges(axis).tolist() for axis, _ in lattice.inner_edges}
+        options = {"axes": list(lattice.axes), "bins": list(lattice.shape)}
+        return options | ({"edges": edges} if edges else {})
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         """The priors of the scatter, of the log rates and, if m1 is the only mass, of `beta`."""
@@ -147,8 +152,8 @@ class Binned(Component):
 
     def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
         """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
-        count, width = self.lattice.count("mass_1_source"), self.lattice.width("mass_1_source")
-        heights = width * (torch.arange(count, device=domain.device) + domain.unit_nodes)
+        widths = domain.tensor(self.lattice.widths("mass_1_source"))
+        heights = widths.cumsum(0) - widths * (1 - domain.unit_nodes)
         power = (beta + 1)[:, None, None]
         power = torch.where(power.abs() < 1e-9, 1e-9, power)
         return (-torch.expm1(-power * heights) / power * domain.unit_weights).sum(1)
@@ -216,10 +221,11 @@ def with_binned_components(
 
 def _lattice(role: str, spec: Any, support: Support) -> Lattice:
     options = dict(spec) if isinstance(spec, Mapping) else {}
-    known = ("axes", "bins")
+    known = ("axes", "bins", "edges")
     for option in options.keys() - {"name", *known}:
         raise InputError(f"The binned model has no option '{option}'. {suggestion(option, known)}")
-    axes, bins = options.get("axes", _DEFAULT_AXES[role]), options.get("bins", _DEFAULT_BINS)
+    edges, bins = options.get("edges", {}), options.get("bins", _DEFAULT_BINS)
+    axes = options.get("axes", _DEFAULT_AXES[role])
     axes = [axes] if isinstance(axes, str) else axes
     _require_axes(role, axes)
     counts = bins if isinstance(bins, list | tuple) else [bins] * len(axes)
@@ -228,6 +234,9 @@ def _lattice(role: str, spec: Any, support: Support) -> Lattice:
             f"bins must be a whole number, at least 2, or one for each axis, not {bins!r}."
         )
     along = dict(sorted(zip(axes, counts, strict=True), key=lambda pair: AXES.index(pair[0])))
+    inner = _inner_edges(edges, axes, support)
+    along |= {axis: len(own) + 1 for axis, own in inner.items()}
+    counts = list(along.values())
     if len({along[axis] for axis in MASSES[:2] if axis in along}) > 1:
         raise InputError("mass_1_source and mass_2_source must have equally many bins.")
     plane = math.prod(count for axis, count in along.items() if axis in MASSES)
@@ -236,7 +245,33 @@ def _lattice(role: str, spec: Any, support: Support) -> Lattice:
             f"{' × '.join(map(str, counts))} bins are too many. The most is {MOST_ELEMENTS:,} in "
             f"all, and {_MOST_IN_ONE_BLOCK:,} in the masses or along one axis."
         )
-    return Lattice(tuple(along), tuple(along.values()), support)
+    return Lattice(tuple(along), tuple(along.values()), support, tuple(sorted(inner.items())))
+
+
+def _inner_edges(edges: Any, axes: Sequence[str], support: Support) -> dict[str, tuple[float, ...]]:
+    """Those of the user's `edges` that lie inside the support. Its own ends are always edges."""
+    if not isinstance(edges, Mapping) or edges.keys() - {*axes}:
+        raise InputError(
+            f"edges must be a table with a list for any of the axes {', '.join(axes)}, such as "
+            f"{{ {axes[0]} = [...] }}, not {edges!r}."
+        )
+    inner = {}
+    for axis, given in edges.items():
+        values = np.asarray(given).tolist() if isinstance(given, np.ndarray) else given
+        is_list = isinstance(values, list | tuple) and all(map(is_number, values))
+        if not is_list or any(low >= high for low, high in pairwise(values)):
+            raise InputError(
+                f"The edges of {axis} must be a rising list of numbers, not {given!r}."
+            )
+        low, high = support.ends(axis)
+        # An edge that differs from an end only by rounding would leave a sliver of a bin.
+        margin = 1e-6 * (high - low)
+        inner[axis] = tuple(float(x) for x in values if low + margin < x < high - margin)
+        if not inner[axis]:
+            raise InputError(f"No edge of {axis} lies inside its range, from {low:g} to {high:g}.")
+    if len(plane := {inner[axis] for axis in MASSES[:2] if axis in inner}) > 1:
+        raise InputError("mass_1_source and mass_2_source must have the same edges.")
+    return inner | {axis: own for own in plane for axis in MASSES[:2] if axis in axes}
 
 
 def _require_axes(role: str, axes: Any) -> None:

@@ -35,6 +35,8 @@ MAX_SPIN = draws.MAX_SPIN
 NEUTRON_STAR_MAX = 2.5
 """A body below this mass, in M☉, counts as a neutron star, as in GWTC-4.0's population paper."""
 
+_FRACTIONS = ("a_1", "a_2", "mass_ratio")
+
 Numbers = TypeVar("Numbers", Array, Tensor)
 """A NumPy array or a tensor. A function returns the same kind as it was given."""
 
@@ -78,9 +80,9 @@ class Support:
     def to_unit(self, axis: str, values: Tensor) -> Tensor:
         """Map `values` of the coordinate `axis` onto [0, 1], on the scale that tables use.
 
-        Masses and 1 + z are on a logarithmic scale, which suits power laws, and the mass ratio is
-        on a square-root scale. Spin magnitudes are stretched near 0 and 1, where Beta distributions
-        are steep. Values outside the support map to the nearer end.
+        Masses and 1 + z are on a logarithmic scale, which suits power laws. Spin magnitudes and the
+        mass ratio are stretched near 0 and 1, where their distributions can be steep. Values
+        outside the support map to the nearer end.
         """
         low, high = _stretch(axis, np.array(self.ends(axis))).tolist()
         return ((_stretch(axis, values) - low) / (high - low)).clamp(0, 1)
@@ -99,20 +101,16 @@ def _stretch(axis: str, values: Numbers) -> Numbers:
     library: Any = torch if isinstance(values, Tensor) else np
     if axis in ("mass_1_source", "mass_2_source"):
         return library.log(values)
-    if axis in ("a_1", "a_2"):
+    if axis in _FRACTIONS:
         return library.arcsin(library.sqrt(values.clip(0, 1)))
-    if axis == "mass_ratio":
-        return library.sqrt(values)
     return library.log1p(values) if axis == "redshift" else values
 
 
 def _unstretch(axis: str, values: Tensor) -> Tensor:
     if axis in ("mass_1_source", "mass_2_source"):
         return values.exp()
-    if axis in ("a_1", "a_2"):
+    if axis in _FRACTIONS:
         return values.sin().square()
-    if axis == "mass_ratio":
-        return values.square()
     return values.expm1() if axis == "redshift" else values
 
 

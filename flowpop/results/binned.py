@@ -63,7 +63,7 @@ class BinnedRates:
         if not self.conditions:
             redshifts = np.array([REFERENCE_REDSHIFT])
             if slices.axes:
-                redshifts = slices.edges("redshift")[1:] - slices.width("redshift") / 2
+                redshifts = slices.edges("redshift")[1:] - slices.widths("redshift") / 2
             owner = [part in parts.values() for parts in model.subpopulations.values()].index(True)
             totals = subpopulation_evolution(model, redshifts, hyper)[owner] * hyper["rate"]
             shares = shares * totals.T.numpy()[..., None]
@@ -77,7 +77,7 @@ class BinnedRates:
         """
         lattice, cells = self.lattice, self._cells
         if "redshift" in lattice.axes and "redshift" not in (*axes, *self.conditions):
-            index = min(int(REFERENCE_REDSHIFT / lattice.width("redshift")), lattice.shape[0] - 1)
+            index = np.searchsorted(lattice.edges("redshift")[1:-1], REFERENCE_REDSHIFT, "right")
             cells = cells[:, index : index + 1]
         per_unit = lattice.only([a for a in axes if a not in ("redshift", *self.conditions)])
         volumes = per_unit.volumes().reshape(

@@ -129,14 +129,15 @@ def _under_new_weights(result: "ModelPosterior", weights: Array) -> Certificate:
     """The certificate, with what its variance limit does to the draws under other `weights`.
 
     No draw lies past the limit. What lay there is taken to gain as much weight as the noisiest
-    draws that were kept.
+    draws that were kept. If no draw was seen there, there may have been as much as one.
     """
     old, variance = result.certificate, result.limited_variance
     noisy = float(weights @ (variance > NOISY_SHARE_OF_LIMIT * old.max_variance))
-    if not old.removed_fraction:
+    if old.removed_fraction is None:
         return replace(old, noisy_fraction=noisy)
     kept = np.flatnonzero(result.weights)
     noisiest = kept[np.argsort(variance[kept])[-_NOISIEST_DRAWS:]]
     gain = weights[noisiest].sum() / result.weights[noisiest].sum()
-    odds = gain * old.removed_fraction / max(1 - old.removed_fraction, 1e-9)
+    removed = old.removed_fraction or (1 / len(variance) if noisy else 0.0)
+    odds = gain * removed / max(1 - removed, 1e-9)
     return replace(old, noisy_fraction=noisy, removed_fraction=float(odds / (1 + odds)))

@@ -131,7 +131,7 @@ def test_the_compact_sets_are_the_reference_analyses(server, shared, tmp_path, n
     assert (again.exit_code, "--overwrite" in again.output) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["gwtc3", "gwtc4", "gwtc5"])
+@pytest.mark.parametrize("name", ["gwtc3", "gwtc4", "gwtc5", "gwtc4-fullpop"])
 def test_zenodo_releases(server, shared, tmp_path, name):
     release, files = DATASETS[name], tmp_path / "files"
     files.mkdir()
@@ -156,6 +156,15 @@ def test_zenodo_releases(server, shared, tmp_path, name):
         rng, heavy = np.random.default_rng(0), slice(None, None, 5)
         mass = drawn["mass_1_source"][heavy] = rng.uniform(90, 600, len(drawn["prior"][heavy]))
         drawn["mass_ratio"][heavy], drawn["prior"][heavy] = (10 / mass) ** rng.random(len(mass)), 1
+        if release.neutron_stars:
+            light = slice(1, None, 5)
+            mass = drawn["mass_1_source"][light] = 60 ** rng.random(len(drawn["prior"][light]))
+            drawn["mass_ratio"][light] = (1 / mass) ** rng.random(len(mass))
+            drawn["prior"][light] = 1
+            rows["GW170817"] = rows[names[0]] | {"mass_1_source": np.full(1000, 1.5)}
+            writers.write_gwtc1(files / "GW170817_GWTC-1.hdf5", rows["GW170817"])
+            with h5py.File(files / "GW170817_GWTC-1.hdf5", "a") as file:
+                file.move("Overall_posterior", "IMRPhenomPv2NRT_highSpin_posterior")
         writers.write_o4(files / release.injection_file, drawn, 7e7, 2, "cartesian", True)
     server.files = {path.name: path.read_bytes() for path in files.iterdir()}
     entries = [
@@ -169,7 +178,8 @@ def test_zenodo_releases(server, shared, tmp_path, name):
         {"files": entries}
     ).encode()
     listed = pd.read_csv(shared / "data/gwosc_events.csv").set_index("commonName")
-    for catalog, event in zip(release.catalogs, [*names[:3], *["GW190814"] * 2], strict=False):
+    last = ["GW170817", "GW190412"] if release.neutron_stars else ["GW190814"] * 2
+    for catalog, event in zip(release.catalogs, [*names[:3], *last], strict=False):
         server.files[f"{catalog}.csv"] = listed.loc[[event, "GW190403_051519"]].to_csv().encode()
 
     result = fetch(server, name, tmp_path / "out")
@@ -178,11 +188,11 @@ def test_zenodo_releases(server, shared, tmp_path, name):
     catalog = EventsSection(table=out / "events.csv", posteriors=out / "posteriors.h5").load(
         Cosmology()
     )
-    assert [event.name for event in catalog.events] == names[:3]
+    assert {event.name for event in catalog.events} == {*names[:3], *last[: release.neutron_stars]}
     for event in catalog.events:
         np.testing.assert_allclose(event.samples["redshift"], rows[event.name]["redshift"], 1e-6)
         assert event.p_astro is None
-    injections = InjectionsSection(file=out / "injections.h5").load(Cosmology(), 1.0)
+    injections = InjectionsSection(file=out / "injections.h5").load(Cosmology())
     # GWTC-3 leaves out what cWB alone found: here the odd rows, unless they are of O1 or O2.
     index = np.arange(len(drawn["prior"]))
     kept = (index % 2 == 0) | (index % 3 == 0) | (name != "gwtc3")
@@ -193,6 +203,9 @@ def test_zenodo_releases(server, shared, tmp_path, name):
     analysis = flowpop.Analysis.from_toml(out / "analysis.toml", device="cpu")
     if name == "gwtc3":
         assert (analysis.injections.mass_max, analysis.injections.secondary_floors) == (100, ())
+    elif release.neutron_stars:
+        assert (analysis.mass, analysis.spin, analysis.ifar_threshold_yr) == ("fullpop",) * 2 + (4,)
+        assert (analysis.injections.mass_min, analysis.injections.mass_max) == (1, 300)
     else:
         assert (analysis.mass, analysis.spin) == ("broken_power_law_two_peaks", "gwtc4_default")
         assert analysis.injections.mass_max == 300

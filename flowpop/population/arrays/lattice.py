@@ -1,8 +1,8 @@
 """The bins of a binned model: where they lie, how large they are, and which holds a source."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ LOGARITHMIC = ("mass_1_source", "mass_2_source")
 
 @dataclass(frozen=True)
 class Lattice:
-    """A grid of equally wide bins that spans the support along each of `axes`.
+    """A grid of bins that spans the support along each of `axes`.
 
     A cell is one bin along every axis. Cells are numbered in row-major order.
 
@@ -25,16 +25,18 @@ class Lattice:
         axes: The coordinates, in the order redshift, masses, spins.
         shape: The number of bins along each.
         support: The masses and redshifts that the population may occupy.
+        inner_edges: The axes whose bins are not equally wide, each with the edges between its bins.
     """
 
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     support: Support
+    inner_edges: tuple[tuple[str, tuple[float, ...]], ...] = ()
 
     def only(self, axes: Sequence[str]) -> "Lattice":
         """The same bins, along those of its axes that are among `axes`."""
         kept = {a: count for a, count in zip(self.axes, self.shape, strict=True) if a in axes}
-        return Lattice(tuple(kept), tuple(kept.values()), self.support)
+        return replace(self, axes=tuple(kept), shape=tuple(kept.values()))
 
     def count(self, axis: str) -> int:
         """The number of bins along `axis`."""
@@ -42,20 +44,23 @@ class Lattice:
 
     def edges(self, axis: str) -> Array:
         """The bins' edges along `axis`, (bins + 1,). Masses are in M☉."""
-        spaced = np.geomspace if axis in LOGARITHMIC else np.linspace
-        return spaced(*self.support.ends(axis), self.count(axis) + 1)
-
-    def width(self, axis: str) -> float:
-        """The width of a bin along `axis`; for a mass, in its logarithm."""
         low, high = self.support.ends(axis)
-        return (math.log(high / low) if axis in LOGARITHMIC else high - low) / self.count(axis)
+        if inner := dict(self.inner_edges).get(axis):
+            return np.array([low, *inner, high])
+        return (np.geomspace if axis in LOGARITHMIC else np.linspace)(
+            low, high, self.count(axis) + 1
+        )
+
+    def widths(self, axis: str) -> Array:
+        """The width of each bin along `axis`; for a mass, in its logarithm."""
+        return np.diff(np.log(self.edges(axis)) if axis in LOGARITHMIC else self.edges(axis))
 
     def volumes(self) -> Array:
         """The volume of each cell that lies in the support, as an array of `shape`.
 
-        For a whole cell it is the product of the `width` along each axis.
+        For a whole cell it is the product of its `widths` along the axes.
         """
-        volumes = np.full(self.shape, math.prod(map(self.width, self.axes)))
+        volumes = np.array(reduce(np.multiply.outer, map(self.widths, self.axes), np.ones(())))
         if (inside := self.mass_plane()) is None:
             return volumes
         later = len(self.axes) - self.axes.index("mass_1_source") - 2
@@ -77,7 +82,7 @@ class Lattice:
         reach = (height + np.log(ratio)).clip(min=0)
         below = ratio * (reach + np.expm1(-reach))
         shares = np.diff(np.diff(below), axis=0)
-        shares /= self.width("mass_1_source") * self.width("mass_ratio")
+        shares /= np.outer(self.widths("mass_1_source"), self.widths("mass_ratio"))
         return np.where(shares > 1e-9, shares, 0)
 
     def locate(self, columns: Mapping[str, Tensor]) -> Tensor:
@@ -87,7 +92,7 @@ class Lattice:
         """
         cell = torch.zeros((), dtype=torch.long)
         for axis, count in zip(self.axes, self.shape, strict=True):
-            low, values = self.support.ends(axis)[0], columns[axis]
-            offset = (values / low).log() if axis in LOGARITHMIC else values - low
-            cell = cell * count + (offset / self.width(axis)).floor().clamp(0, count - 1).long()
+            values = columns[axis].detach().contiguous()
+            inner = torch.tensor(self.edges(axis)[1:-1]).to(values)
+            cell = cell * count + torch.bucketize(values, inner, right=True)
         return cell

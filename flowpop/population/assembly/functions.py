@@ -385,6 +385,9 @@ def _over_spins(
     def edges(axis: int, size: int) -> Edges:
         return lambda problems, *_: batch.edges(*ends[axis], batch.breaks(problems), size)
 
+    # The fast likelihood takes the least fineness only if that agrees with the exact one.
+    if len(axes) == 1 and domain.fineness == 1 and not domain.is_exact:
+        return batch.integrate(shape, lambda quadrature: quadrature.at_once(*ends[0], edges(0, 1)))
     return batch.integrate(shape, lambda quadrature: quadrature.by_groups(ends, edges))
 
 

@@ -96,7 +96,7 @@ def interpolated(
     def from_finer_grid(condition: Tensor) -> Tensor:
         if "finer" not in known:
             unit = torch.linspace(0, 1, _FINER_NODES, dtype=torch.float64, device=domain.device)
-            logs = _log(from_grid(support.nodes(axes[0], unit)[:, None]))
+            logs = _log(from_grid(domain.tensor(support.nodes(axes[0], unit))[:, None]))
             known["finer"] = logs, ~(logs.detach().diff(dim=0).abs() <= _JUMP)
         logs, jumps = known["finer"]
         place = (support.to_unit(axes[0], condition) * (_FINER_NODES - 1)).expand(-1, batch)
@@ -112,7 +112,8 @@ def interpolated(
             known["coarse"] = grid()
         flat = [x.reshape(-1, x.shape[-1]) for x in torch.broadcast_tensors(*conditions)]
         # The fast likelihood reads a table, which has fewer nodes than the finer grid.
-        return from_grid(*flat, may_refine=domain.is_exact and len(axes) == 1).view(shape)
+        pays = domain.is_exact or grids is not None or len(flat[0]) > _FINER_NODES
+        return from_grid(*flat, may_refine=pays and len(axes) == 1).view(shape)
 
     return density
 

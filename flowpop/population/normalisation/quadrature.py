@@ -32,16 +32,22 @@ class TooRough(Exception):
     """The integral needs more evaluations than a run could afford."""
 
 
-def _clenshaw_curtis(count: int) -> Array:
-    """The weights, on [0, 1], of the rule through `count` Chebyshev extrema."""
-    nodes = (1 - np.cos(np.linspace(0, np.pi, count))) / 2
-    return np.linalg.solve(np.vander(nodes, increasing=True).T, 1 / np.arange(1, count + 1))
+def _clenshaw_curtis(count: int) -> tuple[Array, Array]:
+    """`count` Chebyshev extrema on [0, 1], with the weights of all and of every second one.
+
+    The rule takes a cell's ends, and so sees a step anywhere in it. They are moved a hair inwards,
+    so that a step exactly on an edge belongs to neither cell.
+    """
+    angles, weights = np.linspace(0, np.pi, count), np.zeros((2, count))
+    for own, stride in zip(weights, (1, 2), strict=True):
+        orders = np.arange(len(angles[::stride]))
+        moments = np.array([0 if order % 2 else 1 / (1 - order**2) for order in orders])
+        own[::stride] = np.linalg.solve(np.cos(np.outer(orders, angles[::stride])), moments)
+    return ((1 - np.cos(angles)) / 2).clip(1e-9, 1 - 1e-9)[:, None], weights
 
 
-# The rule takes a cell's ends, and so sees a step anywhere in it. They are moved a hair inwards,
-# so that a step exactly on an edge belongs to neither cell.
-_NODES = ((1 - np.cos(np.linspace(0, np.pi, 9))) / 2).clip(1e-9, 1 - 1e-9)[:, None]
-_WEIGHTS = np.stack([_clenshaw_curtis(9), np.insert(_clenshaw_curtis(5), [1, 2, 3, 4], 0)])
+# The rule for one cell, and that for a whole range at once.
+_CELL_RULE, _WHOLE_RULE = _clenshaw_curtis(9), _clenshaw_curtis(65)
 
 
 class AdaptiveQuadrature:
@@ -65,7 +71,7 @@ class AdaptiveQuadrature:
     ) -> None:
         self.function, self.tolerance = function, tolerance
         self.problems = torch.arange(count, device=device)
-        self.nodes, self.weights = (torch.as_tensor(x).to(device) for x in (_NODES, _WEIGHTS))
+        self.nodes, self.weights = (torch.as_tensor(x).to(device) for x in _CELL_RULE)
         self.budget = self.left = budget
 
     def nested(self, edges: Sequence[Edges], function: ProblemFunction | None = None) -> Tensor:
@@ -76,6 +82,20 @@ class AdaptiveQuadrature:
             self.left = self.budget * len(problems)
             totals.append(self._nested(function, edges, problems, []))
         return torch.cat(totals)
+
+    def at_once(self, low: float, high: float, edges: Edges) -> Tensor:
+        """The integral over one coordinate by a single rule, and by `nested` where that is unsure.
+
+        For a smooth function this is several times quicker, but it may miss a narrow peak.
+        """
+        nodes, weights = (torch.as_tensor(x).to(self.nodes.device) for x in _WHOLE_RULE)
+        values = self.function(self.problems, low + (high - low) * nodes)
+        fine, coarse = weights @ values.expand(-1, len(self.problems)) * (high - low)
+        unsure = self.problems[~((fine - coarse).abs() < self.tolerance * fine.abs())]
+        if not len(unsure):
+            return fine
+        self.left = self.budget * len(unsure)
+        return fine.index_put((unsure,), self._nested(self.function, [edges], unsure, []))
 
     def by_groups(
         self, ends: Sequence[tuple[float, float]], edges: Callable[[int, int], Edges]
