@@ -10,6 +10,7 @@ import pandas as pd
 from pydantic import Field
 
 from flowpop.cosmology import Array, Cosmology
+from flowpop.data.injections.draws import PRIMARY_SLOPE
 from flowpop.data.samples import Event, Injections, Samples
 from flowpop.data.triggers import Triggers, injection_weight, timeslide_weight
 from flowpop.errors import InputError
@@ -30,6 +31,17 @@ O3_LIKE = {
 }
 """The default true population: Power Law + Peak, near what LVK inferred from O3."""
 
+FULLPOP_GWTC4: dict[str, Any] = {
+    **{"mass": "fullpop", "spin": "fullpop", "rate": 136.7, "lamb": 3.0},
+    **{"alpha_1": -4.96, "alpha_dip": -1.83, "alpha_2": -0.70},
+    **{"beta_pair_1": 0.91, "beta_pair_2": 2.42, "n5": 6.37},
+    **{"NSmin": 1.18, "NSmax": 3.51, "BHmin": 7.51, "BHmax": 145.0},
+    **{"A": 0.35, "A2": 0.53, "UPPERmin": 40.2, "UPPERmax": 99.3},
+    **{"mu1": 26.9, "sig1": 16.4, "mix1": 487.0, "mu2": 9.02, "sig2": 1.05, "mix2": 291.0},
+    **{"mu_chi": 0.1, "sigma_chi": 0.3, "xi_spin": 0.6, "mu_spin": 0.4, "sigma_spin": 1.0},
+}
+"""FullPop with the masses at GWTC-4.0's medians. Its spins and its `lamb` are round guesses."""
+
 # An arbitrary GPS time after the end of O3.
 _GPS_START = 1_400_000_000.0
 _YEAR_S = 31_557_600
@@ -46,6 +58,7 @@ class RunSettings(Section):
         background_triggers: About how many noise triggers the time slides give.
         samples: The number of posterior samples of each candidate.
         least_ifar_yr: The IFAR in years down to which candidates are kept.
+        mass_min: The lowest mass of the injections, in M☉. Neutron stars need 1.
         mass_max: The largest primary mass of the injections, in M☉.
         sensitivity: The detector's range as a multiple of O3's. Every signal's SNR is multiplied
             by it.
@@ -56,6 +69,7 @@ class RunSettings(Section):
     background_triggers: int = Field(default=60_000, ge=1000, le=20_000_000)
     samples: int = Field(default=2000, ge=10, le=100_000)
     least_ifar_yr: float = Field(default=0.02, ge=0.01, le=1000)
+    mass_min: float = Field(default=2.0, ge=1, le=2)
     mass_max: float = Field(default=100.0, ge=100, le=1000)
     sensitivity: float = Field(default=1.0, ge=0.1, le=10)
 
@@ -70,17 +84,18 @@ class RunSettings(Section):
         if self.sensitivity > 1:
             distance = self.sensitivity * cosmology.luminosity_distance(farthest)
             farthest = round(float(cosmology.redshift(distance)), 2)
-        return Support(mass_max=self.mass_max, redshift_max=farthest)
+        return Support(self.mass_min, self.mass_max, farthest)
 
     @property
     def reference(self) -> Reference:
         """The population of the injections, which is also the reference for p_astro.
 
         It has the shape of LVK's O3 black-hole injections, and the rate of 220 Gpc⁻³ yr⁻¹ that
-        Eq. 18 of arXiv:2508.15350 gives them.
+        Eq. 18 of arXiv:2508.15350 gives them. Lighter sources add to that rate.
         """
-        top = {"mmax": self.mass_max, **vars(self.support)}
-        return Reference.from_spec({"draw": "o3_bbh", "rate": 220.0, **top})
+        ends = {"mmin": self.mass_min, "mmax": self.mass_max, **vars(self.support)}
+        rate = 220.0 * (Support().mass_min / self.mass_min) ** (PRIMARY_SLOPE - 1)
+        return Reference.from_spec({"draw": "o3_bbh", "rate": rate, **ends})
 
     def populations(
         self, population: Reference, folder: Path = Path()

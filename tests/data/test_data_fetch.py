@@ -165,6 +165,7 @@ def test_zenodo_releases(server, shared, tmp_path, name):
             writers.write_gwtc1(files / "GW170817_GWTC-1.hdf5", rows["GW170817"])
             with h5py.File(files / "GW170817_GWTC-1.hdf5", "a") as file:
                 file.move("Overall_posterior", "IMRPhenomPv2NRT_highSpin_posterior")
+                del file["IMRPhenomPv2_posterior"]
         writers.write_o4(files / release.injection_file, drawn, 7e7, 2, "cartesian", True)
     server.files = {path.name: path.read_bytes() for path in files.iterdir()}
     entries = [
