@@ -86,6 +86,7 @@ class Binned(Component):
     """
 
     broadcasts = True
+    extrapolates = False
     rate_prior = _RATE
 
     def __init__(self, role: str, owner: str, lattice: Lattice) -> None:

@@ -120,6 +120,7 @@ class Component(ABC):
         borrowed: The names of array parameters that belong to a model in another role, and that
             this one also reads.
         is_adaptive: True if its normalisation reads values back from the device in any case.
+        extrapolates: False for a model of R(z) that means nothing past the support's redshift.
         rate_prior: The default prior of `rate`, if the usual one does not suit this model.
 
     Examples:
@@ -147,6 +148,7 @@ class Component(ABC):
     broadcasts: bool = False
     borrowed: tuple[str, ...] = ()
     is_adaptive: bool = False
+    extrapolates: bool = True
     rate_prior: Prior | None = None
 
     @property

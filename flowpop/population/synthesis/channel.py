@@ -36,6 +36,7 @@ class Channel(Component):
     """
 
     broadcasts = True
+    extrapolates = False
 
     def __init__(self, emulator: ChannelEmulator, prefix: str, member: int = CENTRAL) -> None:
         self.emulator, self.card, self.prefix, self.member = emulator, emulator.card, prefix, member
