@@ -76,6 +76,7 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         "priors": inputs.prior.to_spec(),
         "reference": reference and reference.to_spec(),
         "ifar_threshold_yr": inputs.data.injections.ifar_threshold_yr,
+        "injections_redshift_max": inputs.data.injections.redshift_max,
         "secondary_floors": np.array(inputs.data.injections.secondary_floors).tolist(),
         "inference": inputs.settings.model_dump(),
         "selection": sums.selection,
