@@ -71,6 +71,44 @@ def percentile(
 
 
 @app.command()
+def background(
+    result: Finished,
+    frequency: Annotated[float, typer.Option(help="At the detector, in Hz.")] = 25.0,
+    redshift_max: Annotated[float, typer.Option(help="Count mergers out to here.")] = 10.0,
+    prior: Priors = None,
+    analysis: ModelFile = None,
+    out: Draws = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """The stochastic background Ω_GW from all of the population's mergers."""
+    with reporting():
+        answer = _load(result, analysis, prior).background(frequency, redshift_max=redshift_max)
+        _show(answer, "omega_gw", out, overwrite)
+
+
+@app.command()
+def detections(
+    result: Finished,
+    campaign: Annotated[
+        str, typer.Argument(help="A p_det checkpoint, such as o3_pdet, or an injection file.")
+    ],
+    years: Annotated[float | None, typer.Option(help="Default: the campaign's time.")] = None,
+    ifar_threshold_yr: Annotated[float | None, typer.Option(help="Default: the result's.")] = None,
+    redshift_max: Annotated[float | None, typer.Option(help="Count mergers out to here.")] = None,
+    prior: Priors = None,
+    analysis: ModelFile = None,
+    out: Draws = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """The number of signals that a campaign expects to find in the population."""
+    with reporting():
+        answer = _load(result, analysis, prior).detections(
+            campaign, years=years, ifar_threshold_yr=ifar_threshold_yr, redshift_max=redshift_max
+        )
+        _show(answer, "detections", out, overwrite)
+
+
+@app.command()
 def event(
     result: Finished,
     name: Annotated[str, typer.Argument(help="The event's name.")],

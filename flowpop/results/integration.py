@@ -24,6 +24,7 @@ from flowpop.population.model import PopulationModel, spin_measure
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import AdaptiveBins, Coordinates, SpinMap
 from flowpop.population.summaries.point_sums import Points, point_sums
+from flowpop.population.summaries.spanning import ROUGH_POINTS, corrected
 from flowpop.results.regions import Region
 
 _ALL_SPINS = (*SPINS, *EFFECTIVE_SPINS)
@@ -40,6 +41,8 @@ _CROWDING = 5
 _EVEN_NODES, _MOVED_POINTS = 64, 2**11
 # A rate has enough points when two doublings move it by less than this share, at each trial draw.
 _TOLERANCE, _FEWEST_POINTS, _MOST_POINTS = 2.5e-3, 2**12, 2**20
+LEFT_OVER = _TOLERANCE / 2
+"""The Monte Carlo error that the shortcut of `spanning` may add to a rate, at the worst draw."""
 
 logger = logging.getLogger(__name__)
 
@@ -125,9 +128,12 @@ class RegionRate:
         other.model = self.model.with_member(member)
         return other
 
-    def points(self, count: int) -> Points:
-        """`count` quasi-random points, less those outside the region. A power of two is best."""
-        return self.place(self._sobol(count))[0]
+    def points(self, count: int, skip: int = 0) -> Points:
+        """`count` quasi-random points after the first `skip`, less those outside the region.
+
+        Powers of two are best.
+        """
+        return self.place(self._sobol(count, skip=skip))[0]
 
     def place(self, unit: Array) -> tuple[Points, np.ndarray]:
         """The points in the region that uniform numbers `unit`, (dimension, count), lead to.
@@ -170,9 +176,14 @@ class RegionRate:
         """Histograms of the rate, (len(bins), count, draws). `bins` are as for `point_sums`."""
         return self.sums(points, hyper, bins, count, coarse=True)[:, 0]
 
-    def total(self, hyper: Hyper, count: int) -> Array:
-        """The rate at each draw, from `count` points."""
-        return self.sums(self.points(count), hyper)[0]
+    def total(self, hyper: Hyper, count: int, skip: int = 0) -> Array:
+        """The rate at each draw, from `count` points after the first `skip`."""
+        return self.sums(self.points(count, skip), hyper)[0]
+
+    def terms(self, points: Points, hyper: Hyper) -> Array:
+        """What each of `points` adds to the rate, (points, draws)."""
+        count = len(points.weights)
+        return self.sums(points, hyper, [np.arange(count)], count)[0, 0]
 
     def along(self, axis: str, positions: Array, hyper: Hyper) -> Array:
         """The density in one of `own_spins` up to a factor for each draw, as (positions, draws).
@@ -207,8 +218,8 @@ class RegionRate:
             factors.append(Factor(("redshift",), lambda z: frame.volume_ratio(z, hyper)))
         return factors
 
-    def _sobol(self, count: int, seed: int = 0) -> Array:
-        engine = SobolEngine(self.dimension, scramble=True, seed=seed)
+    def _sobol(self, count: int, seed: int = 0, skip: int = 0) -> Array:
+        engine = SobolEngine(self.dimension, scramble=True, seed=seed).fast_forward(skip)
         return engine.draw(count, dtype=torch.float64).numpy().T
 
     def _adapt(self, unit: Array) -> None:
@@ -288,23 +299,34 @@ def total_rate(parts: Sequence[RegionRate], hyper: Hyper, count: int | None = No
     if count:
         return np.sum([part.total(hyper, count) for part in parts], axis=0)
     each = np.mean([part.total(part.trial, _FEWEST_POINTS) for part in parts], axis=0)
-    counts = (points_needed(partial(part.total, part.trial), each) for part in parts)
-    return np.sum([part.total(hyper, n) for part, n in zip(parts, counts, strict=True)], axis=0)
+    counts = [points_needed(partial(part.total, part.trial), each) for part in parts]
+    terms = np.concatenate([part.terms(part.points(ROUGH_POINTS), hyper) for part in parts])
+    rough = terms.sum(0)
+    scale = np.maximum(rough, rough.mean() / 100) + 1e-300
+
+    def precise(rows: np.ndarray) -> Array:
+        chosen = select(hyper, torch.from_numpy(rows))
+        totals = [part.total(chosen, n) for part, n in zip(parts, counts, strict=True)]
+        return np.sum(totals, axis=0) / scale[rows]
+
+    if max(counts) <= ROUGH_POINTS:
+        return rough
+    return scale * corrected(rough / scale, terms / scale, precise, LEFT_OVER).clip(min=0)
 
 
 def points_needed(
-    estimate: Callable[[int], Array], whole: Array | float = 0.0, count: int = _FEWEST_POINTS
+    estimate: Callable[[int, int], Array], whole: Array | float = 0.0, count: int = _FEWEST_POINTS
 ) -> int:
     """How many points make a rate precise enough.
 
     Args:
-        estimate: A function that gives the rate at some draws from a number of points.
+        estimate: A function that gives the rate at some draws. It takes a number of points,
+            and how many to skip before them.
         whole: Roughly the rate that the error is measured against, if that is the larger.
         count: The fewest points.
     """
-    estimates = []
+    estimates = [best := estimate(count, 0)]
     while True:
-        estimates.append(best := estimate(count))
         # A draw with next to no rate here need not be as precise.
         scale = np.maximum(np.maximum(best, whole), np.mean(whole) / 100) + 1e-300
         change = [(abs(earlier - best) / scale).max() for earlier in estimates[-3:]]
@@ -314,4 +336,5 @@ def points_needed(
             if change[1] > 2 * _TOLERANCE:
                 logger.warning("Some draws of this rate are good only to %.1f%%.", 100 * change[1])
             return count // (2 if change[1] < _TOLERANCE else 1)
+        estimates.append(best := (best + estimate(count, count)) / 2)
         count *= 2

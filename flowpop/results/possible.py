@@ -37,8 +37,8 @@ def _affected(model: PopulationModel, hyper: Hyper) -> list[int]:
 def possible_shares(model: PopulationModel, hyper: Hyper, redshifts: Array) -> Array:
     """The share of mergers with possible spins, as (sub-populations, redshifts, draws)."""
 
-    def share(lost: RegionRate, draws: Hyper, count: int) -> Array:
-        sources, weights = lost.points(count)
+    def share(lost: RegionRate, draws: Hyper, count: int, skip: int = 0) -> Array:
+        sources, weights = lost.points(count, skip)
         rates = lost.sums(Points({**sources, "redshift": redshifts[:, None]}, weights), draws)
         whole = subpopulation_evolution(model, redshifts, draws)[lost.index] * draws["rate"].cpu()
         return (1 - rates / (whole.numpy() + 1e-300)).clip(min=0)

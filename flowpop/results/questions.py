@@ -1,11 +1,13 @@
-"""Questions to a posterior: rates, percentiles, draws of sources, other priors and a table."""
+"""Questions to a posterior: rates, percentiles, predictions, draws of sources and other priors."""
 
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,13 @@ import pandas as pd
 from flowpop.cosmology import Array
 from flowpop.errors import InputError, suggestion
 from flowpop.population.model import PopulationModel
-from flowpop.population.priors import Hyper, as_hyper
+from flowpop.population.priors import Hyper, as_hyper, is_number
+from flowpop.population.summaries.extension import Extended
 from flowpop.population.summaries.rates import REFERENCE_REDSHIFT
+from flowpop.results.background import Emission
 from flowpop.results.curves import rate_curves
 from flowpop.results.identity import is_model_of
-from flowpop.results.integration import RegionRate, region_rates, total_rate
+from flowpop.results.integration import region_rates, spread_draws, total_rate
 from flowpop.results.marginals import marginals
 from flowpop.results.narrowing import effective_size_left, judged_again, log_prior_ratio
 from flowpop.results.posterior import Posterior
@@ -29,6 +33,10 @@ from flowpop.results.symbols import COORDINATES, RATE_UNIT, interval
 from flowpop.validation.certificate import Certificate
 from flowpop.validation.channel_errors import median_shifts, table_and_blur
 
+if TYPE_CHECKING:
+    from flowpop.data.samples import Injections
+    from flowpop.emulators.pdet import PDetEmulator
+
 logger = logging.getLogger(__name__)
 
 # Flows are compared at the same points, so this many are enough for their differences.
@@ -36,6 +44,9 @@ _COMPARING_POINTS = 2**14
 # A question is answered at up to this many posterior draws, and curves are kept for this many.
 _MOST_DRAWS, _CURVE_DRAWS = 2000, 300
 _MOST_SOURCES = 1_000_000
+# The share of a prediction that is extrapolated is averaged over this many draws.
+_SHARE_DRAWS = 64
+_MOST_REDSHIFT = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,12 +60,15 @@ class Answer:
         unit: The quantity's unit, as text.
         simulation_error: How far other simulated rows and half the blur would move the median. It
             is None unless the model has a `synthesis`.
+        extrapolated: For a prediction, the mean share of it that comes from past the redshift at
+            which the result's injections end. Nothing was measured there.
     """
 
     draws: Array
     rows: np.ndarray
     unit: str
     simulation_error: float | None = None
+    extrapolated: float | None = None
 
     @property
     def quantiles(self) -> list[float]:
@@ -63,6 +77,8 @@ class Answer:
 
     def __repr__(self) -> str:
         error = f"; simulation error {self.simulation_error:.2g}" if self.simulation_error else ""
+        if self.extrapolated is not None:
+            error += f"; {self.extrapolated:.0%} of it is extrapolated in redshift"
         return f"{interval(*self.quantiles)} {self.unit}".strip() + error
 
 
@@ -140,7 +156,7 @@ class ModelPosterior(Posterior):
         return self._answer(total_rate, parts, rows, "yr⁻¹" if where.spans_redshift else RATE_UNIT)
 
     def _answer(
-        self, ask: Callable[..., Array], parts: list[RegionRate], rows: np.ndarray, unit: str
+        self, ask: Callable[..., Array], parts: Sequence[Any], rows: np.ndarray, unit: str
     ) -> Answer:
         """What `ask` gives at these `rows` of the draws, and its error under any other flows."""
         distinct, inverse = np.unique(rows, return_inverse=True)
@@ -154,6 +170,96 @@ class ModelPosterior(Posterior):
         ]
         errors = table_and_blur(median_shifts(np.array(values), log_ratios))
         return replace(answer, simulation_error=float(np.hypot(*errors)))
+
+    def background(self, frequency: float, *, redshift_max: float = 10.0) -> Answer:
+        """The energy density Ω_GW of the gravitational waves from all of these mergers.
+
+        The waveform is IMRPhenomB without spins. Past the injections' redshift, R(z) follows the
+        model's formula, and the masses stay as they are at that redshift.
+
+        Args:
+            frequency: The frequency at the detector, in Hz.
+            redshift_max: The highest redshift from which mergers count.
+
+        Returns:
+            The posterior of Ω_GW, with the share of it that is `extrapolated`.
+        """
+        _require_positive("frequency", frequency)
+        _require_positive("redshift_max", redshift_max, _MOST_REDSHIFT)
+        model, _, rows = self._prepare({}, None, 0)
+        hyper, last = self.hyper(np.unique(rows)), min(model.charted.redshift_max, redshift_max)
+        model = Extended(model, max(redshift_max, model.support.redshift_max))
+        near, far = (
+            [Emission(model, n, ends, hyper, frequency) for n in range(len(model.subpopulations))]
+            if ends[0] < ends[1]
+            else []
+            for ends in ((0.0, last), (last, redshift_max))
+        )
+        answer = self._answer(total_rate, near + far, rows, "")
+        if not np.isfinite(answer.draws).all():
+            raise InputError(f"The model's rate is not finite out to z = {redshift_max:g}.")
+        few = spread_draws(self.hyper(rows), _SHARE_DRAWS)
+        inside, outside = (total_rate(parts, few, _COMPARING_POINTS) for parts in (near, far))
+        return replace(answer, extrapolated=float(np.mean(outside / (inside + outside + 1e-300))))
+
+    def detections(
+        self,
+        campaign: "str | Path | Injections | PDetEmulator",
+        *,
+        years: float | None = None,
+        ifar_threshold_yr: float | None = None,
+        redshift_max: float | None = None,
+    ) -> Answer:
+        """The number of signals that a campaign expects to find in this population.
+
+        It is the mean: a real count has Poisson scatter about it. If the campaign reaches further
+        than this result's injections, the population is continued as for `background`.
+
+        Args:
+            campaign: A p_det checkpoint's name or file, an injection file, or either as an object.
+            years: The observing time. By default it is the campaign's own.
+            ifar_threshold_yr: The inverse false-alarm rate above which a signal counts. By default
+                it is this result's, or the nearest to it that the campaign can serve.
+            redshift_max: The highest redshift from which mergers count. By default all do.
+
+        Returns:
+            The number's posterior, with the share of it that is `extrapolated`.
+        """
+        from flowpop.results.detections import Campaign, FoundSignals  # It is slow to import.
+
+        given = {
+            "years": years,
+            "ifar_threshold_yr": ifar_threshold_yr,
+            "redshift_max": redshift_max,
+        }
+        for name, value in given.items():
+            if value is not None:
+                _require_positive(name, value)
+        (model, _, rows), provenance = self._prepare({}, None, 0), self.provenance
+        hyper, own = self.hyper(np.unique(rows)), model.covered.redshift_max
+        search = Campaign.of(
+            campaign, model.cosmology, ifar_threshold_yr, provenance["ifar_threshold_yr"]
+        )
+        search.require_masses(
+            model, spread_draws(hyper, _SHARE_DRAWS), provenance.get("secondary_floors", [])
+        )
+        # A population that was made to end before its own injections do is not continued.
+        ends_early = own < provenance.get("injections_redshift_max", own)
+        last = min(redshift_max or math.inf, own if ends_early else math.inf)
+        sources = search.integrand(search.seeing(model, hyper, last), hyper)
+        signals, years = FoundSignals(sources, hyper), years or search.years
+
+        def ask(parts: list[FoundSignals], draws: Hyper, count: int | None = None) -> Array:
+            return (parts[0].rough if count else parts[0].precise)(draws) * years / search.years
+
+        unit = f"signals in {years:.3g} yr at IFAR > {search.threshold_yr:g} yr"
+        if not np.isfinite((answer := self._answer(ask, [signals], rows, unit)).draws).all():
+            raise InputError(
+                f"The model's rate is not finite wherever {search.found.source} reaches."
+            )
+        signals.warn_if_noisy(search.found.source)
+        share = signals.shares[sources.sources["redshift"] > own].sum()
+        return replace(answer, extrapolated=float(share))
 
     def percentile(
         self, coordinate: str, percent: float, *, subpopulation: str | None = None, **region: Any
@@ -299,6 +405,12 @@ class ModelPosterior(Posterior):
     def _warn_unless_certified(self) -> None:
         if not self.certificate.passed:
             logger.warning("This result is not certified: it is %s.", self.certificate.status)
+
+
+def _require_positive(name: str, value: Any, most: float = math.inf) -> None:
+    if not (is_number(value) and 0 < value <= most):
+        limit = f" up to {most:g}" if math.isfinite(most) else ""
+        raise InputError(f"{name} must be a positive number{limit}, not {value!r}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import Coordinates, accept
-from flowpop.results.integration import RegionRate
+from flowpop.population.summaries.spanning import ROUGH_POINTS, corrected
+from flowpop.results.integration import LEFT_OVER, RegionRate
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
 # A percentile is read from a histogram of this many points in this many bins.
-_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 4096
+_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 1024
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
 _EMPTY = "At some posterior draws the population has no mergers in this region."
@@ -37,13 +39,27 @@ def percentiles(
     if not any(map(len, values)):
         raise InputError(_EMPTY)
     edges = np.quantile(np.concatenate(values), np.linspace(0, 1, _PERCENTILE_BINS + 1))
-    rates = np.zeros((len(edges), batch_size(hyper)))
-    for part, own, places in zip(parts, points, values, strict=True):
-        bins = np.searchsorted(edges[1:-1], places)
-        rates[1:] += part.binned(own, hyper, [bins], _PERCENTILE_BINS)[0]
-    if not rates.any(0).all():
+
+    def rates_below(rows: np.ndarray) -> Array:
+        chosen, rates = select(hyper, torch.from_numpy(rows)), np.zeros((len(edges), len(rows)))
+        for part, own, places in zip(parts, points, values, strict=True):
+            bins = np.searchsorted(edges[1:-1], places)
+            rates[1:] += part.binned(own, chosen, [bins], _PERCENTILE_BINS)[0]
+        return rates.cumsum(0) / scale[rows]
+
+    few = [part.points(ROUGH_POINTS) for part in parts]
+    places = np.concatenate([values_of(own.sources, axis) for own in few])
+    order = np.argsort(places)
+    terms = np.concatenate([p.terms(own, hyper) for p, own in zip(parts, few, strict=True)])[order]
+    if not (scale := terms.sum(0)).all():
         raise InputError(_EMPTY)
-    return np.array([np.interp(share * below[-1], below, edges) for below in rates.cumsum(0).T])
+    terms /= scale
+    sums = np.pad(terms, ((1, 0), (0, 0))).cumsum(0)
+    # A point matters by its share of the nearer tail, whose rate is what must be precise.
+    tails = np.minimum(mean := sums[1:].mean(1), 1 - mean).clip(min=min(share, 1 - share))
+    rough = sums[np.searchsorted(places[order], edges)]
+    below = corrected(rough, terms / (2 * tails[:, None]), rates_below, LEFT_OVER)
+    return np.array([np.interp(share * x[-1], x, edges) for x in np.maximum.accumulate(below).T])
 
 
 def draw_population(
@@ -61,11 +77,11 @@ def draw_population(
         for index, total in enumerate(totals):
             for part in parts:
                 points, _ = part.place(random.random((part.dimension, each)))
-                rows, one = np.arange(len(points.weights)), select(few, slice(index, index + 1))
-                weights.append(part.sums(points, one, [rows], len(rows)).ravel() * each / total)
+                terms = part.terms(points, select(few, slice(index, index + 1)))[:, 0]
+                weights.append(terms * each / total)
                 labels = {"draw": chosen[index], "subpopulation": part.index}
                 blocks.append(
-                    {**points.sources} | {n: np.full(len(rows), x) for n, x in labels.items()}
+                    {**points.sources} | {n: np.full(len(terms), x) for n, x in labels.items()}
                 )
         sources = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         return sources, np.concatenate(weights)
