@@ -11,6 +11,7 @@ from flowpop.population.coordinates import OWN_AXES
 from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import COLOURS, GREY, lacking, mass_ticks, panels, plain_log_ticks
 from flowpop.results.symbols import COORDINATES, RATE_UNIT
+from flowpop.results.typesetting import axis_label, in_figure
 
 _HATCH = "////"
 
@@ -44,13 +45,15 @@ def binned_rates(result: ResultContents) -> Figure:
 
 def _axis_style(direction: str, axis: str) -> dict[str, str]:
     scale = "log" if axis in LOGARITHMIC else "linear"
-    return {f"{direction}label": COORDINATES[axis].label, f"{direction}scale": scale}
+    return {f"{direction}label": axis_label(COORDINATES[axis]), f"{direction}scale": scale}
 
 
 def _quantity(axes: list[str], kind: str) -> str:
     if kind == "density":
-        return f"p({', '.join(COORDINATES[a].text for a in axes if a in OWN_AXES['spin'])})"
-    names = ["ln " * (a in LOGARITHMIC) + COORDINATES[a].text for a in axes if a != "redshift"]
+        return f"p({', '.join(in_figure(COORDINATES[a]) for a in axes if a in OWN_AXES['spin'])})"
+    names = [
+        "ln " * (a in LOGARITHMIC) + in_figure(COORDINATES[a]) for a in axes if a != "redshift"
+    ]
     return (f"dR/d{' d'.join(names)}" if names else "R(z)") + f" [{RATE_UNIT}]"
 
 

@@ -14,6 +14,7 @@ from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import (
     COLOURS,
     GREY,
+    legend_above,
     mass_ticks,
     panels,
     plain,
@@ -21,6 +22,7 @@ from flowpop.results.plots.style import (
     text_length,
 )
 from flowpop.results.symbols import COORDINATES
+from flowpop.results.typesetting import axis_label
 
 # The most events that the plot of p_astro names, and the most rows in the plot of intervals.
 _MOST_NAMED = 70
@@ -63,7 +65,7 @@ def reweighted_events(result: ResultContents, names: Sequence[str] | None = None
             if f"{name}_q05" in events:
                 panel.hlines(rows, events[f"{name}_q05"], events[f"{name}_q95"], colour, lw=1.2)
             panel.plot(events[name], rows, "o", ms=2.6, color=colour, label=label)
-        panel.set_xlabel(COORDINATES[axis].label)
+        panel.set_xlabel(axis_label(COORDINATES[axis]))
         panel.tick_params(top=True, labeltop=True, labelsize=8)
     axes[0].set_xscale("log")
     mass_ticks(axes[0].xaxis)
@@ -126,7 +128,7 @@ def p_astro(result: ResultContents) -> Figure:
                 places, events[column], errors, fmt=marker, ms=4.5, color=colour, label=label
             )
     panel.set_xticks(places, names, rotation=90, fontsize=7)
-    panel.set(ylabel="p_astro", ylim=(-0.03, 1.03), xlim=(-1, len(events)))
+    panel.set(ylabel=r"p$_\mathregular{astro}$", ylim=(-0.03, 1.03), xlim=(-1, len(events)))
     figure.legend(frameon=False, loc="upper center", ncols=3)
     return figure
 
@@ -167,5 +169,5 @@ def statistic_densities(result: ResultContents) -> Figure:
         ylim=(floor, 2 * heights.max()),
     )
     plain_log_ticks(panel.yaxis)
-    panel.legend(frameon=False)
+    legend_above(figure, [panel])
     return figure

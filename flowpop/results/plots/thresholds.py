@@ -9,9 +9,10 @@ from matplotlib.ticker import NullLocator
 
 from flowpop.cosmology import Array
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, panels, plain
-from flowpop.results.symbols import symbol
+from flowpop.results.plots.style import COLOURS, GREY, panels
+from flowpop.results.symbols import notation
 from flowpop.results.tables import sweep_table
+from flowpop.results.typesetting import in_figure
 
 _MOST_PARAMETERS = 28
 _MOST_TICKS = 5
@@ -36,7 +37,7 @@ def threshold_trends(results: Sequence[ResultContents]) -> Figure:
         _draw_points(panel, cuts, median, passed)
         if np.isfinite(truth := rows["truth"].iloc[0]):
             panel.axhline(truth, color="black", ls="--", lw=0.8)
-        panel.set_title(plain(symbol(name, results[0].model_description)), fontsize=11)
+        panel.set_title(in_figure(notation(name, results[0].model_description)), fontsize=11)
     return figure
 
 
