@@ -21,6 +21,7 @@ from flowpop.results.identity import probes, signature
 from flowpop.results.marginals import marginals, trend_bands
 from flowpop.results.possible import quoted_rates
 from flowpop.results.predictive import compare_with_population
+from flowpop.results.prior_bands import prior_bands
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
 from flowpop.sums.base import Sums
@@ -112,6 +113,7 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         arrays={name: hyper[name].astype(np.float32) for name in inputs.prior.arrays},
         binned=binned_summaries(model, hyper, weights, drawn, sums.study.found),
         trends=trend_bands(model, drawn),
+        prior_bands=prior_bands(model, inputs.prior),
         signature=signature(model, as_hyper(hyper)),
         probes=probes(model, as_hyper(hyper), inputs.data.events, inputs.data.injections),
         networks=model.network_weights(),
