@@ -10,7 +10,7 @@ import pytest
 from errors import Run, bootstrap, changes_under, stated_over_scatter
 
 import flowpop
-from flowpop.results.comparison import evidence_remarks, log_bayes_factor
+from flowpop.results.comparison import log_bayes_factor, ranking_table
 from flowpop.results.tables import parameter_table, verdict
 
 
@@ -56,4 +56,6 @@ def test_a_result_without_them_says_so(result):
     assert old.summary()["monte_carlo_error"] is None
     assert "without Monte Carlo errors" in " ".join(verdict(old).lines)
     lacking = replace(result, monte_carlo_error=None)
-    assert "without Monte Carlo errors" in evidence_remarks({"new": result, "old": lacking})[0]
+    assert "without Monte Carlo errors" in " ".join(
+        ranking_table({"new": result, "old": lacking})[1]
+    )

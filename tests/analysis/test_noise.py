@@ -14,7 +14,7 @@ from errors import fresh
 import flowpop
 from flowpop.errors import InputError
 from flowpop.likelihood import Terms
-from flowpop.results.comparison import evidence_remarks, log_bayes_factor
+from flowpop.results.comparison import log_bayes_factor, ranking_table
 from flowpop.results.tables import parameter_table
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 from flowpop.validation import survey
@@ -187,7 +187,9 @@ def test_a_bayes_factor_needs_limits_that_cannot_have_made_it(analysis, result):
         log_bayes_factor(cut, result)
     factor, error = log_bayes_factor(cut, other)
     assert abs(factor) < 4 * error
-    assert "holds only under the variance limit" in evidence_remarks({"a": cut, "b": other})[0]
+    assert "holds only under the variance limit" in " ".join(
+        ranking_table({"a": cut, "b": other})[1]
+    )
 
 
 @pytest.mark.parametrize("limit", [0, -1, "none", math.nan])
