@@ -53,7 +53,19 @@ def questions(bench):
         below, seconds = timed(result.rate, **{axis: (None, cut)})
         both = below.draws + result.rate(**{axis: (cut, None)}).draws
         error = np.abs(both / result.draws["rate_z0p2"][below.rows] - 1).max()
-        yield Figure(f"The rate below {axis} = {cut}, s", seconds)
+        yield Figure(f"The rate below {axis} = {cut}, s", seconds, most=5)
         yield Figure("With the rate above, its worst error in the total, %", 100 * error, most=0.5)
-    yield Figure("m₉₉, s", timed(result.percentile, "m1", 99)[1])
-    yield Figure("10,000 mergers, s", timed(result.draw, 10_000)[1])
+    for question in (
+        "rate --where chi_eff=:0",
+        "percentile m1 99",
+        "percentile chi_eff 5",
+        "draw --out mergers.csv",
+        "reweight --prior beta=0:7",
+        "event GW190521",
+        "latex",
+        "background",
+        "detections o3_pdet",
+    ):
+        first, *others = question.split()
+        ran = bench.shell(["ask", first, "asked", *others], bench.scratch)
+        yield Figure(f"flowpop ask {question}, s", ran.seconds, most=5)

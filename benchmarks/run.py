@@ -22,6 +22,7 @@ import errors
 import independent_run
 import noise
 import pdet
+import predictions
 import reading
 import recovery
 import reports
@@ -63,6 +64,8 @@ PARTS = {
         *(reading.audit_cost, reading.conversion),
         *(sirens.sirens, commands.commands, calls.calls),
         *(reports.reports, reports.questions),
+        *(predictions.background, predictions.detections),
+        *(predictions.leave_one_out, predictions.predictive_check),
         *(channels.closed_channels, channels.channel_cost),
         *(channels.public_channels, channels.five_channels),
         *(recovery.spins, recovery.spline),

@@ -17,6 +17,7 @@ from flowpop.analysis.config import Inference
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.recording import record, require_own_result
 from flowpop.analysis.target import Target
+from flowpop.cosmology import Array
 from flowpop.data.audit.consistency import require_ifars
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
@@ -25,6 +26,7 @@ from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood
 from flowpop.outputs import discard_state
 from flowpop.progress import Progress, silent
+from flowpop.results.cross_validation import LeaveOneOut, leave_one_out_score
 from flowpop.results.influence import leave_one_out
 from flowpop.results.result import Result
 from flowpop.samplers.base import Problem
@@ -72,6 +74,19 @@ class Analysis(Inputs):
             if "file" not in self.origin or str(error).startswith(self.origin["file"]):
                 raise
             raise InputError(f"{self.origin['file']}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Analysis of {len(self.names)} events, with {self.prior.dimension} parameters>"
+
+    def _repr_html_(self) -> str:
+        from flowpop.results.notebook import analysis_in_html  # It imports matplotlib.
+
+        found = self.data.injections
+        data = (
+            f"{len(self.names):,} events and {len(found.samples):,} found injections at IFAR > "
+            f"{found.ifar_threshold_yr:g} yr, from {found.analysis_time_yr:.3g} yr."
+        )
+        return analysis_in_html(data, self.model.describe(), self.prior.to_spec())
 
     @classmethod
     def from_toml(
@@ -309,9 +324,23 @@ class Analysis(Inputs):
         Returns:
             A row for each event, the most influential first.
         """
+        require_own_result(self, result)
+        return leave_one_out(result, self._run_without if rerun else None, self.progress)
 
-        def without(name: str) -> Result:
-            return self.replace(events=[e for e in self.data.events if e.name != name]).run()
+    def leave_one_out(self, result: Result) -> LeaveOneOut:
+        """The leave-one-out score, with a run without each event that reweighting cannot leave out.
+
+        Args:
+            result: A result of this analysis.
+        """
+
+        def rerun(index: int) -> tuple[Result, Array]:
+            other = self._run_without(self.names[index])
+            terms = self.likelihood().terms(other.hyper(slice(None)))
+            return other, terms.event_log_likelihood[:, index].cpu().numpy()
 
         require_own_result(self, result)
-        return leave_one_out(result, without if rerun else None, self.progress)
+        return leave_one_out_score(result, rerun)
+
+    def _run_without(self, name: str) -> Result:
+        return self.replace(events=[e for e in self.data.events if e.name != name]).run()

@@ -16,8 +16,10 @@ from flowpop.cli.common import (
 )
 from flowpop.cli.display import show_table
 from flowpop.errors import InputError
+from flowpop.progress import Progress
 
 if TYPE_CHECKING:
+    from flowpop.analysis.analysis import Analysis
     from flowpop.results.result import Result
 
 Finished = Annotated[Path, typer.Argument(help="A result's folder, or its result.h5.")]
@@ -44,6 +46,23 @@ def load_result(path: Path, configuration: Path | None) -> "Result":
     return result
 
 
+def _analysis_of(
+    result: "Result", configuration: Path, device: str | None, progress: Progress
+) -> "Analysis":
+    """The analysis in `configuration`, with the seed and the threshold of `result`."""
+    from flowpop.analysis.analysis import Analysis
+
+    # A sweep's results are at other thresholds than the file's.
+    cut = result.provenance["ifar_threshold_yr"]
+    return Analysis.from_toml(
+        configuration,
+        device,
+        seed=result.provenance["inference"]["seed"],
+        ifar_threshold_yr=cut if result.events["ifar_yr"].notna().all() else None,
+        progress=progress,
+    )
+
+
 def labels_of(paths: list[Path], given: list[str] | None, least: int = 1) -> list[str]:
     """A different label for each posterior: the `given` ones, or else the names of the paths."""
     short = [
@@ -62,22 +81,38 @@ def compare(
     paths: Annotated[list[Path], typer.Argument(help="Results, exports or hyper-posteriors.")],
     out: Annotated[Path | None, typer.Option("--out", help="The HTML page to write.")] = None,
     label: Annotated[list[str] | None, typer.Option(help="A name for each, in order.")] = None,
+    analysis: Annotated[
+        list[Path] | None,
+        typer.Option(help="The TOML file of each, in order, to leave events out by running again."),
+    ] = None,
+    device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Overlay posteriors, with Bayes factors where the evidences are comparable."""
+    """Rank posteriors by their evidence, and overlay them."""
     from flowpop.files import require_writable, write_text
     from flowpop.results import comparison
+    from flowpop.results.result import Result
 
-    with reporting():
-        labels = labels_of(paths, label, least=2)
+    with reporting() as progress:
+        labels, scores = labels_of(paths, label, least=2), {}
         require_writable(*([out] if out else []), overwrite=overwrite)
         posteriors = dict(zip(labels, map(comparison.load_posterior, paths), strict=True))
+        results = {name: one for name, one in posteriors.items() if isinstance(one, Result)}
+        if analysis and len(analysis) != len(results):
+            raise InputError(
+                f"Give one --analysis for each of the {len(results)} results, or none."
+            )
+        for (name, one), configuration in zip(results.items(), analysis or (), strict=False):
+            scores[name] = _analysis_of(one, configuration, device, progress).leave_one_out(one)
         if out:
-            write_text(out, comparison.render_comparison(posteriors))
+            write_text(out, comparison.render_comparison(posteriors, scores))
     show_table(comparison.comparison_table(posteriors))
-    show_table(comparison.evidence_table(posteriors))
-    for remark in comparison.evidence_remarks(posteriors):
+    table, remarks = comparison.ranking_table(posteriors, scores)
+    show_table(table)
+    for remark in (comparison.RANKING_LEGEND, *remarks):
         console().print(remark)
+    if not analysis and any(remark.startswith("*") for remark in remarks):
+        console().print("To make those runs, add an --analysis for each result.")
     console().print(f"Plots: {out}" if out else "For plots, add --out comparison.html")
 
 
@@ -90,23 +125,13 @@ def influence(
     overwrite: Overwrite = False,
 ) -> None:
     """How far each event moves each parameter, in posterior standard deviations."""
-    from flowpop.analysis.analysis import Analysis
     from flowpop.data.tables import write_table
     from flowpop.results.result import Result
 
     job = ("influence", configuration, result, rerun)
     with reporting() as progress, writing_file(out, job, overwrite) as outputs:
         finished = Result.load(result)
-        seed = finished.provenance["inference"]["seed"]
-        # A sweep's results are at other thresholds than the file's.
-        cut = finished.provenance["ifar_threshold_yr"]
-        analysis = Analysis.from_toml(
-            configuration,
-            device,
-            seed=seed,
-            ifar_threshold_yr=cut if finished.events["ifar_yr"].notna().all() else None,
-            progress=progress,
-        )
+        analysis = _analysis_of(finished, configuration, device, progress)
         table = analysis.influence(finished, rerun=rerun)
         write_table(table, outputs.staged(out.name))
         outputs.commit()

@@ -7,6 +7,8 @@ import typer
 
 from flowpop.cli.common import Device, OutFolder, Overwrite, Seed, console, reporting, writing
 from flowpop.cli.infer import exit_unless_certified, run_and_show
+from flowpop.cli.review import ModelFile, load_result
+from flowpop.errors import InputError
 
 # The settings of `demo --quick`: every step at a small size, and most of the mass model's
 # parameters fixed at their true values.
@@ -24,14 +26,19 @@ def simulate(
     out: OutFolder,
     population: Annotated[
         Path | None,
-        typer.Option(help="A TOML file with the true population. Default: one like that of O3."),
+        typer.Option(help="The true population: a result, or a TOML file. Default: like O3's."),
     ] = None,
+    analysis: ModelFile = None,
     years: Annotated[float, typer.Option(help="The observing time, in years.")] = 0.91,
     injections: Annotated[
-        int, typer.Option(help="The approximate number of found injections.")
-    ] = 100_000,
-    samples: Annotated[int, typer.Option(help="Posterior samples per candidate.")] = 2000,
-    mass_max: Annotated[float, typer.Option(help="The highest injected mass, in M☉.")] = 100.0,
+        int | None, typer.Option(help="About how many are found. Default: enough.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Posterior samples per candidate. Default: enough.")
+    ] = None,
+    mass_max: Annotated[
+        float | None, typer.Option(help="The highest injected mass. Default: 100, or a result's.")
+    ] = None,
     sensitivity: Annotated[
         float, typer.Option(help="The detectors' range, as a multiple of that in O3.")
     ] = 1.0,
@@ -39,20 +46,51 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate an observing run, and write its data, its analysis.toml and the true values."""
-    from flowpop.simulation.folder import RUN_FILES, read_population, write_run_files
-    from flowpop.simulation.run import O3_LIKE, RunSettings
+    from flowpop.simulation.folder import RUN_FILES, write_run_files
+    from flowpop.simulation.run import RunSettings
+    from flowpop.simulation.sizes import enough
 
     with reporting() as progress:
-        sizes = {"years": years, "injections": injections, "samples": samples, "mass_max": mass_max}
-        sizes["sensitivity"] = sensitivity
-        values = read_population(population) if population else O3_LIKE
+        values, heaviest = _truth(population, analysis)
+        given = {"years": years, "injections": injections, "samples": samples}
+        given |= {
+            "sensitivity": sensitivity,
+            "mass_max": heaviest if mass_max is None else mass_max,
+        }
+        sizes = {name: size for name, size in given.items() if size is not None}
         settings, job = RunSettings.parse(sizes, "simulate"), ("simulate", population, sizes, seed)
         with writing(out, RUN_FILES, job, overwrite) as outputs:
+            settings = enough(settings, values, seed or 0)
             write_run_files(outputs.staged(), settings, values, seed or 0, None, progress)
             outputs.commit()
     console().print(
+        f"{settings.injections:,} injections, and {settings.samples:,} samples of each event."
+    )
+    console().print(
         f"Ready. Next: flowpop run {out / 'analysis.toml'} --out {out / 'result'}", soft_wrap=True
     )
+
+
+def _truth(path: Path | None, configuration: Path | None) -> tuple[dict[str, Any], float | None]:
+    """The population that `path` gives, and the highest mass if that is above the usual one."""
+    from flowpop.simulation.folder import anchored, read_population
+    from flowpop.simulation.run import O3_LIKE, RunSettings
+
+    if path is None or not (path.is_dir() or path.suffix in (".h5", ".hdf5")):
+        if configuration:
+            raise InputError("--analysis goes with a --population that is a result.")
+        return read_population(path) if path else O3_LIKE, None
+
+    from flowpop.population.reference import MODEL_KEYS
+    from flowpop.results.central import central_population
+    from flowpop.sections import read_toml
+
+    result, models = load_result(path, configuration), None
+    if configuration:
+        table = anchored(read_toml(configuration).get("model", {}), configuration.parent)
+        models = {key: table[key] for key in MODEL_KEYS if key in table}
+    heaviest = max(result.model.reach.mass_max, RunSettings().mass_max)
+    return central_population(result, models), heaviest
 
 
 def demo(

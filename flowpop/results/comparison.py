@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from flowpop.data.reading.containers import open_file
-from flowpop.errors import InputError
+from flowpop.errors import InputError, listing
 from flowpop.results import plots, tables
+from flowpop.results.cross_validation import LeaveOneOut, leave_one_out_score
 from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.meanings import meaning, row_names
 from flowpop.results.outside import OutsidePosterior, read_posterior
@@ -22,6 +23,16 @@ from flowpop.results.result import Result
 from flowpop.results.uncertainty import bayes_factor_error, remark_on_errors
 
 logger = logging.getLogger(__name__)
+
+RANKING_LEGEND = (
+    "ln B is the ln Bayes factor, Params the number of parameters, Best ln L the highest among the "
+    "draws, and LOO the leave-one-out score. Higher is better, and the first row is the zero. The "
+    "limit is on the variance of ln L."
+)
+"""What the columns of `ranking_table` mean."""
+
+_COLUMNS = ("Posterior", "ln B", "Params", "Best ln L", "LOO", "Limit", "Verdict")
+_OUTSIDE = "an outside posterior has no comparable evidence"
 
 
 def load_posterior(path: str | Path) -> Posterior:
@@ -115,7 +126,7 @@ def _in_words(prior: Any) -> str:
 
 def _log_bayes_factor(first: Posterior, second: Posterior) -> tuple[float, float]:
     if not (isinstance(first, Result) and isinstance(second, Result)):
-        raise InputError("an outside posterior has no comparable evidence")
+        raise InputError(_OUTSIDE)
     if first.provenance["data_key"] != second.provenance["data_key"]:
         raise InputError("the events, their p_astro or the injections differ")
     if (first.certificate.is_cut or second.certificate.is_cut) and not _same_limit(first, second):
@@ -156,37 +167,79 @@ def comparison_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
     return pd.concat(columns, axis=1).fillna("").rename_axis("Parameter").reset_index()
 
 
-def evidence_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
-    """A row of text for each posterior's ln Bayes factor over the first, or why it has none."""
-    (base, first), *others = posteriors.items()
-    cells = []
-    for _, other in others:
+def ranking_table(
+    posteriors: Mapping[str, Posterior], scores: Mapping[str, LeaveOneOut] | None = None
+) -> tuple[pd.DataFrame, list[str]]:
+    """One table of text that ranks posteriors by their evidence.
+
+    Args:
+        posteriors: Results, or other posteriors, under their labels.
+        scores: What `Analysis.leave_one_out` gave for any of them. The others' are by reweighting.
+
+    Returns:
+        A row for each posterior, the best first, with its ln Bayes factor, its highest ln L among
+        the draws and its leave-one-out score, each less that of the first row. Then the sentences
+        that go below the table, which say why a cell is empty and what needs a caution.
+    """
+    results = {label: one for label, one in posteriors.items() if isinstance(one, Result)}
+    factors = {label: _factors_over(one, results) for label, one in results.items()}
+    # The base is the best of those that can be compared with the most others.
+    base = max(results, key=lambda n: (len(factors[n]), results[n].log_evidence), default=None)
+    ranked = factors[base] if base is not None else {}
+    order = sorted(posteriors, key=lambda n: (n != base, -ranked.get(n, (-math.inf,))[0]))
+    scores = {n: (scores or {}).get(n) or leave_one_out_score(one) for n, one in results.items()}
+    rows, remarks, doubtful = [], [], set[str]()
+    for label in order:
+        rows.append(row := {"Posterior": label, "ln B": "none"})
+        if base is None or label not in results:
+            remarks.append(f"{label} has no Bayes factor: {_OUTSIDE}.")
+            continue
+        one, first, score = results[label], results[base], scores[label]
         try:
-            cells.append("{:+.2f} ± {:.2f}".format(*_log_bayes_factor(other, first)))
-        except InputError as reason:
-            cells.append(f"none: {reason}")
-    return pd.DataFrame(
-        {"Posterior": [label for label, _ in others], f"ln Bayes factor over {base}": cells}
-    )
-
-
-def evidence_remarks(posteriors: Mapping[str, Posterior]) -> list[str]:
-    """A sentence for each Bayes factor of `evidence_table` that needs a caution."""
-    (base, first), *others = posteriors.items()
-    remarks = []
-    for label, other in others:
-        with suppress(InputError):
-            _log_bayes_factor(other, first)
-            if remark := _remarks(other, first):
+            row["ln B"] = "{:+.2f} ± {:.2f}".format(*_log_bayes_factor(one, first))
+            if label != base and (remark := _remarks(one, first)):
                 remarks.append(f"{label} over {base}: {remark}")
-    return remarks
+        except InputError as reason:
+            remarks.append(f"{label} has no Bayes factor: {reason}.")
+        if one.provenance["data_key"] == first.provenance["data_key"]:
+            row["Best ln L"] = f"{_best(one) - _best(first):+.1f}"
+            row["LOO"] = "{:+.1f} ± {:.1f}".format(*score.over(scores[base]))
+            if label == base:
+                row |= {name: "0" for name in ("ln B", "Best ln L", "LOO") if row[name] != "none"}
+            row["LOO"] += "*" if score.doubtful.any() else ""
+            doubtful.update(score.events[score.doubtful])
+        arrays = sum(values.shape[1] for values in one.arrays.values())
+        row["Params"] = f"{len(one.sampled) + arrays:,}"
+        row |= {"Limit": f"{one.certificate.max_variance:g}", "Verdict": one.certificate.status}
+    if doubtful:
+        remarks.append(
+            "* This score may be some nats too high. It needs a certified run without each event "
+            f"that moves its posterior far, which are among {listing(sorted(doubtful))}."
+        )
+    table = pd.DataFrame(rows)
+    return table[[name for name in _COLUMNS if name in table]].fillna(""), remarks
 
 
-def render_comparison(posteriors: Mapping[str, Posterior]) -> str:
-    """An HTML page that overlays the posteriors, under their labels, with their Bayes factors."""
-    remarks = " ".join(evidence_remarks(posteriors))
-    evidence = Part("Evidence", remarks, table=evidence_table(posteriors))
-    return render_overlay("Comparison", posteriors, [evidence])
+def _factors_over(base: Result, results: Mapping[str, Result]) -> dict[str, tuple[float, float]]:
+    """The ln Bayes factor over `base` of each of `results` that has one."""
+    factors = {}
+    for label, one in results.items():
+        with suppress(InputError):
+            factors[label] = _log_bayes_factor(one, base)
+    return factors
+
+
+def _best(result: Result) -> float:
+    return result.diagnostics["log_likelihood"][result.weights > 0].max()
+
+
+def render_comparison(
+    posteriors: Mapping[str, Posterior], scores: Mapping[str, LeaveOneOut] | None = None
+) -> str:
+    """An HTML page that ranks the posteriors, and overlays them under their labels."""
+    table, remarks = ranking_table(posteriors, scores)
+    ranking = Part("Ranking", RANKING_LEGEND, table=table, notes=remarks)
+    return render_overlay("Comparison", posteriors, [ranking])
 
 
 def render_overlay(

@@ -21,7 +21,10 @@ _STEPS_WITH_ARRAYS = 400
 
 
 def rate_curves(
-    model: PopulationModel, values: Values, redshift: float = REFERENCE_REDSHIFT
+    model: PopulationModel,
+    values: Values,
+    redshift: float = REFERENCE_REDSHIFT,
+    every_spin: bool = False,
 ) -> dict[str, Array]:
     """dR/dm1, dR/dm2 and dR/dq at one redshift, and R(z), in Gpc⁻³ yr⁻¹ and M☉.
 
@@ -29,6 +32,7 @@ def rate_curves(
         model: The population.
         values: Its hyper-parameters, each (draws,). The model is evaluated on their device.
         redshift: Where the first three are taken.
+        every_spin: Count even the pairs of χ_eff and χ_p that no spins give, which is quicker.
 
     Returns:
         For AXIS in `mass_1`, `mass_2`, `mass_ratio` and `redshift`: the positions under `AXIS`, and
@@ -38,7 +42,9 @@ def rate_curves(
     hyper, slices = on_own_device(values), _slices(model)
     curves: dict[str, Array] = {}
     grids = {coordinate_named(axis): positions for axis, (positions, *_) in slices.items()}
-    shares = possible_along(model, hyper, redshift, grids)
+    shares = (
+        [np.ones(())] * len(grids) if every_spin else possible_along(model, hyper, redshift, grids)
+    )
     parts = [partial(rate_factors, model, index) for index in range(len(model.subpopulations))]
     for (axis, (positions, first, ratio, weights)), share in zip(
         slices.items(), shares, strict=True
@@ -49,7 +55,7 @@ def rate_curves(
         ]
         curves |= {axis: positions, **by_subpopulation(model, axis, (sums * share).mT)}
     redshifts = np.linspace(0, model.charted.redshift_max, _REDSHIFTS)
-    rates = rates_at(model, hyper, redshifts)
+    rates = rates_at(model, hyper, redshifts, every_spin)
     return curves | {"redshift": redshifts, **by_subpopulation(model, "redshift", rates.mT)}
 
 

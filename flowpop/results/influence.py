@@ -8,14 +8,8 @@ import pandas as pd
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.progress import Progress, silent
+from flowpop.results.cross_validation import without_event
 from flowpop.results.result import Result
-from flowpop.results.statistics import tail_shape
-from flowpop.weights import kish_size
-
-# Reweighting is trusted only if it keeps this share of the effective samples.
-_MIN_ESS_FRACTION = 0.3
-# Above this shape the weights' variance is infinite (arXiv:1507.02646).
-_MAX_TAIL_SHAPE = 0.5
 
 
 def leave_one_out(
@@ -40,13 +34,7 @@ def leave_one_out(
     rows = []
     for index, name in enumerate(names):
         progress("Leaving events out", index / len(names))
-        kept = result.weights > 0
-        log_ratio = np.where(kept, -result.diagnostics["event_log_likelihood"][:, index], -np.inf)
-        weights = result.weights * np.exp(log_ratio - log_ratio.max())
-        fraction = kish_size(weights) / kish_size(result.weights)
-        # If an event sets an edge of the posterior, there are no draws past it. The only sign of
-        # that is a heavy tail in the weights.
-        even = fraction >= _MIN_ESS_FRACTION and tail_shape(log_ratio[kept]) <= _MAX_TAIL_SHAPE
+        weights, fraction, even = without_event(result, index)
         method, without = "reweighted" if even else "unreliable", _moments(result, weights)[0]
         if rerun and not even:
             other = rerun(name)

@@ -58,7 +58,7 @@ def marginals(model: PopulationModel, hyper: Hyper) -> tuple[dict[str, Array], d
         wanted = {axis for pair in evolving for axis in pair}
         over_redshift = region_rates(model, everywhere, hyper, wanted, per_volume=True)
         maps |= _maps(over_redshift, hyper, evolving)
-    return _spin_curves(rates, spread_draws(hyper, _CURVE_DRAWS), axes) if axes else {}, maps
+    return spin_curves(rates, spread_draws(hyper, _CURVE_DRAWS), axes) if axes else {}, maps
 
 
 def _edges(support: Support, axis: str, count: int) -> Array:
@@ -70,12 +70,22 @@ def _bins(points: Points, axis: str, edges: Array) -> np.ndarray:
     return np.searchsorted(edges[1:-1], values_of(points.sources, axis))
 
 
-def _spin_curves(rates: list[RegionRate], hyper: Hyper, axes: list[str]) -> dict[str, Array]:
+def spin_curves(
+    rates: list[RegionRate],
+    hyper: Hyper,
+    axes: list[str],
+    count: int = _CURVE_POINTS,
+    every_spin: bool = False,
+) -> dict[str, Array]:
+    """The summed `rates` against each of the spins `axes`, as a result's `curves` hold them.
+
+    A derived spin's curve is a histogram of `count` points. `every_spin` is as for `rates_at`.
+    """
     model = rates[0].model
     edges = {axis: _edges(model.support, axis, _CURVE_BINS) for axis in axes}
     curves = {axis: (own[1:] + own[:-1]) / 2 for axis, own in edges.items()}
     parts: dict[str, list[Array]] = {axis: [] for axis in axes}
-    totals = rates_at(model, hyper, np.array([REFERENCE_REDSHIFT]))
+    totals = rates_at(model, hyper, np.array([REFERENCE_REDSHIFT]), every_spin)
     for rate, total in zip(rates, totals, strict=True):
         basis = spin_basis(model, hyper, rate.index)
         own = rate
@@ -83,7 +93,7 @@ def _spin_curves(rates: list[RegionRate], hyper: Hyper, axes: list[str]) -> dict
             own = RegionRate(model, rate.index, Region(), hyper, basis, possible=None)
         shapes = {a: own.along(a, curves[a], hyper) for a in axes if a in own.own_spins}
         if derived := [axis for axis in axes if axis not in shapes]:
-            points = rate.points(_CURVE_POINTS)
+            points = rate.points(count)
             bins = [_bins(points, axis, edges[axis]) for axis in derived]
             histograms = rate.binned(points, hyper, bins, _CURVE_BINS)
             shapes |= dict(zip(derived, map(_smoothed, histograms), strict=True))

@@ -28,7 +28,8 @@ class Part:
         heading: Its title.
         text: A paragraph below the title.
         figure: A figure, which is embedded as an image.
-        table: A table of text.
+        table: A table of text. Only a cell that is `Markup` may hold tags.
+        notes: Sentences below the table.
         verbatim: Text that is shown as typed.
         folded: Whether only the title shows until it is clicked.
     """
@@ -39,6 +40,7 @@ class Part:
     table: pd.DataFrame | None = None
     verbatim: str = ""
     folded: bool = False
+    notes: Sequence[str] = ()
 
 
 def _pixels(figure: Figure) -> tuple[bytes, tuple[int, int]]:
@@ -86,10 +88,19 @@ def _png(drawn: tuple[bytes, tuple[int, int]]) -> str:
 
 def render_page(title: str, verdicts: Sequence[Verdict], parts: Sequence[Part]) -> str:
     """An HTML page with the verdicts at the top. All text is escaped, and figures are embedded."""
+    return _render("page.html", title, verdicts, parts)
+
+
+def render_fragment(verdicts: Sequence[Verdict], parts: Sequence[Part]) -> str:
+    """The body of such a page, whose styles touch nothing around it."""
+    return _render("parts.html", "", verdicts, parts)
+
+
+def _render(template: str, title: str, verdicts: Sequence[Verdict], parts: Sequence[Part]) -> str:
     environment = Environment(loader=PackageLoader("flowpop.results"), autoescape=True)
     # One figure is compressed on another core while the next is drawn.
     with ThreadPoolExecutor(1) as pool:
         jobs = {part: pool.submit(_png, _pixels(part.figure)) for part in parts if part.figure}
     images = {part: job.result() for part, job in jobs.items()}
-    page = environment.get_template("page.html")
+    page = environment.get_template(template)
     return page.render(title=title, verdicts=verdicts, parts=parts, images=images)

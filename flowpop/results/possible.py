@@ -77,10 +77,12 @@ def possible_along(
     return shares
 
 
-def rates_at(model: PopulationModel, hyper: Hyper, redshifts: Array) -> Array:
-    """R(z) of the mergers with possible spins, as (sub-populations, redshifts, draws)."""
+def rates_at(
+    model: PopulationModel, hyper: Hyper, redshifts: Array, every_spin: bool = False
+) -> Array:
+    """R(z) with possible spins or with `every_spin`, (sub-populations, redshifts, draws)."""
     rates = subpopulation_evolution(model, redshifts, hyper) * hyper["rate"].cpu()
-    return rates.numpy() * possible_shares(model, hyper, redshifts)
+    return rates.numpy() * (1 if every_spin else possible_shares(model, hyper, redshifts))
 
 
 def quoted_rates(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import kolmogorov
 from torch import Tensor
 
 from flowpop.cosmology import Array
@@ -16,6 +15,7 @@ from flowpop.integrals.reduction import thinned
 from flowpop.population.coordinates import EFFECTIVE_SPINS, as_columns, coordinate
 from flowpop.population.expansion.frame import Shifts, shifted
 from flowpop.population.priors import Hyper
+from flowpop.results import misfit
 from flowpop.results.statistics import LEVELS, quantiles, resample
 
 # No more than this many of an event's samples, and of the found injections, are used.
@@ -36,6 +36,7 @@ class Comparison(NamedTuple):
         events: Each event's medians and 90% intervals, before and after reweighting.
         event_samples: For each coordinate, the reweighted samples, (events, samples).
         predictive: For each coordinate, the observed and the predicted counts, and a p-value.
+            `coordinates` is the number of those, for which the p-values allow.
     """
 
     events: pd.DataFrame
@@ -67,6 +68,10 @@ def compare_with_population(
     axes = [a for a in (*MASS_REDSHIFT, *SPINS, "chi_eff") if any(a in _kept(e) for e in events)]
     kept = {axis: np.full((len(events), count), np.nan, dtype=np.float32) for axis in axes}
     observed = {axis: np.full(p_astro.shape, np.nan) for axis in checked}
+    found_shares = _shares(detected, batch, found_rows)
+    found_mean = _array(found_shares.mean(1))
+    edges = {axis: misfit.cell_edges(coordinate(found, axis), found_mean) for axis in checked}
+    leanings = np.zeros((*p_astro.shape, len(checked), misfit.WAVES))
     table, moving = [], sums.integrand.model.frame
     shifts = moving.shifts(hyper) if moving else None
     for index, (event, chance) in enumerate(zip(events, p_astro.T, strict=True)):
@@ -84,16 +89,24 @@ def compare_with_population(
         for axis in _kept(event):
             kept[axis][index] = true[axis][chosen]
         picked = _array(_pick(shares.T, random))
+        places = {axis: coordinate(sources, axis) for axis in checked}
         for axis in checked:
-            observed[axis][:, index] = coordinate(sources, axis)[picked]
+            observed[axis][:, index] = places[axis][picked]
+        leanings[:, index] = _means(_waves(places, edges), shares)
 
     real = random.random(p_astro.shape) < p_astro
-    predictive: dict[str, Array] = {}
-    shares = _shares(detected, batch, found_rows)
-    mean = _array(shares.sum(1))
-    for axis in checked:
+    predictive = {"coordinates": np.array(len(checked), dtype=float)}
+    places = {axis: coordinate(found, axis) for axis in checked}
+    predicted = _means(heights := _waves(places, edges), found_shares)
+    noise = (heights - predicted.mean(0)) * _array(found_shares.square().mean(1))[
+        :, None, None
+    ] ** 0.5
+    for number, axis in enumerate(checked):
         catalogues = [np.sort(x[own]) for x, own in zip(observed[axis], real, strict=True)]
-        predictive |= _check(axis, catalogues, coordinate(found, axis), shares, mean, random)
+        predictive |= _counts(axis, catalogues, places[axis], found_shares, found_mean, random)
+        covariance = noise[:, number].T @ noise[:, number]
+        chance = misfit.p_value(leanings[:, :, number], predicted[:, number], covariance, p_astro)
+        predictive[f"{axis}_p_value"] = np.array(misfit.among(len(checked), chance))
     frame = pd.DataFrame(table)
     # An event with no sample inside the population still has its columns.
     blank = {f"{a}_reweighted": np.nan for a in MASS_REDSHIFT if f"{a}_reweighted" not in frame}
@@ -102,6 +115,16 @@ def compare_with_population(
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
+
+
+def _waves(places: Mapping[str, Array], edges: Mapping[str, Array]) -> Array:
+    """The test's waves along each coordinate, (sources, coordinates, waves)."""
+    return np.stack([misfit.waves(places[axis], own) for axis, own in edges.items()], axis=1)
+
+
+def _means(heights: Array, shares: Tensor) -> Array:
+    """The mean of `heights`, (sources, ...), under each column of `shares`, as (draws, ...)."""
+    return _array(torch.tensordot(shares.T, torch.from_numpy(heights).to(shares), 1))
 
 
 def _pick(weights: Tensor, random: np.random.Generator) -> Tensor:
@@ -158,7 +181,7 @@ def _intervals(sources: Mapping[str, Array], weights: Array, kind: str) -> dict[
     }
 
 
-def _check(
+def _counts(
     axis: str,
     catalogues: list[Array],
     found: Array,
@@ -166,17 +189,14 @@ def _check(
     mean: Array,
     random: np.random.Generator,
 ) -> dict[str, Array]:
-    """Cumulative counts of each draw's sorted catalogue and of a predicted one, and a p-value.
-
-    The p-value is the chance that a predicted catalogue lies further from the predicted
-    distribution than the observed one, by the Kolmogorov–Smirnov distance, averaged over draws.
+    """Cumulative counts of each draw's sorted catalogue and of a predicted one.
 
     Args:
         axis: The name of the coordinate.
         catalogues: For each draw, that coordinate of the observed events, in rising order.
         found: That coordinate of the found sources, (sources,).
         shares: Each found source's share of the expected detections, (sources, draws).
-        mean: The sum of those shares over the draws, (sources,).
+        mean: The mean of those shares over the draws, (sources,).
         random: The source of random numbers.
     """
     catalogues = [values[np.isfinite(values)] for values in catalogues]
@@ -187,19 +207,13 @@ def _check(
     bins = np.ceil((found - edges[0]) / (edges[1] - edges[0] or 1)).clip(0, len(edges)).astype(int)
     empty = shares.new_zeros(len(edges) + 1, shares.shape[1])
     binned = _array(empty.index_add_(0, torch.from_numpy(bins).to(shares.device), shares))
-    observed, predicted, chances = [], [], []
+    observed, predicted = [], []
     for values, below in zip(catalogues, binned[:-1].cumsum(0).T, strict=True):
         count = len(values)
         observed.append(np.searchsorted(values, edges[::_STRIDE], side="right"))
         predicted.append(np.searchsorted(np.sort(random.random(count)), below[::_STRIDE]))
-        if count:
-            gaps = np.interp(values, edges, below) - (np.arange(count) + 0.5) / count
-            distance = abs(gaps).max() + 0.5 / count
-            # Stephens's correction (1970) makes the limiting distribution hold for few events.
-            chances.append(kolmogorov(distance * (count**0.5 + 0.12 + 0.11 / count**0.5)))
     return {
         axis: edges[::_STRIDE],
         f"{axis}_observed": np.quantile(observed, LEVELS, axis=0),
         f"{axis}_predicted": np.quantile(predicted, LEVELS, axis=0),
-        f"{axis}_p_value": np.array(np.mean(chances) if chances else np.nan),
     }

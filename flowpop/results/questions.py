@@ -100,6 +100,7 @@ class ModelPosterior(Posterior):
         arrays: The draws of each parameter that is an array, (N, size).
         other_flows: With a `synthesis`: some equally weighted `rows` of the draws, and there the
             `log_ratios` of each flow's likelihood to that of the flow in use, (flows, rows).
+        prior_bands: The 5, 50 and 95% levels, (3, G), of each curve and trend under the prior.
     """
 
     effective_size: float
@@ -112,6 +113,7 @@ class ModelPosterior(Posterior):
     given_model: PopulationModel | None = field(default=None, kw_only=True)
     arrays: dict[str, Array] = field(default_factory=dict, kw_only=True)
     other_flows: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    prior_bands: dict[str, Array] = field(default_factory=dict, kw_only=True)
 
     @property
     def model_description(self) -> dict[str, Any]:

@@ -5,8 +5,12 @@ something for. To add a figure, write such a function in its own file and list i
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import pandas as pd
+
+from flowpop.population.priors import is_number
 from flowpop.results import plots, tables
 from flowpop.results.channels import card_table, channel_cards
 from flowpop.results.contents import ResultContents
@@ -14,18 +18,46 @@ from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.page import Part, render_page
 from flowpop.results.plots.corner_plot import corner_groups
 from flowpop.results.plots.expansion import inferred_cosmology
+from flowpop.results.symbols import COORDINATES, notation
+from flowpop.results.typesetting import in_html, prior_in_html
 
 _MOST_CORNERS = 3
 _MOST_UNFOLDED_ROWS = 12
 
 
-def _parameters(result: ResultContents) -> Iterator[Part]:
-    model = result.model_description
+def models_in_words(model: Mapping[str, Any]) -> str:
+    """Sentences that name the models of a described population."""
     text = f"Masses: {model['mass']}. Spins: {model['spin']}. Redshift: {model['redshift']}."
     for name, own in model.get("subpopulations", {}).items():
         text += f" The sub-population {name} has " + ", ".join(f"{k} {v}" for k, v in own.items())
         text += "."
-    yield Part("Parameters", text, table=tables.parameter_table(result))
+    return text
+
+
+def _with_symbols_and_priors(result: ResultContents) -> pd.DataFrame:
+    table, model = tables.parameter_table(result), result.model_description
+    priors, cuts = result.provenance["priors"], table.get("Prior", [""] * len(table))
+    cells = [
+        prior_in_html(priors[name], model) + f", {cut}" * bool(cut) if name in priors else "derived"
+        for name, cut in zip(table["Parameter"], cuts, strict=True)
+    ]
+    # A column of pandas's own text would lose the marks that let these cells hold tags.
+    table = table.drop(columns="Prior", errors="ignore")
+    table["Symbol"] = pd.Series(
+        [in_html(notation(n, model)) for n in table["Parameter"]], dtype=object
+    )
+    table.insert(2, "Prior", pd.Series(cells, dtype=object))
+    return table
+
+
+def parameters(result: ResultContents) -> Iterator[Part]:
+    """The parameters with their priors, the certificate's findings and any sub-populations."""
+    priors = result.provenance["priors"]
+    notes = ["U(a, b) is uniform from a to b, log U is uniform in the logarithm, and N is normal."]
+    if fixed := [f"{name} = {value:g}" for name, value in priors.items() if is_number(value)]:
+        notes.append(f"Fixed: {', '.join(fixed)}.")
+    text = models_in_words(result.model_description)
+    yield Part("Parameters", text, table=_with_symbols_and_priors(result), notes=notes)
     if len(findings := tables.finding_table(result)):
         yield Part("Findings", table=findings, folded=len(findings) > _MOST_UNFOLDED_ROWS)
     if result.subpopulations:
@@ -51,9 +83,20 @@ def _cosmology(result: ResultContents) -> Iterator[Part]:
         yield Part("Cosmology", text, plots.cosmology(result))
 
 
-def _population(result: ResultContents) -> Iterator[Part]:
+def rates(result: ResultContents) -> Iterator[Part]:
+    """The merger rate against single coordinates."""
     text = "Medians and 90% bands. The rates in mass and mass ratio are at z = 0.2."
+    if result.prior_bands:
+        text += " Where a band is as wide as the prior's, nothing was measured."
+    if result.reweighted_samples:
+        text += (
+            " Past each dotted line lies half an event, so there a curve follows from the model's "
+            "form and from the lack of events."
+        )
     yield Part("Merger rate", text, plots.rates(result))
+
+
+def _population(result: ResultContents) -> Iterator[Part]:
     if result.curves.keys() & SPIN_AXES:
         text = "Medians and 90% bands, at z = 0.2 and over all masses. Each curve is normalised."
         if result.subpopulations:
@@ -105,12 +148,14 @@ def _events(result: ResultContents) -> Iterator[Part]:
 
 def _checks(result: ResultContents) -> Iterator[Part]:
     text = "Where the 90% bands do not overlap, the model does not describe the events."
-    if result.p_values:
+    if "coordinates" in result.predictive:
         text += (
-            " p is the chance that the model's own catalogue would fit it worse. A small p is a "
-            "misfit. A large one proves little for a poorly measured coordinate, since the events "
-            "are reweighted to this model."
+            " p is the chance that a catalogue from the right model would fit as badly in any one "
+            "of these coordinates. Below 0.05 it is a misfit. It allows for the events' errors and "
+            "for the fit, so it can be small even where the bands overlap."
         )
+    elif result.p_values:
+        text += " These p-values are from an earlier release, whose check seldom fails."
     yield Part("Observed against predicted", text, plots.observed_and_predicted(result))
     text = "The results above are reweighted to remove these errors."
     yield Part("Fast against exact", text, plots.emulator_accuracy(result))
@@ -120,7 +165,12 @@ def _checks(result: ResultContents) -> Iterator[Part]:
 
 def _appendices(result: ResultContents) -> Iterator[Part]:
     text = "Coordinates are medians under the inferred population, with any 90% intervals."
-    yield Part("All events", text, table=tables.event_table(result), folded=True)
+    table = tables.event_table(result)
+    headings = {
+        own.label: in_html(own) + own.label.removeprefix(own.text) for own in COORDINATES.values()
+    }
+    table.columns = pd.Index([headings.get(name, name) for name in table.columns], dtype=object)
+    yield Part("All events", text, table=table, folded=True)
     provenance = dict(result.provenance)
     configuration = provenance.pop("configuration", "")
     settings = f"{configuration}\n{json.dumps(provenance, indent=2)}".strip()
@@ -128,9 +178,10 @@ def _appendices(result: ResultContents) -> Iterator[Part]:
 
 
 SECTIONS: tuple[Callable[[ResultContents], Iterator[Part]], ...] = (
-    _parameters,
+    parameters,
     _channels,
     _cosmology,
+    rates,
     _population,
     _posterior,
     _events,

@@ -30,7 +30,7 @@ _GROUPS = ("draws", "diagnostics", "curves", "predictive", "trigger_densities")
 # Earlier releases lack some of these.
 _LATER_GROUPS = (
     *("reweighted_samples", "maps", "trends", "arrays", "binned", "probes", "networks"),
-    *("simulation_errors", "other_flows", "predicted_rates"),
+    *("simulation_errors", "other_flows", "predicted_rates", "prior_bands"),
 )
 _NUMBERS = ("log_evidence", "log_evidence_error", "effective_size")
 
@@ -74,6 +74,11 @@ class Result(ResultContents):
         >>> print(f"{share.mean():.0%}")
         9%
     """
+
+    def _repr_html_(self) -> str:
+        from flowpop.results.notebook import result_in_html  # It imports matplotlib, which is slow.
+
+        return result_in_html(self)
 
     def event_samples(self, name: str) -> pd.DataFrame:
         """Equally weighted samples of an event under the inferred population, if it is a signal.

@@ -18,7 +18,13 @@ from flowpop.population.summaries.rates import reference_rates
 from flowpop.progress import Progress, silent
 from flowpop.sections import read_toml
 from flowpop.simulation.priors import priors_that_hold
-from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
+from flowpop.simulation.run import (
+    ANALYSED_IFAR_YR,
+    O3_LIKE,
+    RunSettings,
+    simulate_catalog,
+    simulate_search,
+)
 from flowpop.simulation.universe import priors_around, stated_cosmology
 
 _TABLES = ("events.csv", "truth.csv")
@@ -42,19 +48,7 @@ def read_population(path: Path) -> dict[str, Any]:
     spec = read_toml(path)
     if "components" in spec or "draw" in spec:
         return spec
-
-    def anchored(entry: Any, key: str = "") -> Any:
-        """`entry` with the path of every model's file, table and checkpoint made absolute."""
-        if isinstance(entry, Mapping):
-            return {name: anchored(value, name) for name, value in entry.items()}
-        if key == "table" and isinstance(entry, list):
-            return [anchored(one, key) for one in entry]
-        is_file = isinstance(entry, str) and (
-            ".py:" in entry or key in ("table", "file") or entry.endswith(".safetensors")
-        )
-        return str(path.parent.resolve() / entry) if is_file else entry
-
-    spec = anchored(spec)
+    spec = anchored(spec, path.parent)
     model = PopulationModel(**{key: spec[key] for key in MODEL_KEYS if key in spec})
     usual = {
         part.prefix + name: O3_LIKE[name]
@@ -63,6 +57,18 @@ def read_population(path: Path) -> dict[str, Any]:
         if name in O3_LIKE
     }
     return {"rate": O3_LIKE["rate"], **usual, **spec}
+
+
+def anchored(entry: Any, folder: Path, key: str = "") -> Any:
+    """`entry` with the path of every model's file, table and checkpoint taken from `folder`."""
+    if isinstance(entry, Mapping):
+        return {name: anchored(value, folder, name) for name, value in entry.items()}
+    if key == "table" and isinstance(entry, list):
+        return [anchored(one, folder, key) for one in entry]
+    is_file = isinstance(entry, str) and (
+        ".py:" in entry or key in ("table", "file") or entry.endswith(".safetensors")
+    )
+    return str(folder.resolve() / entry) if is_file else entry
 
 
 def write_run(
@@ -126,7 +132,7 @@ def write_run_files(
         "events": {
             "table": "events.csv",
             "posteriors": "posteriors.h5",
-            "ifar_threshold_yr": max(0.2, settings.least_ifar_yr),
+            "ifar_threshold_yr": max(ANALYSED_IFAR_YR, settings.least_ifar_yr),
         },
         "injections": {"file": "injections.h5"},
         "triggers": {"foreground": "foreground.h5", "background": "background.h5"},

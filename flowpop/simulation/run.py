@@ -30,6 +30,9 @@ O3_LIKE = {
 }
 """The default true population: Power Law + Peak, near what LVK inferred from O3."""
 
+ANALYSED_IFAR_YR = 0.2
+"""The threshold of the analysis that is written with a simulated run, in years."""
+
 # An arbitrary GPS time after the end of O3.
 _GPS_START = 1_400_000_000.0
 _YEAR_S = 31_557_600
@@ -136,8 +139,8 @@ def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
     efficiency = signals.volume / whole
     generated = round(settings.injections / efficiency)
     sources, triggers = signals.draw(random.binomial(generated, efficiency), random)
-    density = _density(model, values, sources) / whole
-    samples = Samples(sources, density, np.ones_like(density), is_stated=True)
+    prior = density(model, values, sources) / whole
+    samples = Samples(sources, prior, np.ones_like(prior), is_stated=True)
     injections = Injections(
         samples,
         generated,
@@ -218,7 +221,7 @@ def simulate_catalog(
         )
         events.append(Event(row["name"], samples, ifar_yr=row["ifar_yr"], gps=row["gps"]))
         foreground.append(
-            values["rate"] * np.mean(_density(model, values, samples.coordinates) / samples.prior)
+            values["rate"] * np.mean(density(model, values, samples.coordinates) / samples.prior)
         )
         progress("Drawing posteriors", len(events) / len(rows))
     published = ["name", "gps", "ifar_yr", "chirp_mass", "mass_ratio", "chi_eff", "statistic"]
@@ -229,7 +232,7 @@ def simulate_catalog(
     )
 
 
-def _density(
+def density(
     model: PopulationModel, values: Mapping[str, float], sources: Mapping[str, Array]
 ) -> Array:
     """The model's density at `sources`, computed in pieces to limit the memory."""

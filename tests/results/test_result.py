@@ -135,7 +135,7 @@ def test_a_bayes_factor_names_the_shared_priors_that_differ(result, tmp_path, ca
     first = with_priors(result, rate={"log_uniform": [1, 200]}, mmax=87, alpha={"uniform": (0, 8)})
     alike = with_priors(first, mmax=87.0, alpha={"uniform": [0.0, 8.0]}, its_own=1.0)
     other = with_priors(first, rate={"uniform": [1, 200]}, mmax={"uniform": [60, 100]})
-    assert comparison.evidence_remarks({"first": first, "alike": alike}) == []
+    assert "priors" not in " ".join(comparison.ranking_table({"first": first, "alike": alike})[1])
     assert set(comparison.differing_priors(other, first)) == {"rate", "mmax"}
 
     comparison.log_bayes_factor(other, first)

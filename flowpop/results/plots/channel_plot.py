@@ -8,6 +8,7 @@ from flowpop.results.channels import channel_cards
 from flowpop.results.plots.style import COLOURS, lacking, mass_ticks, panels, plain
 from flowpop.results.questions import ModelPosterior
 from flowpop.results.symbols import COORDINATES
+from flowpop.results.typesetting import axis_label
 
 # The masses are shown down to this share of the rows in a bin, since the tails are detected most.
 _LEAST_SHARE = 1e-4
@@ -23,7 +24,7 @@ def channels(result: ModelPosterior) -> Figure:
     """
     if not (cards := channel_cards(result)):
         raise lacking("population from simulations")
-    figure, axes = panels(len(cards), len(SHOWN_AXES), 2.4, between=0.55)
+    figure, axes = panels(len(cards), len(SHOWN_AXES), 2.7, above=0.4, between=0.55)
     for index, (name, card) in enumerate(cards.items()):
         row = axes[index * len(SHOWN_AXES) :][: len(SHOWN_AXES)]
         shown = result.networks[f"{name}_" * (name != MAIN) + "mass.emulator.shown"]
@@ -34,12 +35,18 @@ def channels(result: ModelPosterior) -> Figure:
                 edges = shown_edges(card.support, axis)
                 panel.stairs(rows, edges, color=colour, fill=True, alpha=0.22)
                 panel.plot((edges[1:] + edges[:-1]) / 2, flow, color=colour, label=label)
-                panel.set(xlabel=COORDINATES[axis].label, xlim=edges[[0, -1]])
+                panel.set(xlabel=axis_label(COORDINATES[axis]), xlim=edges[[0, -1]])
         row[0].set_ylabel(plain(name))
         row[1].set(xscale="log", yscale="log", ylim=(_LEAST_SHARE, 1))
         row[1].minorticks_off()
         mass_ticks(row[1].xaxis)
         row[-1].set_visible(card.has_spins)
         if card.settings:
-            row[2].legend(fontsize="x-small", frameon=False)
+            row[0].legend(
+                fontsize="small",
+                frameon=False,
+                loc="lower left",
+                bbox_to_anchor=(0, 1),
+                ncols=len(COLOURS),
+            )
     return figure

@@ -4,8 +4,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain, text_length
+from flowpop.results.plots.style import (
+    COLOURS,
+    GREY,
+    band,
+    legend_above,
+    panels,
+    plain,
+    text_length,
+)
 from flowpop.results.symbols import COORDINATES
+from flowpop.results.typesetting import axis_label
 
 _MOST_NAMED = 10
 _NOTABLE_P_VALUE = 0.05
@@ -26,14 +35,15 @@ def observed_and_predicted(result: ResultContents) -> Figure:
     for panel, name in zip(axes, names, strict=True):
         for kind, colour in (("predicted", GREY), ("observed", COLOURS[0])):
             band(panel, result.predictive[name], result.predictive[f"{name}_{kind}"], colour, kind)
-        panel.set(xlabel=COORDINATES[name].label, xmargin=0)
+        panel.set(xlabel=axis_label(COORDINATES[name]), xmargin=0)
         if (chance := result.p_values.get(name)) is not None:
             text = "p < 0.001" if chance < 1e-3 else f"p = {chance:.{2 + (chance < 0.01)}f}"
+            text = "p > 0.99" if chance > 0.99 else text
             colour = COLOURS[1] if chance < _NOTABLE_P_VALUE else "black"
             panel.text(0.03, 1.02, text, color=colour, transform=panel.transAxes)
     for panel in axes[::3]:
         panel.set_ylabel("cumulative count")
-    axes[0].legend(frameon=False, loc="lower right")
+    legend_above(figure, axes)
     return figure
 
 
@@ -63,7 +73,9 @@ def variance_budget(result: ResultContents) -> Figure:
     """
     worst = result.events.nlargest(_MOST_NAMED, "variance")
     labels = ["selection", *(plain(name[:30]) for name in worst["name"]), "all other events"]
-    figure, (spread, terms) = panels(1, 2, height=3.6, between=0.4 + text_length(labels, 8))
+    figure, (spread, terms) = panels(
+        1, 2, height=3.7, above=0.3, between=0.4 + text_length(labels, 8)
+    )
     kept = result.weights > 0
     variance, selection = (
         np.minimum(values[kept], 1e6)
@@ -71,8 +83,9 @@ def variance_budget(result: ResultContents) -> Figure:
     )
     spread.hist(variance, 40, weights=result.weights[kept], color=COLOURS[0], histtype="stepfilled")
     if np.isfinite(limit := result.certificate.max_variance):
-        spread.axvline(limit, color=COLOURS[1], label="limit")
-        spread.legend(frameon=False)
+        spread.axvline(limit, color=COLOURS[1])
+        where = spread.get_xaxis_transform()
+        spread.text(limit, 1.02, "limit", color=COLOURS[1], ha="center", transform=where)
     spread.set(xlabel="var(ln L)", ylabel="share of the posterior", xlim=(0, None))
     sizes = [
         result.weights[kept] @ selection,

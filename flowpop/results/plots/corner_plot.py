@@ -25,7 +25,8 @@ from flowpop.results.meanings import meaning
 from flowpop.results.plots.style import COLOURS, Posteriors, labelled, plain, text_length
 from flowpop.results.posterior import Posterior
 from flowpop.results.statistics import quantiles
-from flowpop.results.symbols import offsets, symbol
+from flowpop.results.symbols import Notation, notation, offsets
+from flowpop.results.typesetting import in_figure
 
 # With more parameters than this in one plot, the numbers become too small to read.
 _MOST_PARAMETERS = 18
@@ -117,7 +118,7 @@ def corner(
     marks = (np.array([(truth or {}).get(name, np.nan) for name in names]) - low) / width
     _draw_frames(canvas, [mark if 0 <= mark <= 1 else np.nan for mark in marks])
     _draw_ticks(canvas, low, width, cell_inches)
-    _label_cells(canvas, [symbol(name, first.model_description) for name in names], cell_inches)
+    _label_cells(canvas, [notation(name, first.model_description) for name in names], cell_inches)
     if len(shown) == 1:
         _quote_intervals(canvas, first, names, cell_inches)
     if isinstance(posteriors, Mapping):
@@ -192,12 +193,12 @@ def _draw_ticks(canvas: Axes, low: Array, width: Array, cell_inches: float) -> N
     canvas.set(xticks=[], yticks=[])
 
 
-def _label_cells(canvas: Axes, symbols: Sequence[str], cell_inches: float) -> None:
+def _label_cells(canvas: Axes, symbols: Sequence[Notation], cell_inches: float) -> None:
     """Write each parameter's symbol below its column and beside its row, shrunk to fit."""
     away, middle = -0.75 / cell_inches, _CELL / 2
-    for index, text in enumerate(symbols):
-        label = plain(text.replace(" (", "\n("))
-        size = min(12, 12 * _CELL * cell_inches / text_length(label.split("\n"), 12))
+    for index, shown in enumerate(symbols):
+        label, lines = in_figure(shown).replace(" (", "\n("), shown.text.replace(" (", "\n(")
+        size = min(12, 12 * _CELL * cell_inches / text_length(lines.split("\n"), 12))
         style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": size}
         canvas.text(index + middle, away, label, **style)
         if index:
@@ -210,9 +211,11 @@ def _quote_intervals(
     """Write each parameter's median and 90% interval above its cell on the diagonal."""
     for index, name in enumerate(names):
         median, above, below = offsets(*quantiles(posterior.draws[name], posterior.weights))
-        shown = plain(symbol(name, posterior.model_description))
-        lines = [f"{shown} = {median}", f"+{above} −{below}"]
+        shown = notation(name, posterior.model_description)
+        numbers = f" = {median}\n+{above} −{below}".replace("-", "−")
         room = (len(names) - index) * cell_inches + 0.8 * _QUOTE_MARGIN
-        size = min(9, 9 * room / text_length(lines, 9))
+        size = min(9, 9 * room / text_length((shown.text + numbers).split("\n"), 9))
         top = len(names) - 1 - index + _CELL + 0.04 / cell_inches
-        canvas.text(index + 0.02 / cell_inches, top, "\n".join(lines), va="bottom", fontsize=size)
+        canvas.text(
+            index + 0.02 / cell_inches, top, in_figure(shown) + numbers, va="bottom", fontsize=size
+        )

@@ -11,9 +11,10 @@ from flowpop.errors import InputError
 from flowpop.population.expansion.frame import LIMITS, expansion, values_of
 from flowpop.population.priors import as_hyper
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain
+from flowpop.results.plots.style import COLOURS, GREY, band, panels
 from flowpop.results.statistics import LEVELS, equally_weighted
 from flowpop.results.symbols import HUBBLE_UNIT, interval, notation
+from flowpop.results.typesetting import axis_label
 
 # How many parameters are plotted against H0, and the bins of its histogram.
 _PARTNERS, _BINS = 3, 30
@@ -74,7 +75,7 @@ def cosmology(result: ResultContents) -> Figure:
     }
     partners = sorted(correlations, key=lambda other: -abs(correlations[other]))[:_PARTNERS]
     figure, axes = panels(2 if partners else 1, _PARTNERS, above=0.35)
-    label = notation(name).label
+    label = axis_label(notation(name))
 
     axes[0].hist(draws, _BINS, weights=weights, density=True, color=COLOURS[0], alpha=0.5)
     axes[0].axvline(values_of(files)[name], color=GREY, linestyle="--")
@@ -94,7 +95,7 @@ def cosmology(result: ResultContents) -> Figure:
     for panel, other in zip(axes[_PARTNERS:], partners, strict=False):
         panel.scatter(draws[rows], result.draws[other][rows], 4, COLOURS[0], alpha=0.3, lw=0)
         title = f"correlation {correlations[other]:+.2f}"
-        panel.set(xlabel=label, ylabel=plain(notation(other, model).label), title=title)
+        panel.set(xlabel=label, ylabel=axis_label(notation(other, model)), title=title)
     for panel in axes[_PARTNERS + len(partners) :]:
         panel.remove()
     return figure

@@ -11,6 +11,7 @@ from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import lacking, mass_ticks, panels
 from flowpop.results.statistics import LEVELS
 from flowpop.results.symbols import COORDINATES, RATE_UNIT
+from flowpop.results.typesetting import axis_label
 
 # The colours span this many powers of ten.
 _DECADES = 4
@@ -55,7 +56,7 @@ def rate_maps(result: ResultContents) -> Figure:
         shown = np.ma.masked_less(shares, -_DECADES).T
         mesh = panel.pcolormesh(across, up, shown, vmin=-_DECADES, vmax=0, cmap="YlGnBu")
         _draw_levels(panel, (across[1:] + across[:-1]) / 2, up, rates)
-        panel.set(xlabel=COORDINATES[pair[0]].label, ylabel=COORDINATES[pair[1]].label)
+        panel.set(xlabel=axis_label(COORDINATES[pair[0]]), ylabel=axis_label(COORDINATES[pair[1]]))
         panel.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
         peak = f"peak {float(f'{rates.max():.2g}'):g} {RATE_UNIT}"
         panel.text(0, 1.03, peak, fontsize=9, transform=panel.transAxes)

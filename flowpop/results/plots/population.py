@@ -1,6 +1,6 @@
 """The inferred population against one coordinate, from one result or several."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import cycle
 
 import numpy as np
@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from flowpop.cosmology import Array
-from flowpop.population.coordinates import Support
+from flowpop.population.coordinates import MASSES, Support, coordinate
 from flowpop.results.contents import ResultContents
 from flowpop.results.marginals import SPIN_AXES
 from flowpop.results.plots.style import (
@@ -17,13 +17,16 @@ from flowpop.results.plots.style import (
     band,
     labelled,
     lacking,
+    legend_above,
     mass_ticks,
     panels,
-    plain,
     plain_log_ticks,
+    prior_band,
 )
-from flowpop.results.statistics import LEVELS
+from flowpop.results.regions import coordinate_named
+from flowpop.results.statistics import LEVELS, quantiles
 from flowpop.results.symbols import COORDINATES, notation
+from flowpop.results.typesetting import axis_label, in_figure
 
 _RATE_LABELS = {
     "mass_1": ("m₁ [M☉]", "dR/dm₁ [Gpc⁻³ yr⁻¹ M☉⁻¹]"),
@@ -31,7 +34,7 @@ _RATE_LABELS = {
     "mass_ratio": ("q", "dR/dq [Gpc⁻³ yr⁻¹]"),
     "redshift": ("z", "R(z) [Gpc⁻³ yr⁻¹]"),
 }
-_LEGEND_INCHES = 0.35
+_MEASURED = (*MASSES, "redshift", "chi_eff")
 
 
 def _curves(posteriors: Posteriors, axis: str) -> Iterator[tuple[str, str, Array, Array]]:
@@ -46,23 +49,38 @@ def _curves(posteriors: Posteriors, axis: str) -> Iterator[tuple[str, str, Array
             yield label or name, own, one.curves[axis], one.curves[key]
 
 
-def _legend(figure: Figure, axes: Sequence[Axes]) -> None:
-    """A legend above the panels, where it can hide no curve. The figure grows to hold it."""
-    lines = {line.get_label(): line for panel in axes for line in panel.lines}
-    if named := [line for label, line in lines.items() if not str(label).startswith("_")]:
-        columns = int(np.clip(90 // max(len(str(line.get_label())) + 6 for line in named), 1, 6))
-        old = figure.get_figheight()
-        figure.set_figheight(new := old + _LEGEND_INCHES * -(-len(named) // columns))
-        for panel in axes:
-            box = panel.get_position()
-            panel.set_position((box.x0, box.y0 * old / new, box.width, box.height * old / new))
-        figure.legend(handles=named, frameon=False, loc="upper center", ncols=columns)
+def _backdrop(panel: Axes, posteriors: Posteriors, name: str, positions: Array) -> None:
+    """For a single result, the prior's band of the curve `name`, and lines where its events end."""
+    one, *others = labelled(posteriors).values()
+    if others or not isinstance(one, ResultContents):
+        return
+    if name in one.prior_bands:
+        prior_band(panel, positions, one.prior_bands[name])
+    for end in _ends_of_events(one, coordinate_named(name.split(",")[0])):
+        if positions[0] < end < positions[-1]:
+            panel.axvline(end, color="black", linestyle=":", linewidth=1, label="end of the events")
+
+
+def _ends_of_events(result: ResultContents, axis: str) -> Array:
+    """The two values of a coordinate beyond each of which half a signal of the catalogue lies."""
+    samples = result.reweighted_samples
+    # One event says so little of a single spin that its samples only show the model.
+    known = {*samples, "mass_2_source", *(["chi_eff"] if "a_1" in samples else [])}
+    if not samples or axis not in known.intersection(_MEASURED):
+        return np.empty(0)
+    values = coordinate(samples, axis)
+    weights = result.events["p_astro"].to_numpy()[:, None] * np.isfinite(values) / values.shape[1]
+    if (signals := weights.sum()) <= 1:
+        return np.empty(0)
+    kept = weights > 0
+    return quantiles(values[kept], weights[kept], [0.5 / signals, 1 - 0.5 / signals])
 
 
 def rates(posteriors: Posteriors) -> Figure:
     """Median and 90% band of the merger rate against m1, m2 and q (at z = 0.2), and against z.
 
-    One result is shown with each of its sub-populations.
+    One result is shown with each of its sub-populations, over the prior's band. Dotted lines mark
+    where its events end.
 
     Args:
         posteriors: A result, or several under their labels.
@@ -81,8 +99,9 @@ def rates(posteriors: Posteriors) -> Figure:
             panel.set_xlim(0, 1)
         if axis != "redshift":
             panel.set_ylim(top * (1e-3 if axis == "mass_ratio" else 1e-5), 1.5 * top)
+        _backdrop(panel, posteriors, axis, positions)
         plain_log_ticks(panel.yaxis)
-    _legend(figure, axes)
+    legend_above(figure, axes)
     return figure
 
 
@@ -106,10 +125,11 @@ def spins(posteriors: Posteriors) -> Figure:
             areas = own.sum(1, keepdims=True) * (positions[1] - positions[0])
             levels = np.quantile(own / (areas + 1e-300), LEVELS, axis=0)
             band(panel, positions, levels, colour, label or None)
-        text = COORDINATES[axis].text
+        text = in_figure(COORDINATES[axis])
         ends = Support().ends(axis)
         panel.set(xlabel=text, ylabel=f"p({text})", xlim=ends, ylim=(0, None))
-    _legend(figure, axes)
+        _backdrop(panel, posteriors, axis, positions)
+    legend_above(figure, axes)
     return figure
 
 
@@ -125,9 +145,11 @@ def trends(result: ResultContents) -> Figure:
     for panel, (key, levels) in zip(axes, result.trends.items(), strict=True):
         axis, name = key.split(",", 1)
         band(panel, levels[0], levels[1:], COLOURS[0])
-        label = plain(notation(name, result.model_description).label)
-        panel.set(xlabel=COORDINATES[axis].label, ylabel=label, xmargin=0)
+        label = axis_label(notation(name, result.model_description))
+        panel.set(xlabel=axis_label(COORDINATES[axis]), ylabel=label, xmargin=0)
         if COORDINATES[axis].unit:
             panel.set_xscale("log")
             mass_ticks(panel.xaxis)
+        _backdrop(panel, result, key, levels[0])
+    legend_above(figure, axes)
     return figure

@@ -1,8 +1,9 @@
 """What the plots share. Figures are made without pyplot, so no global state is touched."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -13,13 +14,14 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.results.posterior import Posterior
+from flowpop.results.typesetting import plain as plain
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 """Okabe and Ito's palette, whose colours can be told apart with any colour vision."""
 GREY = "#777777"
 PANEL = "panel"
 """The `gid` of the axes that `panels` makes, whose labels are at fixed places."""
-_PAGE_WIDTH = 10.0
+_PAGE_WIDTH, _LEGEND_INCHES = 10.0, 0.35
 
 Posteriors = Posterior | Mapping[str, Posterior]
 """One posterior, or several under their labels."""
@@ -113,13 +115,28 @@ def mass_ticks(axis: Axis) -> None:
     axis.set_major_formatter("{x:g}")
 
 
+def prior_band(panel: Axes, x: Array, levels: Array) -> None:
+    """Shade the prior's 90% interval, (3, len(x)), behind a curve. The panel's limits stay."""
+    limits = {"xlim": panel.get_xlim(), "ylim": panel.get_ylim()}
+    low, _, high = levels.clip(*limits["ylim"])
+    panel.fill_between(x, low, high, color="#e9e9e9", linewidth=0, zorder=0, label="prior, 90%")
+    panel.set(**limits)
+
+
 def band(panel: Axes, x: Array, levels: Array, colour: str, label: str | None = None) -> None:
     """Draw a median as a line and its 90% interval as a shade. `levels` is (3, len(x))."""
     panel.fill_between(x, levels[0], levels[2], color=colour, alpha=0.22, linewidth=0)
     panel.plot(x, levels[1], color=colour, label=label and plain(label))
 
 
-def plain(text: str) -> str:
-    """Users' text, kept from being typeset as mathematics or hidden from a legend."""
-    escaped = text.replace("$", r"\$")
-    return f" {escaped}" if escaped.startswith("_") else escaped
+def legend_above(figure: Figure, axes: Sequence[Axes]) -> None:
+    """A legend above the panels, where it can hide no data. The figure grows to hold it."""
+    found = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in axes)
+    if named := {label: handle for own in found for handle, label in own}:
+        columns = int(np.clip(110 // (max(map(len, named)) + 6), 1, 6))
+        old = figure.get_figheight()
+        figure.set_figheight(new := old + _LEGEND_INCHES * -(-len(named) // columns))
+        for panel in axes:
+            box = panel.get_position()
+            panel.set_position((box.x0, box.y0 * old / new, box.width, box.height * old / new))
+        figure.legend(named.values(), named, frameon=False, loc="upper center", ncols=columns)

@@ -1,0 +1,50 @@
+"""A result's central population, as the truth of a simulated run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flowpop.errors import InputError
+from flowpop.population.assembly.shares import MAIN
+from flowpop.population.coordinates import Support
+from flowpop.results.questions import ModelPosterior
+
+# The share of the mergers that may be lighter than any that a simulation makes.
+_MOST_LOST = 1e-3
+
+
+def central_population(
+    result: ModelPosterior, models: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The models of `result` and each parameter's posterior median, as a [reference] table.
+
+    Args:
+        result: A finished analysis.
+        models: Its [model] table, which is needed for a user's code and for a `synthesis`.
+    """
+    model, lightest = result.model, Support().mass_min
+    if model.has_arrays:
+        raise InputError("A binned model, or any with an array parameter, cannot be simulated.")
+    if models is None and (model.channels or not model.is_built_in):
+        raise InputError(
+            "To simulate this result's model, give its file: --analysis analysis.toml."
+        )
+    if model.support.mass_min < lightest:
+        lost = result.rate(m2=(None, lightest)).draws / result.rate().draws
+        if lost.mean() > _MOST_LOST:
+            raise InputError(
+                f"{lost.mean():.1%} of this result's mergers have a mass below {lightest:g} M☉, "
+                "where the simulated search ends."
+            )
+    medians = {name: result.quantiles[name][1] for name in result.sampled}
+    return {**(models or _table(model.to_spec())), **result.provenance["priors"], **medians}
+
+
+def _table(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The [model] table that builds the model of which `to_spec` gave this `description`."""
+    specs = {
+        name: {role: spec if len(spec) > 1 else spec["name"] for role, spec in roles.items()}
+        for name, roles in description["components"].items()
+    }
+    trends = {name: {"hold": False} | spec for name, spec in description.get("trends", {}).items()}
+    table = specs.pop(MAIN) | {"trends": trends, "subpopulations": specs}
+    return {key: value for key, value in table.items() if value}
