@@ -18,7 +18,7 @@ check: .venv/.development
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.development
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	$(BIN)/python docs/tools/build.py
 
 wheel-check: .venv/.development
 	$(BIN)/python .ci/check_wheel.py

@@ -1,17 +1,11 @@
-# `make docs` builds the manual into site/. Paths below start at the repository's root: see the hooks.
+# Zensical's settings. `make docs` gathers the pages in docs_dir, laid out as in the repository.
 site_name: flowpop
-strict: true
+docs_dir: build/manual
 use_directory_urls: false
-hooks: [docs/tools/hooks.py]
-watch: [README.md, flowpop]
 
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
-not_in_nav: /flowpop/checkpoints/
+  invalid_links: true
+  invalid_link_anchors: true
 
 nav:
   - Start:
@@ -56,9 +50,12 @@ nav:
       - Changelog: CHANGELOG.md
 
 theme:
-  name: material
+  variant: classic
   font: false
   features: [navigation.tabs, navigation.footer, content.code.copy, search.highlight]
+
+extra:
+  polyfills: [docs/tools/iframe-worker.js]
 
 markdown_extensions:
   - admonition
