@@ -121,3 +121,35 @@ def _columns(samples, model):
         # It also leaves it to its user to keep the samples to the injections' region.
         prior = np.where(model.covered.holds(samples.coordinates), prior, np.inf)
     return table | {"prior": prior}
+
+
+def popstock_background(point, frequency, count=20_000):
+    """popstock's Ω_GW for Power Law + Peak with Madau and Dickinson's rate, and IMRPhenomB.
+
+    Its sources are quasi-random and crowd where the background comes from, so few are needed.
+    """
+    from gwpopulation.models.mass import SinglePeakSmoothedMassDistribution
+    from gwpopulation.models.redshift import MadauDickinsonRedshift
+    from popstock.constants import z_to_dL_interpolant
+    from popstock.PopulationOmegaGW import PopulationOmegaGW
+    from scipy.stats import qmc
+
+    unit = qmc.Halton(4, seed=0).random(count).T
+    height = np.log(100 / point["mmin"])
+    mass, redshift = point["mmin"] * np.exp(height * unit[0]), np.expm1(np.log(11) * unit[2])
+    lowest = point["mmin"] / mass
+    sources = {
+        "mass_1_source": mass,
+        "mass_ratio": lowest + (1 - lowest) * unit[1],
+        "redshift": redshift,
+        "luminosity_distance": z_to_dL_interpolant(redshift),
+        "theta_jn": np.arccos(2 * unit[3] - 1),
+        "pdraw": 1 / (mass * height * (1 - lowest) * (1 + redshift) * np.log(11)),
+    }
+    masses = SinglePeakSmoothedMassDistribution(mmin=2, mmax=100)
+    models = {"mass_model": masses, "redshift_model": MadauDickinsonRedshift(z_max=10)}
+    peer = PopulationOmegaGW(models, frequency_array=np.array([frequency]))
+    peer.set_proposal_samples(sources)
+    waveform = {"waveform_approximant": "IMRPhenomB", "waveform_duration": 1}
+    peer.calculate_omega_gw(point, multiprocess=False, waveform_minimum_frequency=1, **waveform)
+    return peer.omega_gw.item()

@@ -10,6 +10,7 @@ from flowpop.results.curves import rate_curves
 from flowpop.results.identity import signature
 from flowpop.results.marginals import marginals, trend_bands
 from flowpop.results.possible import quoted_rates
+from flowpop.results.prior_bands import prior_bands
 
 POWER_LAW = {"delta_m": 0.0, "lam": 0.0, "mpp": 35.0, "sigpp": 4.0}
 POWER_LAW |= {"alpha": (2, 4), "beta": (0.5, 3), "mmin": (4, 7), "mmax": (70, 95)}
@@ -37,6 +38,7 @@ def made_up(result, values, count=8, pictures=False, **models):
         changes = {
             "curves": curves,
             "maps": maps,
+            "prior_bands": prior_bands(model, prior),
             "trends": trend_bands(model, hyper),
             "events": result.events.assign(**{f"{n}_probability": x for n, x in shares.items()}),
         }

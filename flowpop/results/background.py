@@ -32,7 +32,7 @@ _MEGAPARSEC = 1e6 * constants.parsec
 # symmetric mass ratio, lowest power first: Table I of Ajith et al., arXiv:0909.2867, with no spin.
 _FREQUENCIES = np.array(
     [
-        [0.066, 0.6437, -0.05822, -7.092],
+        [0.0663, 0.6437, -0.05822, -7.092],
         [0.185, 0.1469, -0.0249, 2.325],
         [0.0925, -0.4098, 1.829, -2.87],
         [0.3236, -0.1331, -0.2714, 4.922],

@@ -35,6 +35,7 @@ _MOST_UNCOVERED = 1e-4
 # The rough sum's rows are picked by their share at this many draws, and this part of them evenly.
 _PICKING_DRAWS, _EVEN_SHARE = 16, 0.15
 _NOTABLE_ERROR = 0.05
+_FEWEST_POINTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Campaign:
         """The weighted sources whose sum is VT, in one set."""
         if isinstance(self.found, Injections):
             return Integrand.of(model, [SampleSet.of_injections(self.found)], hyper)
-        count = 2 * self.found.quadrature_points
+        count = max(2 * self.found.quadrature_points, _FEWEST_POINTS)
         return self.found.quadrature(model, hyper, self.threshold_yr, count, sets=1).integrand
 
 

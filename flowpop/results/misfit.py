@@ -49,12 +49,12 @@ def p_value(observed: Array, predicted: Array, noise: Array, p_astro: Array) -> 
     terms = p_astro[..., None] * (observed - predicted[:, None])
     slopes, flat = terms.sum(1), terms.reshape(-1, WAVES)
     variance = flat.T @ flat / len(terms) + p_astro.sum(1).mean() ** 2 * noise
-    sizes, axes = np.linalg.eigh(variance)
-    kept = sizes > 1e-12 * max(sizes.max(), 1)
-    standard = slopes @ (axes[:, kept] / np.sqrt(sizes[kept]))
+    # Much of a variance can come from well measured events so rare that the catalogue has none. So
+    # it is given one perfectly measured event more.
+    sizes, axes = np.linalg.eigh(variance + _HEIGHTS.T @ _HEIGHTS / _CELLS)
+    standard = slopes @ (axes / np.sqrt(sizes))
     deviations = standard - (mean := standard.mean(0))
-    # The slopes vary over the posterior by what the fit absorbs. Their mean over finitely many
-    # draws keeps a little of that.
+    # The slopes vary over the posterior by what the fit absorbs.
     absorbed, axes = np.linalg.eigh(deviations.T @ deviations / len(terms))
     if not (tested := 1 - absorbed > _LEAST_LEFT).any():
         return 1.0

@@ -18,12 +18,13 @@ from scipy import stats
 from flowpop import Component, Factor, InputError
 from flowpop.cli.display import show_summary, show_table
 from flowpop.population.priors import Uniform
-from flowpop.results import plots, sweep, tables
+from flowpop.results import misfit, plots, sweep, tables
 from flowpop.results.page import Part, render_page
 from flowpop.results.plots.corner_plot import corner_groups
 from flowpop.results.predictive import compare_with_population
 from flowpop.results.report import SECTIONS, render_report
 from flowpop.results.symbols import notation
+from flowpop.results.typesetting import in_figure, in_html, prior_in_html
 from flowpop.validation.certificate import Finding
 
 
@@ -63,12 +64,15 @@ def text_faults(figure):
 
 def test_no_text_of_a_rich_report_overlaps_even_with_a_thousand_events(rich):
     events = rich.events.sample(1000, replace=True, random_state=0, ignore_index=True)
-    many = replace(rich, events=events.assign(name=[f"GW2{n:05d}_123456" for n in range(1000)]))
+    events["name"] = [f"GW2{n:05d}_123456" for n in range(1000)]
+    kept = {axis: np.resize(x, (1000, 10)) for axis, x in rich.reweighted_samples.items()}
+    many = replace(rich, events=events, reweighted_samples=kept)
     figures = {p.heading: p.figure for section in SECTIONS for p in section(many) if p.figure}
     assert figures.keys() >= {"Spins", "Trends", "Rate maps"}
     assert {name: text_faults(figure) for name, figure in figures.items()} == {
         n: [] for n in figures
     }
+    assert not [name for name, f in figures.items() if any(a.get_legend() for a in f.axes)]
     assert figures["Events under the inferred population"].get_figheight() < 16
 
 
@@ -88,7 +92,11 @@ def test_a_page_shows_the_picture_that_matplotlib_would_draw(result, plot):
 def test_a_report_gives_findings_rates_and_membership(rich):
     finding = Finding("few_samples", {"<b>": 2.5}, "Too few.", True)
     page = render_report(replace(rich, certificate=replace(rich.certificate, findings=(finding,))))
-    for text in ("&lt;b&gt;</td><td>2.5 effective samples", "P(heavy)", "dμ_eff/dq (heavy)"):
+    for text in (
+        "&lt;b&gt;</td><td>2.5 effective samples",
+        "P(heavy)",
+        "dμ<sub>eff</sub>/dq (heavy)",
+    ):
         assert text in page
     assert len(page) < 5e6
 
@@ -168,7 +176,7 @@ def test_p_values_tell_a_wrong_population_from_the_true_one(analysis, result):
     wrong = compare_with_population(
         hyper, p_astro, analysis.data.events, exact.events, exact.selection
     )
-    assert wrong.predictive["mass_1_source_p_value"] < 1e-3
+    assert wrong.predictive["mass_1_source_p_value"] < misfit.among(3, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -226,3 +234,40 @@ def test_a_sweep_shows_what_the_marginal_events_add(result):
     assert "no reliable gain" in sweep.conclusion(results[:2])
     assert not text_faults(plots.threshold_gains(results))
     assert not text_faults(plots.threshold_trends(results))
+
+
+def test_the_priors_band_and_the_end_of_the_events_lie_behind_a_curve(result):
+    # At z = 0 the prior of R(z) is that of `rate`: log-uniform from 1 to 200.
+    known = 200 ** np.array([0.05, 0.5, 0.95])
+    np.testing.assert_allclose(result.prior_bands["redshift"][:, 0], known, rtol=0.1)
+    redshifts = np.linspace(0.2, 1.2, 1000).reshape(10, 100)
+    ten = replace(
+        result,
+        events=pd.DataFrame({"p_astro": np.ones(10)}),
+        reweighted_samples={
+            "redshift": redshifts,
+            "mass_1_source": 30 * redshifts,
+            "mass_ratio": redshifts,
+        },
+    )
+    figure = plots.rates(ten)
+    marks = [line.get_xdata()[0] for line in figure.axes[3].lines[1:]]
+    assert marks == pytest.approx([0.25, 1.15], abs=0.002)
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels == ["prior, 90%", "end of the events"]
+
+
+def test_a_result_and_an_analysis_show_themselves_with_their_priors(analysis, result):
+    for html in (result._repr_html_(), analysis._repr_html_()):
+        assert "<td>R<sub>0</sub></td><td>log U(1, 200)</td>" in html
+        assert "<html" not in html
+    assert f"{len(result.events)} events" in repr(analysis)
+
+
+def test_symbols_are_typeset_and_users_names_are_not():
+    model = {"subpopulations": {"a_b": {}}}
+    assert in_html(notation("a_b_mlow_1", model)) == "m<sub>1,low</sub> (a_b)"
+    assert in_figure(notation("mu_chi_eff")) == r"μ$_\mathregular{eff}$"
+    assert in_html(notation("x_<b>")) == "x_&lt;b&gt;"
+    assert in_figure(notation("x_y$")) == r"x_y\$"
+    assert prior_in_html({"uniform": ["mmin", 9]}, {}) == "U(m<sub>min</sub>, 9)"

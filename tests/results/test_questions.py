@@ -15,6 +15,7 @@ from flowpop import Cosmology, InputError, PopulationModel, Result
 from flowpop.population.coordinates import Support
 from flowpop.population.expansion.frame import Frame
 from flowpop.population.isotropic_spins import isotropic_density
+from flowpop.population.summaries.spanning import corrected
 from flowpop.results.curves import rate_curves
 from flowpop.results.identity import probes, signature
 from flowpop.results.latex import latex_table
@@ -428,3 +429,23 @@ def test_a_median_is_right_wherever_a_draw_puts_the_lowest_mass(result):
     median = many.percentile("m1", 50).draws
     low, high, power = many.draws["mmin"], many.draws["mmax"], 1 - many.draws["alpha"]
     np.testing.assert_allclose(median, ((low**power + high**power) / 2) ** (1 / power), TARGET)
+
+
+def test_a_few_draws_stand_for_hundreds(result, monkeypatch):
+    values = POWER_LAW | DEFAULT_SPINS | {"mmin": 5.0}
+    many, summed = made_up(result, values, 400, spin="gwtc3_default"), []
+
+    def counting(rough, terms, precise, tolerance):
+        return corrected(
+            rough, terms, lambda rows: summed.append(len(rows)) or precise(rows), tolerance
+        )
+
+    monkeypatch.setattr("flowpop.results.sources.corrected", counting)
+    monkeypatch.setattr("flowpop.results.integration.corrected", counting)
+    d = values | many.draws
+    tilted = (1 - d["xi_spin"]) / 2 + d["xi_spin"] * normal(1, d["sigma_spin"]).cdf(0)
+    found = share(many, m1=(20, None), cos_tilt_2=(None, 0))
+    np.testing.assert_allclose(found, tilted * (1 - primaries_below(20, d)), rtol=TARGET)
+    below = primaries_below(many.percentile("m1", 90).draws, d)
+    np.testing.assert_allclose(1 - below, 0.1, rtol=2 * TARGET)
+    assert len(summed) == 2 and max(summed) < 200

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tomli_w
+from made_up import CHI_EFF, POWER_LAW, made_up
 from mocks import SMALL, command
 from scipy.stats import kstest
 
@@ -15,6 +16,7 @@ from flowpop.sections import read_toml
 from flowpop.simulation import detector, noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog, simulate_search
 from flowpop.simulation.signals import FoundSignals
+from flowpop.simulation.sizes import enough
 
 MODEL = PopulationModel()
 
@@ -125,3 +127,31 @@ def test_a_population_with_trends_and_parts_can_be_simulated_and_analysed(tmp_pa
     truth = analysis.origin["truth"]
     assert truth["heavy_rate_z0p2"] == pytest.approx(0.05 * 16 * 1.2**3)
     assert analysis.prior.log_density(as_hyper(truth)).isfinite()
+
+
+def test_a_result_is_simulated_at_its_medians(result, tmp_path):
+    values = POWER_LAW | CHI_EFF | {"mu_chi_eff_slope": (-0.5, 0)}
+    trends = {"mu_chi_eff": {"with": "mass_ratio", "pivot": 0.7}}
+    spinning = made_up(result, values, spin="gaussian_chi_eff", trends=trends)
+    spinning._write(tmp_path / "result.h5")
+    sizes = ("--years", 0.02, "--injections", 1000, "--samples", 10)
+    assert (
+        command("simulate", "--population", tmp_path, "--out", tmp_path / "sim", *sizes).exit_code
+        == 0
+    )
+    tables = read_toml(tmp_path / "sim/analysis.toml")
+    assert tables["model"]["trends"]["mu_chi_eff"]["pivot"] == 0.7
+    assert tables["truth"]["mu_chi_eff_slope"] == spinning.quantiles["mu_chi_eff_slope"][1]
+    assert tables["truth"]["mpp"] == POWER_LAW["mpp"]
+
+
+def test_a_narrow_population_gets_enough_injections():
+    population = O3_LIKE | {"spin": "gaussian_chi_eff", "mu_chi_eff": 0.0, "sigma_chi_eff": 0.01}
+    given = RunSettings(years=1.0, samples=50, least_ifar_yr=1, background_triggers=1000)
+    settings = enough(given, population, seed=1)
+    assert settings.samples == 50
+    assert settings.injections > given.injections
+    events = simulate_catalog(population, settings, 1).events
+    injections = simulate_search(settings, 1).injections
+    analysis = Analysis(events, injections, spin="gaussian_chi_eff", device="cpu")
+    assert 0.25 < analysis.exact.terms(population).limited_selection_variance.item() < 0.75
