@@ -76,10 +76,16 @@ class Emission(RegionRate):
     """One sub-population's part of Ω_GW at a `frequency` in Hz, from a range of `redshifts`."""
 
     def __init__(
-        self, model: PopulationModel, index: int, redshifts: Range, hyper: Hyper, frequency: float
+        self,
+        model: PopulationModel,
+        index: int,
+        redshifts: Range,
+        hyper: Hyper,
+        frequency: float,
+        possible: bool | None,
     ) -> None:
-        self._frequency = frequency
-        super().__init__(model, index, Region(redshift=redshifts), hyper, per_volume=True)
+        self._frequency, region = frequency, Region(redshift=redshifts)
+        super().__init__(model, index, region, hyper, per_volume=True, possible=possible)
 
     def place(self, unit: Array) -> tuple[Points, np.ndarray]:
         (sources, weights), rows = super().place(unit)

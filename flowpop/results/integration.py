@@ -113,12 +113,12 @@ class RegionRate:
         # A spin model is normalised, so it is left out unless the question is about spins.
         self._spins: tuple[str, ...] = SPINS if wanted else ()
         # But a model of both effective spins also covers pairs of them that no merger has.
-        needs_spins = wanted or self._basis == EFFECTIVE_SPINS
+        needs_spins = wanted or (self._basis == EFFECTIVE_SPINS and possible is not None)
         if needs_spins and self._in_effective_spins and wanted <= {*self._basis}:
             self._spins = self._basis
         self.own_spins = () if self._in_effective_spins and self._spins == SPINS else self._spins
         self.dimension = 2 + len(self._spins) + region.spans_redshift
-        self._bins = AdaptiveBins.even(self.dimension)
+        self._sign, self._bins = 1, AdaptiveBins.even(self.dimension)
         for seed in range(_ADAPTATIONS):
             self._adapt(self._sobol(_TRIAL_POINTS, seed + 1))
 
@@ -126,6 +126,12 @@ class RegionRate:
         """The same points, under another `member` of each channel's ensemble of flows."""
         other = copy.copy(self)
         other.model = self.model.with_member(member)
+        return other
+
+    def subtracted(self) -> "RegionRate":
+        """The same points, whose rate counts as negative."""
+        other = copy.copy(self)
+        other._sign = -1
         return other
 
     def points(self, count: int, skip: int = 0) -> Points:
@@ -159,7 +165,7 @@ class RegionRate:
         sources, weights = {name: values[rows] for name, values in sources.items()}, weights[rows]
         if self._spins == SPINS and len(rows):
             weights = weights * spin_measure(sources, self._basis)
-        return Points(sources, weights), rows
+        return Points(sources, self._sign * weights), rows
 
     def sums(
         self,
@@ -291,6 +297,32 @@ def region_rates(
     ]
 
 
+def signed_rates(
+    build: Callable[..., RegionRate], model: PopulationModel, hyper: Hyper, only: str | None = None
+) -> list[RegionRate]:
+    """Parts whose `total_rate` is that of every sub-population, or of the one that `only` names.
+
+    `build(index, possible=...)` makes one, for a region that bounds no spin. A model of χ_eff and
+    χ_p gets two: all its mergers, which need no points in the spins, less the few impossible ones.
+    """
+    parts = []
+    for index, name in enumerate(model.subpopulations):
+        if only in (None, name):
+            parts.append(build(index, possible=None))
+            if spin_basis(model, hyper, index) == EFFECTIVE_SPINS:
+                parts.append(build(index, possible=False).subtracted())
+    return parts
+
+
+def summed_rates(
+    model: PopulationModel, region: Region, hyper: Hyper, axes: Sequence[str], only: str | None
+) -> list[RegionRate]:
+    """Like `region_rates`, but only for sums, since `signed_rates` are used where they can be."""
+    if {*axes, *region.ranges} & {*_ALL_SPINS}:
+        return region_rates(model, region, hyper, axes, only)
+    return signed_rates(partial(RegionRate, model, region=region, hyper=hyper), model, hyper, only)
+
+
 def total_rate(parts: Sequence[RegionRate], hyper: Hyper, count: int | None = None) -> Array:
     """The summed rate of `parts` at each draw of `hyper`, (draws,).
 
@@ -300,7 +332,8 @@ def total_rate(parts: Sequence[RegionRate], hyper: Hyper, count: int | None = No
         return np.sum([part.total(hyper, count) for part in parts], axis=0)
     each = np.mean([part.total(part.trial, _FEWEST_POINTS) for part in parts], axis=0)
     counts = [points_needed(partial(part.total, part.trial), each) for part in parts]
-    terms = np.concatenate([part.terms(part.points(ROUGH_POINTS), hyper) for part in parts])
+    few = rough_count(parts)
+    terms = np.concatenate([part.terms(part.points(few), hyper) for part in parts])
     rough = terms.sum(0)
     scale = np.maximum(rough, rough.mean() / 100) + 1e-300
 
@@ -309,9 +342,15 @@ def total_rate(parts: Sequence[RegionRate], hyper: Hyper, count: int | None = No
         totals = [part.total(chosen, n) for part, n in zip(parts, counts, strict=True)]
         return np.sum(totals, axis=0) / scale[rows]
 
-    if max(counts) <= ROUGH_POINTS:
+    if max(counts) <= few:
         return rough
-    return scale * corrected(rough / scale, terms / scale, precise, LEFT_OVER).clip(min=0)
+    terms /= scale
+    return scale * corrected(rough / scale, terms, precise, LEFT_OVER).clip(min=0)
+
+
+def rough_count(parts: Sequence[RegionRate]) -> int:
+    """The points of each part in a rough sum: a power of two, and few enough to fit in memory."""
+    return ROUGH_POINTS >> max((len(parts) - 1).bit_length() - 1, 0)
 
 
 def points_needed(

@@ -59,7 +59,7 @@ def possible_along(
     size, region = len(model.subpopulations), Region(redshift=(redshift, redshift))
     shares = [np.ones((size, len(places), batch_size(hyper))) for places in grids.values()]
     for index in _affected(model, hyper):
-        rate = RegionRate(model, index, region, hyper, possible=None)
+        rate = RegionRate(model, index, region, hyper, EFFECTIVE_SPINS, possible=None)
         points, steps = rate.points(_BINNED_POINTS), np.linspace(0, 1, 2 * _BINS + 1)
         values = [values_of(points.sources, axis) for axis in grids]
         # The bins' edges and middles lie halfway between equal widths and equal numbers of points.

@@ -21,7 +21,13 @@ from flowpop.population.summaries.rates import REFERENCE_REDSHIFT
 from flowpop.results.background import Emission
 from flowpop.results.curves import rate_curves
 from flowpop.results.identity import is_model_of
-from flowpop.results.integration import region_rates, spread_draws, total_rate
+from flowpop.results.integration import (
+    region_rates,
+    signed_rates,
+    spread_draws,
+    summed_rates,
+    total_rate,
+)
 from flowpop.results.marginals import marginals
 from flowpop.results.narrowing import effective_size_left, judged_again, log_prior_ratio
 from flowpop.results.posterior import Posterior
@@ -154,7 +160,7 @@ class ModelPosterior(Posterior):
             The rate's posterior.
         """
         model, where, rows = self._prepare(region, subpopulation)
-        parts = region_rates(model, where, self.hyper(np.unique(rows)), only=subpopulation)
+        parts = summed_rates(model, where, self.hyper(np.unique(rows)), [], subpopulation)
         return self._answer(total_rate, parts, rows, "yr⁻¹" if where.spans_redshift else RATE_UNIT)
 
     def _answer(
@@ -191,8 +197,9 @@ class ModelPosterior(Posterior):
         model, _, rows = self._prepare({}, None, 0)
         hyper, last = self.hyper(np.unique(rows)), min(model.charted.redshift_max, redshift_max)
         model = Extended(model, max(redshift_max, model.support.redshift_max))
+        emission = partial(Emission, model, hyper=hyper, frequency=frequency)
         near, far = (
-            [Emission(model, n, ends, hyper, frequency) for n in range(len(model.subpopulations))]
+            signed_rates(partial(emission, redshifts=ends), model, hyper)
             if ends[0] < ends[1]
             else []
             for ends in ((0.0, last), (last, redshift_max))
@@ -285,7 +292,7 @@ class ModelPosterior(Posterior):
         axis = coordinate_named(coordinate)
         redshift = (None, None) if axis == "redshift" else REFERENCE_REDSHIFT
         model, where, rows = self._prepare(region, subpopulation, redshift)
-        parts = region_rates(model, where, self.hyper(np.unique(rows)), [axis], subpopulation)
+        parts = summed_rates(model, where, self.hyper(np.unique(rows)), [axis], subpopulation)
         ask = partial(percentiles, axis=axis, share=percent / 100)
         return self._answer(ask, parts, rows, COORDINATES[axis].unit)
 

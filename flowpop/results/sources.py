@@ -10,8 +10,8 @@ from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import Coordinates, accept
-from flowpop.population.summaries.spanning import ROUGH_POINTS, corrected
-from flowpop.results.integration import LEFT_OVER, RegionRate
+from flowpop.population.summaries.spanning import corrected
+from flowpop.results.integration import LEFT_OVER, RegionRate, rough_count
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
@@ -31,8 +31,7 @@ def percentiles(
 ) -> Array:
     """At each draw of `hyper`, the value of `axis` below which a `share` of the rate lies.
 
-    The rate is the sum over `parts`, which are the sub-populations, at `count` points each. The
-    result is (draws,).
+    The rate is the sum over `parts`, at `count` points each. The result is (draws,).
     """
     points = [part.points(count) for part in parts]
     values = [values_of(own.sources, axis) for own in points]
@@ -47,7 +46,7 @@ def percentiles(
             rates[1:] += part.binned(own, chosen, [bins], _PERCENTILE_BINS)[0]
         return rates.cumsum(0) / scale[rows]
 
-    few = [part.points(ROUGH_POINTS) for part in parts]
+    few = [part.points(rough_count(parts)) for part in parts]
     places = np.concatenate([values_of(own.sources, axis) for own in few])
     order = np.argsort(places)
     terms = np.concatenate([p.terms(own, hyper) for p, own in zip(parts, few, strict=True)])[order]

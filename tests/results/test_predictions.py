@@ -118,6 +118,28 @@ def test_a_runs_own_injections_expect_its_signals(analysis, result, tmp_path):
     assert result.detections(analysis.injections, ifar_threshold_yr=10).draws.mean() < known.mean()
 
 
+def test_with_a_free_cosmology_detections_are_the_likelihoods(analysis, result):
+    free = analysis.replace(priors=analysis.priors | {"H0": {"uniform": [50, 100]}})
+    values = POWER_LAW | {"H0": (50, 100)}
+    moving = made_up(result, values, 4, frame=free.model.frame, support=free.model.support)
+    known = free.exact.terms(moving.hyper(slice(None))).expected.cpu()
+    np.testing.assert_allclose(moving.detections(analysis.injections).draws, known, rtol=1e-6)
+
+
+def test_impossible_spins_add_nothing_to_the_background(result):
+    spins = {"mu_chi_eff": 0.5, "sigma_chi_eff": 0.3, "mu_chi_p": 0.8, "sigma_chi_p": 0.3}
+    values = POWER_LAW | {"beta": 1.0}
+    fast = made_up(
+        result, values | spins | {"spin_covariance": 0.0}, 2, spin="gaussian_chi_eff_chi_p"
+    )
+    plain = made_up(result, values, 2)
+    kept, whole = (one.background(25).draws for one in (fast, plain))
+    # Which spins are possible depends a little on q, which the background weights differently.
+    share = fast.draws["rate_z0p2"] / plain.draws["rate_z0p2"]
+    assert share.max() < 0.9
+    np.testing.assert_allclose(kept / whole, share, rtol=0.02)
+
+
 def test_a_p_det_expects_what_its_own_quadrature_gives(result):
     spinning = made_up(result, POWER_LAW | CHI_EFF, 3, spin="gaussian_chi_eff")
     pdet, hyper = PDetEmulator.load("gwtc3_pdet"), spinning.hyper(slice(None))

@@ -11,7 +11,8 @@ from flowpop.errors import InputError
 from flowpop.population.expansion.frame import LIMITS, expansion, values_of
 from flowpop.population.priors import as_hyper
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, band, panels
+from flowpop.results.plots.style import COLOURS, GREY, band, legend_above, panels, prior_band
+from flowpop.results.prior_bands import HUBBLE_POSITIONS
 from flowpop.results.statistics import LEVELS, equally_weighted
 from flowpop.results.symbols import HUBBLE_UNIT, interval, notation
 from flowpop.results.typesetting import axis_label
@@ -82,7 +83,7 @@ def cosmology(result: ResultContents) -> Figure:
     title = interval(*result.quantiles[name])
     axes[0].set(xlabel=label, ylabel="posterior density", yticks=[], title=title)
 
-    redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], 64)
+    redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], HUBBLE_POSITIONS)
     levels = np.quantile(hubble_parameter(result, redshifts), LEVELS, axis=0)
     own = expansion(torch.tensor(np.log1p(redshifts)), as_hyper(values_of(files))).numpy()
     # H(z)/(1 + z) is da/dt, for the scale factor a. It falls with z where the expansion speeds up.
@@ -90,6 +91,8 @@ def cosmology(result: ResultContents) -> Figure:
         band(panel, redshifts, levels / scale, COLOURS[0])
         panel.plot(redshifts, files.hubble_constant * own / scale, color=GREY, linestyle="--")
         panel.set(xlabel="z", ylabel=f"{up} [{HUBBLE_UNIT}]", xmargin=0)
+        if "H(z)" in result.prior_bands:
+            prior_band(panel, redshifts, result.prior_bands["H(z)"] / scale)
 
     rows = equally_weighted(weights)
     for panel, other in zip(axes[_PARTNERS:], partners, strict=False):
@@ -98,6 +101,7 @@ def cosmology(result: ResultContents) -> Figure:
         panel.set(xlabel=label, ylabel=axis_label(notation(other, model)), title=title)
     for panel in axes[_PARTNERS + len(partners) :]:
         panel.remove()
+    legend_above(figure, axes[: _PARTNERS + len(partners)])
     return figure
 
 
