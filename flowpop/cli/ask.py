@@ -264,7 +264,8 @@ def _priors(texts: list[str]) -> dict[str, Any]:
 def _show(answer: "Answer", name: str, out: Path | None, overwrite: bool) -> None:
     import pandas as pd
 
-    console().print(f"{name} = {answer} (median and 90% interval)")
+    first, *remarks = repr(answer).split("; ")
+    console().print(f"{name} = {first} (median and 90% interval)", *remarks, sep="\n")
     _save(pd.DataFrame({"draw": answer.rows, name: answer.draws}), out, overwrite)
 
 

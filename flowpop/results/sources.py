@@ -11,12 +11,15 @@ from flowpop.errors import InputError
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import Coordinates, accept
 from flowpop.population.summaries.spanning import corrected
-from flowpop.results.integration import LEFT_OVER, RegionRate, rough_count
+from flowpop.results.integration import RegionRate, rough_count
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
 # A percentile is read from a histogram of this many points in this many bins.
 _PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 1024
+# The shortcut of `spanning` may add this error to the rate of a tail, at the worst draw. The
+# percentile itself moves by less.
+_TAIL_ERROR = 5e-3
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
 _EMPTY = "At some posterior draws the population has no mergers in this region."
@@ -57,7 +60,7 @@ def percentiles(
     # A point matters by its share of the nearer tail, whose rate is what must be precise.
     tails = np.minimum(mean := sums[1:].mean(1), 1 - mean).clip(min=min(share, 1 - share))
     rough = sums[np.searchsorted(places[order], edges)]
-    below = corrected(rough, terms / (2 * tails[:, None]), rates_below, LEFT_OVER)
+    below = corrected(rough, terms / tails[:, None], rates_below, _TAIL_ERROR)
     return np.array([np.interp(share * x[-1], x, edges) for x in np.maximum.accumulate(below).T])
 
 
