@@ -100,7 +100,7 @@ def test_sweep_compare_influence_and_export(simulated_folder, finished, tmp_path
     assert command("compare", *results, "--out", tmp_path / "both.html").exit_code == 0
     page = (tmp_path / "both.html").read_text()
     assert "+0.00 ±" in page
-    assert "none: the events" in page
+    assert "has no Bayes factor: the events" in page
 
     out = "--out", tmp_path / "influence.csv"
     assert command("influence", configuration, results[2], *out, "--no-rerun").exit_code == 0
