@@ -8,6 +8,7 @@ A `Result` is built up in four steps, each a class that adds to the one before:
 - `result.Result` is saved, loaded and exported.
 
 The population is integrated by `population.point_sums`, as a sum over weighted points.
-`integration` chooses the points that fill a region, and `curves` those along a mass. The whole rate
-at a redshift is the model's own, from `population.rates`.
+`integration` chooses the points that fill a region, and `curves` those along a mass. `background`
+weights a region's points by their waves, and `detections` uses the likelihood's sum.
+The whole rate at a redshift is the model's own, from `population.rates`.
 """

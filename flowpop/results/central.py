@@ -6,6 +6,7 @@ from typing import Any
 from flowpop.errors import InputError
 from flowpop.population.assembly.shares import MAIN
 from flowpop.population.coordinates import Support
+from flowpop.population.reference import MODEL_KEYS
 from flowpop.results.questions import ModelPosterior
 
 # The share of the mergers that may be lighter than any that a simulation makes.
@@ -46,5 +47,6 @@ def _table(description: Mapping[str, Any]) -> dict[str, Any]:
         for name, roles in description["components"].items()
     }
     trends = {name: {"hold": False} | spec for name, spec in description.get("trends", {}).items()}
-    table = specs.pop(MAIN) | {"trends": trends, "subpopulations": specs}
+    table = {key: description.get(key) for key in MODEL_KEYS}
+    table |= specs.pop(MAIN) | {"trends": trends, "subpopulations": specs}
     return {key: value for key, value in table.items() if value}

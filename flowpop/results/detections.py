@@ -35,6 +35,7 @@ _MOST_UNCOVERED = 1e-4
 # The rough sum's rows are picked by their share at this many draws, and this part of them evenly.
 _PICKING_DRAWS, _EVEN_SHARE = 16, 0.15
 _NOTABLE_ERROR = 0.05
+# A p_det emulator is summed over at least this many points.
 _FEWEST_POINTS = 2**16
 
 
@@ -73,8 +74,8 @@ class Campaign:
             else:
                 given = InjectionsSection(file=path).load(cosmology, threshold_yr)
         if isinstance(given, PDetEmulator):
-            lowest, *_, highest = given.card["thresholds_yr"] * 2
-            threshold_yr = threshold_yr or min(max(usual_yr, lowest), highest)
+            served = given.card["thresholds_yr"]
+            threshold_yr = threshold_yr or min(max(usual_yr, served[0]), served[-1])
             return cls(given, given.support, given.card["analysis_time_yr"], threshold_yr)
         if not isinstance(given, Injections):
             raise InputError(f"A campaign is a p_det checkpoint or injections, not {given!r}.")
@@ -147,7 +148,8 @@ class FoundSignals:
         if not len(integrand):
             raise InputError("No source that the campaign found lies inside the population.")
         self._whole = Direct(integrand, torch.device("cpu"))
-        terms = _terms(self._whole, spread_draws(hyper, _PICKING_DRAWS))
+        self._guide = spread_draws(hyper, _PICKING_DRAWS)
+        terms = _terms(self._whole, self._guide)
         self.shares = (terms / (terms.sum(0) + 1e-300)).mean(1)
         importance = self.shares + _EVEN_SHARE * (integrand.weights > 0) / len(integrand)
         self._rough = self._whole.on(thinned(integrand, ROUGH_POINTS, importance))
@@ -156,7 +158,7 @@ class FoundSignals:
         """The rough sum, under another `member` of each channel's ensemble of flows."""
         other, rows = copy.copy(self), self._rough.integrand
         model = rows.model.with_member(member)
-        other._rough = self._rough.on(rows.with_model(model, model.prior().sample(1)))
+        other._rough = self._rough.on(rows.with_model(model, self._guide))
         return other
 
     def rough(self, hyper: Hyper) -> Array:

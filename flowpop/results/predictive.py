@@ -98,9 +98,8 @@ def compare_with_population(
     predictive = {"coordinates": np.array(len(checked), dtype=float)}
     places = {axis: coordinate(found, axis) for axis in checked}
     predicted = _means(heights := _waves(places, edges), found_shares)
-    noise = (heights - predicted.mean(0)) * _array(found_shares.square().mean(1))[
-        :, None, None
-    ] ** 0.5
+    sizes = _array(found_shares.square().mean(1).sqrt())
+    noise = (heights - predicted.mean(0)) * sizes[:, None, None]
     for number, axis in enumerate(checked):
         catalogues = [np.sort(x[own]) for x, own in zip(observed[axis], real, strict=True)]
         predictive |= _counts(axis, catalogues, places[axis], found_shares, found_mean, random)

@@ -43,7 +43,11 @@ def prior_bands(model: PopulationModel, prior: JointPrior) -> dict[str, Array]:
     }
     if frame := model.frame:
         values = frame.values(as_hyper(hyper))
-        stretch = torch.linspace(0, frame.covered.redshift_max, HUBBLE_POSITIONS).log1p()[:, None]
+        stretch = (
+            torch.linspace(0, frame.covered.redshift_max, HUBBLE_POSITIONS)
+            .double()
+            .log1p()[:, None]
+        )
         bands["H(z)"] = np.quantile(values["H0"] * expansion(stretch, values), LEVELS, axis=1)
     # Each of a few narrow draws would show as a bump.
     bands |= {

@@ -194,4 +194,4 @@ SECTIONS: tuple[Callable[[ResultContents], Iterator[Part]], ...] = (
 def render_report(result: ResultContents) -> str:
     """The text of `report.html`: the verdict, the parameters and every plot."""
     parts = [part for section in SECTIONS for part in section(result)]
-    return render_page("Population of merging black holes", [tables.verdict(result)], parts)
+    return render_page("Population of compact mergers", [tables.verdict(result)], parts)

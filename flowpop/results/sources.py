@@ -10,6 +10,7 @@ from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import Coordinates, accept
+from flowpop.population.summaries.point_sums import Points
 from flowpop.population.summaries.spanning import corrected
 from flowpop.results.integration import RegionRate, rough_count
 from flowpop.results.regions import values_of
@@ -17,9 +18,10 @@ from flowpop.results.symbols import COORDINATES
 
 # A percentile is read from a histogram of this many points in this many bins.
 _PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 1024
-# The shortcut of `spanning` may add this error to the rate of a tail, at the worst draw. The
-# percentile itself moves by less.
-_TAIL_ERROR = 5e-3
+# What `spanning` leaves over may have this error in the rate of a tail, on its own few points.
+_TAIL_ERROR = 1e-2
+# Its rough sum has this many times fewer points than the precise one.
+_ROUGH_DIVISOR = 8
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
 _EMPTY = "At some posterior draws the population has no mergers in this region."
@@ -42,25 +44,30 @@ def percentiles(
         raise InputError(_EMPTY)
     edges = np.quantile(np.concatenate(values), np.linspace(0, 1, _PERCENTILE_BINS + 1))
 
-    def rates_below(rows: np.ndarray) -> Array:
-        chosen, rates = select(hyper, torch.from_numpy(rows)), np.zeros((len(edges), len(rows)))
-        for part, own, places in zip(parts, points, values, strict=True):
-            bins = np.searchsorted(edges[1:-1], places)
+    def rates_below(chosen: Hyper, sets: Sequence[Points]) -> Array:
+        rates = np.zeros((len(edges), batch_size(chosen)))
+        for part, own in zip(parts, sets, strict=True):
+            bins = np.searchsorted(edges[1:-1], values_of(own.sources, axis))
             rates[1:] += part.binned(own, chosen, [bins], _PERCENTILE_BINS)[0]
-        return rates.cumsum(0) / scale[rows]
+        return rates.cumsum(0)
 
+    def precise(rows: np.ndarray) -> Array:
+        return rates_below(select(hyper, torch.from_numpy(rows)), points) / scale[rows]
+
+    # A tail holds few points, and a sharp edge may lie between them. So this rough sum has more.
+    rough = rates_below(hyper, [part.points(count // _ROUGH_DIVISOR) for part in parts])
+    scale = np.where(rough[-1] > 0, rough[-1], 1)
+    rough /= scale
     few = [part.points(rough_count(parts)) for part in parts]
+    terms = np.concatenate([part.terms(own, hyper) for part, own in zip(parts, few, strict=True)])
+    # A point matters by its part of the least tail that holds it, whose rate must be precise.
+    tails = np.minimum(rough.min(1), 1 - rough.max(1)).clip(min=min(share, 1 - share))
     places = np.concatenate([values_of(own.sources, axis) for own in few])
-    order = np.argsort(places)
-    terms = np.concatenate([p.terms(own, hyper) for p, own in zip(parts, few, strict=True)])[order]
-    if not (scale := terms.sum(0)).all():
-        raise InputError(_EMPTY)
     terms /= scale
-    sums = np.pad(terms, ((1, 0), (0, 0))).cumsum(0)
-    # A point matters by its share of the nearer tail, whose rate is what must be precise.
-    tails = np.minimum(mean := sums[1:].mean(1), 1 - mean).clip(min=min(share, 1 - share))
-    rough = sums[np.searchsorted(places[order], edges)]
-    below = corrected(rough, terms / tails[:, None], rates_below, _TAIL_ERROR)
+    terms /= np.interp(places, edges, tails)[:, None]
+    below = corrected(rough, terms, precise, _TAIL_ERROR)
+    if not (below[-1] > 0).all():
+        raise InputError(_EMPTY)
     return np.array([np.interp(share * x[-1], x, edges) for x in np.maximum.accumulate(below).T])
 
 

@@ -450,3 +450,9 @@ def test_a_few_draws_stand_for_hundreds(result, monkeypatch):
     below = primaries_below(many.percentile("m1", 90).draws, d)
     np.testing.assert_allclose(1 - below, 0.1, rtol=2 * TARGET)
     assert len(summed) == 2 and max(summed) < 200
+
+
+def test_a_region_that_few_points_reach_is_summed_at_every_draw():
+    terms, known = np.random.default_rng(0).random((5, 100)), np.linspace(1, 2, 100)
+    for few in (terms, terms[:0]):
+        assert (corrected(few.sum(0), few, known.__getitem__, 1e-3) == known).all()

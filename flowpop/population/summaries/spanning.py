@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from scipy.linalg import qr
 
 from flowpop.cosmology import Array
 
@@ -28,29 +29,47 @@ def corrected(
 
     Args:
         rough: Sums over a few points, (..., draws).
-        terms: What each of those points adds, (points, draws). They are scaled so that the length
+        terms: What each of those points, or of fewer like them, adds, (points, draws). They are scaled so that the length
             of a column is the relative Monte Carlo error of that draw's rough sum.
         precise: Gives the same sums over many points, for the draws at some indices. It and `rough`
             must be divided by the same number for each draw as `terms` was.
         tolerance: The Monte Carlo error that what is left over may have, at the worst draw.
     """
+    if not np.isfinite(rough).all():
+        return rough
     whole = torch.from_numpy(terms).float().T.contiguous()
     left, chosen = whole.clone(), torch.zeros(len(whole), dtype=torch.bool)
-    errors = left.norm(dim=1)
-    while not chosen.all() and (not chosen.any() or errors.max() > tolerance):
-        worst = errors.topk(min(_BLOCK, int((~chosen).sum()))).indices
+    errors, points = left.norm(dim=1), int(whole.any(0).sum())
+    while not chosen.any() or errors.max() > tolerance:
+        count = int(chosen.sum()) + _BLOCK
+        # With too few points, any draw would look like a mixture of the chosen ones.
+        if count >= min(len(whole), points / 2):
+            return precise(np.arange(len(whole)))
+        worst = _most_unlike(left, ~chosen)
         chosen[worst] = True
         directions = _orthonormal(left[worst], tolerance)[0]
         left.addmm_(left @ directions.T, directions, alpha=-1)
-        # A fit to few points looks better on them than on others. This is the usual allowance.
-        errors = left.norm(dim=1) / max(1 - chosen.sum().item() / whole.shape[1], 1e-3)
-        errors[chosen] = -1
+        # A fit looks better on its own points than on others. This is the usual allowance.
+        errors = (left.norm(dim=1) / (1 - count / points)).masked_fill(chosen, -1)
     rows = chosen.nonzero()[:, 0].numpy()
     directions, mixing = _orthonormal(whole[rows], tolerance)
     exact = precise(rows)
     sums = rough + ((exact - rough[..., rows]) @ mixing.T) @ (directions @ whole.T).double().numpy()
     sums[..., rows] = exact
     return sums
+
+
+def _most_unlike(rows: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+    """The indices of long `rows`, among the `free` ones, that differ most from each other.
+
+    Rows that were alike would need large weights to mix the others, which would magnify errors.
+    """
+    # Random projections keep the rows' lengths and angles, and make the pivoted QR quick.
+    projection = torch.randn(
+        rows.shape[1], 3 * _BLOCK, generator=torch.Generator().manual_seed(int(free.sum()))
+    )
+    pivots = qr((rows @ projection)[free].numpy().T, mode="r", pivoting=True)[1]
+    return free.nonzero()[pivots[:_BLOCK], 0]
 
 
 def _orthonormal(rows: torch.Tensor, tolerance: float) -> tuple[torch.Tensor, Array]:
