@@ -29,8 +29,8 @@ def corrected(
 
     Args:
         rough: Sums over a few points, (..., draws).
-        terms: What each of those points, or of fewer like them, adds, (points, draws). They are scaled so that the length
-            of a column is the relative Monte Carlo error of that draw's rough sum.
+        terms: What each of those points, or of fewer like them, adds, (points, draws). They are
+            scaled so that the length of a column is the relative Monte Carlo error of its sum.
         precise: Gives the same sums over many points, for the draws at some indices. It and `rough`
             must be divided by the same number for each draw as `terms` was.
         tolerance: The Monte Carlo error that what is left over may have, at the worst draw.
