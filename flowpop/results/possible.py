@@ -37,8 +37,8 @@ def _affected(model: PopulationModel, hyper: Hyper) -> list[int]:
 def possible_shares(model: PopulationModel, hyper: Hyper, redshifts: Array) -> Array:
     """The share of mergers with possible spins, as (sub-populations, redshifts, draws)."""
 
-    def share(lost: RegionRate, draws: Hyper, count: int) -> Array:
-        sources, weights = lost.points(count)
+    def share(lost: RegionRate, draws: Hyper, count: int, skip: int = 0) -> Array:
+        sources, weights = lost.points(count, skip)
         rates = lost.sums(Points({**sources, "redshift": redshifts[:, None]}, weights), draws)
         whole = subpopulation_evolution(model, redshifts, draws)[lost.index] * draws["rate"].cpu()
         return (1 - rates / (whole.numpy() + 1e-300)).clip(min=0)
@@ -59,7 +59,7 @@ def possible_along(
     size, region = len(model.subpopulations), Region(redshift=(redshift, redshift))
     shares = [np.ones((size, len(places), batch_size(hyper))) for places in grids.values()]
     for index in _affected(model, hyper):
-        rate = RegionRate(model, index, region, hyper, possible=None)
+        rate = RegionRate(model, index, region, hyper, EFFECTIVE_SPINS, possible=None)
         points, steps = rate.points(_BINNED_POINTS), np.linspace(0, 1, 2 * _BINS + 1)
         values = [values_of(points.sources, axis) for axis in grids]
         # The bins' edges and middles lie halfway between equal widths and equal numbers of points.
@@ -77,10 +77,12 @@ def possible_along(
     return shares
 
 
-def rates_at(model: PopulationModel, hyper: Hyper, redshifts: Array) -> Array:
-    """R(z) of the mergers with possible spins, as (sub-populations, redshifts, draws)."""
+def rates_at(
+    model: PopulationModel, hyper: Hyper, redshifts: Array, every_spin: bool = False
+) -> Array:
+    """R(z) with possible spins or with `every_spin`, (sub-populations, redshifts, draws)."""
     rates = subpopulation_evolution(model, redshifts, hyper) * hyper["rate"].cpu()
-    return rates.numpy() * possible_shares(model, hyper, redshifts)
+    return rates.numpy() * (1 if every_spin else possible_shares(model, hyper, redshifts))
 
 
 def quoted_rates(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:

@@ -4,17 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.population.priors import Hyper, batch_size, select
 from flowpop.population.summaries.drawing import Coordinates, accept
-from flowpop.results.integration import RegionRate
+from flowpop.population.summaries.point_sums import Points
+from flowpop.population.summaries.spanning import corrected
+from flowpop.results.integration import RegionRate, rough_count
 from flowpop.results.regions import values_of
 from flowpop.results.symbols import COORDINATES
 
 # A percentile is read from a histogram of this many points in this many bins.
-_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 4096
+_PERCENTILE_POINTS, _PERCENTILE_BINS = 2**18, 1024
+# What `spanning` leaves over may have this error in the rate of a tail, on its own few points.
+_TAIL_ERROR = 1e-2
+# Its rough sum has this many times fewer points than the precise one.
+_ROUGH_DIVISOR = 8
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
 _EMPTY = "At some posterior draws the population has no mergers in this region."
@@ -29,21 +36,39 @@ def percentiles(
 ) -> Array:
     """At each draw of `hyper`, the value of `axis` below which a `share` of the rate lies.
 
-    The rate is the sum over `parts`, which are the sub-populations, at `count` points each. The
-    result is (draws,).
+    The rate is the sum over `parts`, at `count` points each. The result is (draws,).
     """
     points = [part.points(count) for part in parts]
     values = [values_of(own.sources, axis) for own in points]
     if not any(map(len, values)):
         raise InputError(_EMPTY)
     edges = np.quantile(np.concatenate(values), np.linspace(0, 1, _PERCENTILE_BINS + 1))
-    rates = np.zeros((len(edges), batch_size(hyper)))
-    for part, own, places in zip(parts, points, values, strict=True):
-        bins = np.searchsorted(edges[1:-1], places)
-        rates[1:] += part.binned(own, hyper, [bins], _PERCENTILE_BINS)[0]
-    if not rates.any(0).all():
+
+    def rates_below(chosen: Hyper, sets: Sequence[Points]) -> Array:
+        rates = np.zeros((len(edges), batch_size(chosen)))
+        for part, own in zip(parts, sets, strict=True):
+            bins = np.searchsorted(edges[1:-1], values_of(own.sources, axis))
+            rates[1:] += part.binned(own, chosen, [bins], _PERCENTILE_BINS)[0]
+        return rates.cumsum(0)
+
+    def precise(rows: np.ndarray) -> Array:
+        return rates_below(select(hyper, torch.from_numpy(rows)), points) / scale[rows]
+
+    # A tail holds few points, and a sharp edge may lie between them. So this rough sum has more.
+    rough = rates_below(hyper, [part.points(count // _ROUGH_DIVISOR) for part in parts])
+    scale = np.where(rough[-1] > 0, rough[-1], 1)
+    rough /= scale
+    few = [part.points(rough_count(parts)) for part in parts]
+    terms = np.concatenate([part.terms(own, hyper) for part, own in zip(parts, few, strict=True)])
+    # A point matters by its part of the least tail that holds it, whose rate must be precise.
+    tails = np.minimum(rough.min(1), 1 - rough.max(1)).clip(min=min(share, 1 - share))
+    places = np.concatenate([values_of(own.sources, axis) for own in few])
+    terms /= scale
+    terms /= np.interp(places, edges, tails)[:, None]
+    below = corrected(rough, terms, precise, _TAIL_ERROR)
+    if not (below[-1] > 0).all():
         raise InputError(_EMPTY)
-    return np.array([np.interp(share * below[-1], below, edges) for below in rates.cumsum(0).T])
+    return np.array([np.interp(share * x[-1], x, edges) for x in np.maximum.accumulate(below).T])
 
 
 def draw_population(
@@ -61,11 +86,11 @@ def draw_population(
         for index, total in enumerate(totals):
             for part in parts:
                 points, _ = part.place(random.random((part.dimension, each)))
-                rows, one = np.arange(len(points.weights)), select(few, slice(index, index + 1))
-                weights.append(part.sums(points, one, [rows], len(rows)).ravel() * each / total)
+                terms = part.terms(points, select(few, slice(index, index + 1)))[:, 0]
+                weights.append(terms * each / total)
                 labels = {"draw": chosen[index], "subpopulation": part.index}
                 blocks.append(
-                    {**points.sources} | {n: np.full(len(rows), x) for n, x in labels.items()}
+                    {**points.sources} | {n: np.full(len(terms), x) for n, x in labels.items()}
                 )
         sources = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         return sources, np.concatenate(weights)

@@ -11,9 +11,11 @@ from flowpop.errors import InputError
 from flowpop.population.expansion.frame import LIMITS, expansion, values_of
 from flowpop.population.priors import as_hyper
 from flowpop.results.contents import ResultContents
-from flowpop.results.plots.style import COLOURS, GREY, band, panels, plain
+from flowpop.results.plots.style import COLOURS, GREY, band, legend_above, panels, prior_band
+from flowpop.results.prior_bands import HUBBLE_POSITIONS
 from flowpop.results.statistics import LEVELS, equally_weighted
 from flowpop.results.symbols import HUBBLE_UNIT, interval, notation
+from flowpop.results.typesetting import axis_label
 
 # How many parameters are plotted against H0, and the bins of its histogram.
 _PARTNERS, _BINS = 3, 30
@@ -74,14 +76,14 @@ def cosmology(result: ResultContents) -> Figure:
     }
     partners = sorted(correlations, key=lambda other: -abs(correlations[other]))[:_PARTNERS]
     figure, axes = panels(2 if partners else 1, _PARTNERS, above=0.35)
-    label = notation(name).label
+    label = axis_label(notation(name))
 
     axes[0].hist(draws, _BINS, weights=weights, density=True, color=COLOURS[0], alpha=0.5)
     axes[0].axvline(values_of(files)[name], color=GREY, linestyle="--")
     title = interval(*result.quantiles[name])
     axes[0].set(xlabel=label, ylabel="posterior density", yticks=[], title=title)
 
-    redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], 64)
+    redshifts = np.linspace(0, model["free_cosmology"]["covered"]["redshift_max"], HUBBLE_POSITIONS)
     levels = np.quantile(hubble_parameter(result, redshifts), LEVELS, axis=0)
     own = expansion(torch.tensor(np.log1p(redshifts)), as_hyper(values_of(files))).numpy()
     # H(z)/(1 + z) is da/dt, for the scale factor a. It falls with z where the expansion speeds up.
@@ -89,14 +91,17 @@ def cosmology(result: ResultContents) -> Figure:
         band(panel, redshifts, levels / scale, COLOURS[0])
         panel.plot(redshifts, files.hubble_constant * own / scale, color=GREY, linestyle="--")
         panel.set(xlabel="z", ylabel=f"{up} [{HUBBLE_UNIT}]", xmargin=0)
+        if "H(z)" in result.prior_bands:
+            prior_band(panel, redshifts, result.prior_bands["H(z)"] / scale)
 
     rows = equally_weighted(weights)
     for panel, other in zip(axes[_PARTNERS:], partners, strict=False):
         panel.scatter(draws[rows], result.draws[other][rows], 4, COLOURS[0], alpha=0.3, lw=0)
         title = f"correlation {correlations[other]:+.2f}"
-        panel.set(xlabel=label, ylabel=plain(notation(other, model).label), title=title)
+        panel.set(xlabel=label, ylabel=axis_label(notation(other, model)), title=title)
     for panel in axes[_PARTNERS + len(partners) :]:
         panel.remove()
+    legend_above(figure, axes[: _PARTNERS + len(partners)])
     return figure
 
 
