@@ -36,6 +36,12 @@ def simulate(
     samples: Annotated[
         int | None, typer.Option(help="Posterior samples per candidate. Default: enough.")
     ] = None,
+    mass_min: Annotated[
+        float | None,
+        typer.Option(
+            help="The lowest injected mass: 1 for neutron stars. Default: 2, or a result's."
+        ),
+    ] = None,
     mass_max: Annotated[
         float | None, typer.Option(help="The highest injected mass. Default: 100, or a result's.")
     ] = None,
@@ -51,13 +57,10 @@ def simulate(
     from flowpop.simulation.sizes import enough
 
     with reporting() as progress:
-        values, heaviest = _truth(population, analysis)
+        values, masses = _truth(population, analysis)
         given = {"years": years, "injections": injections, "samples": samples}
-        given |= {
-            "sensitivity": sensitivity,
-            "mass_max": heaviest if mass_max is None else mass_max,
-        }
-        sizes = {name: size for name, size in given.items() if size is not None}
+        given |= {"sensitivity": sensitivity, "mass_min": mass_min, "mass_max": mass_max}
+        sizes = masses | {name: size for name, size in given.items() if size is not None}
         settings, job = RunSettings.parse(sizes, "simulate"), ("simulate", population, sizes, seed)
         with writing(out, RUN_FILES, job, overwrite) as outputs:
             settings = enough(settings, values, seed or 0)
@@ -71,15 +74,17 @@ def simulate(
     )
 
 
-def _truth(path: Path | None, configuration: Path | None) -> tuple[dict[str, Any], float | None]:
-    """The population that `path` gives, and the highest mass if that is above the usual one."""
+def _truth(
+    path: Path | None, configuration: Path | None
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """The population that `path` gives, and the range of masses that a result needs."""
     from flowpop.simulation.folder import anchored, read_population
     from flowpop.simulation.run import O3_LIKE, RunSettings
 
     if path is None or not (path.is_dir() or path.suffix in (".h5", ".hdf5")):
         if configuration:
             raise InputError("--analysis goes with a --population that is a result.")
-        return read_population(path) if path else O3_LIKE, None
+        return read_population(path) if path else O3_LIKE, {}
 
     from flowpop.population.reference import MODEL_KEYS
     from flowpop.results.central import central_population
@@ -89,8 +94,11 @@ def _truth(path: Path | None, configuration: Path | None) -> tuple[dict[str, Any
     if configuration:
         table = anchored(read_toml(configuration).get("model", {}), configuration.parent)
         models = {key: table[key] for key in MODEL_KEYS if key in table}
-    heaviest = max(result.model.reach.mass_max, RunSettings().mass_max)
-    return central_population(result, models), heaviest
+    reach, usual = result.model.reach, RunSettings()
+    masses = {"mass_min": min(reach.mass_min, usual.mass_min)}
+    return central_population(result, models), masses | {
+        "mass_max": max(reach.mass_max, usual.mass_max)
+    }
 
 
 def demo(

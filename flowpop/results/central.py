@@ -5,12 +5,10 @@ from typing import Any
 
 from flowpop.errors import InputError
 from flowpop.population.assembly.shares import MAIN
-from flowpop.population.coordinates import Support
 from flowpop.population.reference import MODEL_KEYS
 from flowpop.results.questions import ModelPosterior
 
-# The share of the mergers that may be lighter than any that a simulation makes.
-_MOST_LOST = 1e-3
+_LIGHTEST = 1.0
 
 
 def central_population(
@@ -22,20 +20,15 @@ def central_population(
         result: A finished analysis.
         models: Its [model] table, which is needed for a user's code and for a `synthesis`.
     """
-    model, lightest = result.model, Support().mass_min
+    model = result.model
     if model.has_arrays:
         raise InputError("A binned model, or any with an array parameter, cannot be simulated.")
     if models is None and (model.channels or not model.is_built_in):
         raise InputError(
             "To simulate this result's model, give its file: --analysis analysis.toml."
         )
-    if model.support.mass_min < lightest:
-        lost = result.rate(m2=(None, lightest)).draws / result.rate().draws
-        if lost.mean() > _MOST_LOST:
-            raise InputError(
-                f"{lost.mean():.1%} of this result's mergers have a mass below {lightest:g} M☉, "
-                "where the simulated search ends."
-            )
+    if model.support.mass_min < _LIGHTEST:
+        raise InputError(f"This result has masses below {_LIGHTEST:g} M☉, where simulations end.")
     medians = {name: result.quantiles[name][1] for name in result.sampled}
     return {**(models or _table(model.to_spec())), **result.provenance["priors"], **medians}
 
@@ -46,6 +39,8 @@ def _table(description: Mapping[str, Any]) -> dict[str, Any]:
         name: {role: spec if len(spec) > 1 else spec["name"] for role, spec in roles.items()}
         for name, roles in description["components"].items()
     }
+    for name, own in description.get("subpopulations", {}).items():
+        specs[name] |= {"copula": own["copula"]} if "copula" in own else {}
     trends = {name: {"hold": False} | spec for name, spec in description.get("trends", {}).items()}
     table = {key: description.get(key) for key in MODEL_KEYS}
     table |= specs.pop(MAIN) | {"trends": trends, "subpopulations": specs}

@@ -14,11 +14,26 @@ _SENSES = {
     ("gwtc3_default", "sigma_chi"): "variance",
     ("gwtc4_default", "mu_chi"): "peak",
     ("gwtc4_default", "sigma_chi"): "deviation",
-    ("skew_normal_chi_eff", "mu_chi_eff"): "skew normal",
-    ("skew_normal_chi_eff", "sigma_chi_eff"): "skew normal",
+    ("fullpop", "mu_chi"): "peak",
+    ("fullpop", "sigma_chi"): "deviation",
+    **{("fullpop", name): "of FullPop" for name in ("alpha_1", "alpha_2")},
+    **{
+        (model, name): "skew normal"
+        for model in ("skew_normal_chi_eff", "skew_normal_chi_eff_chi_p")
+        for name in ("mu_chi_eff", "sigma_chi_eff")
+    },
     ("power_law_peak_evolving_beta", "beta"): "at redshift = 0",
 }
-_UNIVERSAL = ("rate", "rate_z0p2", "fraction", *LIMITS)
+_UNIVERSAL = (
+    "rate",
+    "rate_z0p2",
+    "rate_bns",
+    "rate_nsbh",
+    "rate_bbh",
+    "copula_kappa",
+    "fraction",
+    *LIMITS,
+)
 
 
 def parameters_of(role: str, model: str) -> set[str]:
@@ -38,13 +53,19 @@ def meaning(posterior: Posterior, name: str) -> str:
     known = {model: parameters_of(role, model) for role, model in models.items()}
     if built_in := [model for model, names in known.items() if own in names]:
         # A spline's coefficients belong to its knots, which its name gives.
-        words = [_SENSES.get((built_in[0], own), built_in[0] if own.startswith("f_") else "")]
+        words = [
+            _SENSES.get((built_in[0].split("(")[0], own), built_in[0] if "_f_" in f"_{own}" else "")
+        ]
     else:
         # Nothing says that a user's function means by a name what another model does.
         words = [
             m for role, m in models.items() if m not in BUILT_IN[role] and own not in _UNIVERSAL
         ]
-    if trend := trends.get(stem):
+    shaped = (trends.get(n, {}) for n in (name, re.sub(r"_(above|step|node\d+)$", "", name)))
+    if other := next((one for one in shaped if "shape" in one), None):
+        nodes = " at " + ", ".join(f"{x:.3g}" for x in other["nodes"]) if "nodes" in other else ""
+        words = [f"of a {other['shape']} in {other['with']}{nodes}"]
+    elif trend := trends.get(stem):
         axis = trend["with"]
         slope = f"{'of the log, ' * bool(trend['log'])}in {axis}"
         words.append(f"at {axis} = {trend['pivot']:g}" if stem == name else slope)

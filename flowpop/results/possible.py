@@ -20,6 +20,7 @@ from flowpop.population.summaries.rates import (
     reference_rates,
     subpopulation_evolution,
 )
+from flowpop.results.classes import class_rates
 from flowpop.results.integration import RegionRate, points_needed, spin_basis
 from flowpop.results.regions import Region, values_of
 
@@ -86,6 +87,6 @@ def rates_at(
 
 
 def quoted_rates(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
-    """`reference_rates` at the draws `hyper`, of only the mergers whose spins are possible."""
+    """`reference_rates` and `class_rates` at the draws `hyper`, of mergers with possible spins."""
     shares = possible_shares(model, hyper, np.array([0, REFERENCE_REDSHIFT]))
-    return reference_rates(model, hyper, shares)
+    return reference_rates(model, hyper, shares) | class_rates(model, hyper)

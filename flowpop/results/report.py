@@ -28,6 +28,8 @@ _MOST_UNFOLDED_ROWS = 12
 def models_in_words(model: Mapping[str, Any]) -> str:
     """Sentences that name the models of a described population."""
     text = f"Masses: {model['mass']}. Spins: {model['spin']}. Redshift: {model['redshift']}."
+    if "copula" in model:
+        text += " A copula correlates {} and {}.".format(*model["copula"])
     for name, own in model.get("subpopulations", {}).items():
         text += f" The sub-population {name} has " + ", ".join(f"{k} {v}" for k, v in own.items())
         text += "."

@@ -91,6 +91,13 @@ _PARAMETERS = {
     "w0": Notation("w₀", "w_0"),
     "rate": Notation("R₀", "R_0", RATE_UNIT),
     "rate_z0p2": Notation("R(z = 0.2)", "R(z = 0.2)", RATE_UNIT),
+    "rate_bns": Notation("R₀(BNS)", r"R_0(\mathrm{BNS})", RATE_UNIT),
+    "rate_nsbh": Notation("R₀(NSBH)", r"R_0(\mathrm{NSBH})", RATE_UNIT),
+    "rate_bbh": Notation("R₀(BBH)", r"R_0(\mathrm{BBH})", RATE_UNIT),
+    "copula_kappa": Notation("κ_copula", r"\kappa_\mathrm{copula}"),
+    "delay_slope": Notation("α_τ", r"\alpha_\tau"),
+    "delay_min": Notation("τₘᵢₙ", r"\tau_\mathrm{min}", "Myr"),
+    "t_min": Notation("cos θₘᵢₙ", r"\cos\theta_\mathrm{min}"),
 }
 # GWTC-3's Default spins have a variance under the name that GWTC-4.0 gives a standard deviation.
 _SPIN_VARIANCE = Notation("σᵪ²", r"\sigma_\chi^2")
@@ -114,6 +121,7 @@ def notation(name: str, model: Mapping[str, Any] | None = None) -> Notation:
     owner = max(owners, key=len) if owners and name not in _PARAMETERS else ""
     stem = name.removesuffix("_slope")
     trend = model.get("trends", {}).get(stem) if stem != name else None
+    trend = None if trend and "shape" in trend else trend
     own = (stem if trend else name).removeprefix(f"{owner}_" if owner else "")
 
     text, latex, unit = _PARAMETERS.get(own) or Notation(own, rf"\mbox{{{latex_text(own)}}}")

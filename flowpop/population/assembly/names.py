@@ -12,6 +12,7 @@ from flowpop.population.coordinates import Support
 _RESERVED = {
     "rate": "the merger rate",
     "rate_z0p2": "the merger rate at z = 0.2",
+    **{f"rate_{name}": "the rate of a class of mergers" for name in ("bns", "nsbh", "bbh")},
     "log_likelihood": "a column of the posterior",
     "H0": "the Hubble constant",
     "Om0": "the density of matter",

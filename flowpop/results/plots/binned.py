@@ -4,13 +4,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from flowpop.cosmology import Array
 from flowpop.population.arrays.lattice import LOGARITHMIC
 from flowpop.population.coordinates import OWN_AXES
 from flowpop.results.contents import ResultContents
 from flowpop.results.plots.style import COLOURS, GREY, lacking, mass_ticks, panels, plain_log_ticks
-from flowpop.results.symbols import COORDINATES, RATE_UNIT
+from flowpop.results.symbols import COORDINATES, RATE_UNIT, interval
 from flowpop.results.typesetting import axis_label, in_figure
 
 _HATCH = "////"
@@ -33,7 +34,7 @@ def binned_rates(result: ResultContents) -> Figure:
         raise lacking("binned rates")
     lines, planes = ([view for view in views if view[1].count(",") == n] for n in (0, 1))
     first_map = len(lines) + len(lines) % 2
-    figure, axes = panels(first_map // 2 + len(planes), 2, 3.6, above=0.35, between=1.1, right=0.5)
+    figure, axes = panels(first_map // 2 + len(planes), 2, 3.6, above=0.5, between=1.1, right=0.5)
     for panel, view in zip(axes, lines, strict=False):
         _band(panel, result.binned, *view)
     for panel in axes[len(lines) : first_map]:
@@ -81,6 +82,11 @@ def _maps(
         (median, f"Median {_quantity(axes, kind)}", "viridis"),
         (high / low, "95% level over 5% level", "magma_r"),
     )
+    if (ranges := maps.get(f"{name}:{plane}:ranges")) is not None:
+        words = f"In the box, Spearman's ρ = {interval(*maps[f'{name}:{plane}:correlation'])}"
+        box = Rectangle(tuple(ranges[:, 0]), *np.diff(ranges)[:, 0], fill=False, edgecolor="red", zorder=3)
+        pair[0].add_patch(box)
+        shown = (median, f"{shown[0][1]}\n{words}", shown[0][2]), shown[1]
     for panel, (values, title, colours) in zip(pair, shown, strict=True):
         mesh = panel.pcolormesh(*edges, values.T, norm=LogNorm(), cmap=colours)
         panel.pcolor(*edges, uninformed.T, hatch=_HATCH, facecolor="none", edgecolor="white", lw=0)

@@ -21,6 +21,7 @@ from scipy.ndimage import gaussian_filter
 
 from flowpop.cosmology import Array
 from flowpop.errors import InputError, suggestion
+from flowpop.results.classes import CLASSES
 from flowpop.results.meanings import meaning
 from flowpop.results.plots.style import COLOURS, Posteriors, labelled, plain, text_length
 from flowpop.results.posterior import Posterior
@@ -64,9 +65,10 @@ def corner_groups(posteriors: Posteriors) -> list[list[str]]:
     ]
     owners = ("main", *first.model_description.get("subpopulations", ()))
     derived = {"rate_z0p2", *(f"{name}_rate{at}" for name in owners for at in ("", "_z0p2"))}
+    derived |= {f"rate_{name}" for name in CLASSES}
     names = [name for name in shared if name not in derived] or shared
     always = [name for name in names if name in _IN_EVERY_CORNER]
-    rest = sorted((n for n in names if n not in always), key=lambda name: name.startswith("f_"))
+    rest = sorted((n for n in names if n not in always), key=lambda name: "_f_" in f"_{name}")
     groups = max(math.ceil(len(rest) / (_MOST_PARAMETERS - len(always))), 1)
     return [[*map(str, group), *always] for group in np.array_split(np.array(rest), groups)]
 
