@@ -149,6 +149,7 @@ def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
         **vars(settings.support),
     )
     weight = injection_weight(values["rate"], whole, settings.years, generated)
+    true = {f"true_{name}": column for name, column in sources.items()}
     # The number of time slides that gives the wanted number of noise triggers.
     slides = (
         settings.background_triggers
@@ -157,7 +158,9 @@ def simulate_search(settings: RunSettings, seed: int) -> MockSearch:
     )
     return MockSearch(
         injections.above(settings.least_ifar_yr),
-        Triggers.from_columns(triggers, weight=weight, reference=settings.reference.to_json()),
+        Triggers.from_columns(
+            triggers | true, weight=weight, reference=settings.reference.to_json()
+        ),
         Triggers.from_columns(
             noise.draw_noise(slides * settings.years, random), weight=timeslide_weight(slides)
         ),
