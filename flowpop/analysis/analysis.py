@@ -17,6 +17,7 @@ from flowpop.analysis.config import Inference
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.recording import record, require_own_result
 from flowpop.analysis.target import Target
+from flowpop.analysis.triggers import with_triggers
 from flowpop.data.audit.consistency import require_ifars
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
@@ -101,18 +102,14 @@ class Analysis(Inputs):
         stated = loading.stated_reference(config, path)
         if config.triggers is None:
             stored = loading.stored_reference(catalog)
-        else:
-            if "p_astro" in catalog.table:
-                raise InputError(
-                    f"{path}: give p_astro in {catalog.source} or [triggers], not both."
-                )
+            return cls(**arguments, reference=loading.agreed_reference(stated, stored, path))
+        if "p_astro" in catalog.table:
+            raise InputError(f"{path}: give p_astro in {catalog.source} or [triggers], not both.")
+        if len(catalog.events) == len(catalog.table):
             # Every other fault should show before the flows are trained.
             trial: dict[str, Any] = {**arguments, "all_candidates_real": True}
             cls(**trial, reference=stated)
-            seed = config.inference.seed
-            events, stored, fit = loading.assess_triggers(config, catalog, seed, device, progress)
-            arguments |= {"events": events, "trigger_fit": fit}
-        return cls(**arguments, reference=loading.agreed_reference(stated, stored, path))
+        return cls(**with_triggers(config, path, catalog, stated, arguments))
 
     def replace(self, **changes: Any) -> "Analysis":
         """A copy of this analysis with some arguments changed. No file is read again.

@@ -2,17 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from flowpop.analysis.config import Configuration
 from flowpop.cosmology import Cosmology
 from flowpop.data.injections.coverage import check_campaign
 from flowpop.data.prior_files import read_prior_file
-from flowpop.data.samples import Event, Injections
+from flowpop.data.samples import Injections
 from flowpop.data.sources import Catalog
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
@@ -58,14 +55,16 @@ def _parse(tables: dict[str, Any], path: Path) -> Configuration:
 def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Catalog]:
     """Load the events and injections that `config`, read from `path`, names.
 
-    p_astro from triggers is left to `assess_triggers`, since that is slow and should come after the
+    p_astro from triggers is left to `with_triggers`, since that is slow and should come after the
     quick checks.
 
     Returns:
         The keyword arguments of an `Analysis`, and the selected events with their table.
     """
     cosmology = Cosmology(**config.cosmology.model_dump())
-    catalog = config.events.load(cosmology)
+    catalog = config.events.load(
+        cosmology, bool(config.triggers and config.triggers.fill_posteriors)
+    )
     threshold = config.events.ifar_threshold_yr
     files = [*catalog.files, *config.injections.files()]
     # A p_det emulator belongs to the whole campaign, whatever the analysis's threshold.
@@ -137,25 +136,6 @@ def agreed_reference(
             f"if {path} repeats it under [reference]: {stored.to_json()}"
         )
     return stored or stated
-
-
-def assess_triggers(
-    config: Configuration, catalog: Catalog, seed: int, device: torch.device, progress: Progress
-) -> tuple[list[Event], Reference | None, dict[str, Any]]:
-    """Compute the p_astro of the events in `catalog`, from the `[triggers]` of `config`.
-
-    `seed`, `device` and `progress` are for training the flows.
-
-    Returns:
-        The events with their p_astro, the reference population, and data for the report's plots.
-    """
-    assert config.triggers
-    found = config.triggers.evaluate(
-        catalog.table, catalog.source, seed=seed, device=device, progress=progress
-    )
-    values = found.table["p_astro"].tolist()
-    events = [replace(event, p_astro=p) for event, p in zip(catalog.events, values, strict=True)]
-    return events, found.reference, {"table": found.table, "densities": found.densities}
 
 
 def train_configured_pdet(

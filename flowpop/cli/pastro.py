@@ -28,6 +28,9 @@ def pastro(
     background: Annotated[
         Path | None, typer.Option(help="Noise triggers, from time slides.")
     ] = None,
+    bank: Annotated[
+        Path | None, typer.Option(help="For PyCBC's files: the search's template bank.")
+    ] = None,
     method: Annotated[
         str, typer.Option(help="flow (normalising flows) or kde (kernel density estimate).")
     ] = "flow",
@@ -68,6 +71,10 @@ def pastro(
     total_generated: Annotated[
         list[float] | None, _term("Number of injections, found or missed")
     ] = None,
+    draw: Annotated[
+        list[str] | None,
+        _term("What PyCBC's injections were drawn from, if they lack sampling_pdf"),
+    ] = None,
     timeslides: Annotated[
         float | None, typer.Option(help="Number of time slides.", rich_help_panel=_WEIGHTS)
     ] = None,
@@ -82,15 +89,17 @@ def pastro(
         from flowpop.devices import is_first_rank
         from flowpop.pastro import QUICK, FlowSettings, TriggersSection
 
-        terms = {
+        terms: dict[str, list[Any] | None] = {
             "rate": rate,
             "volume_gpc3": volume_gpc3,
             "time_yr": time_yr,
             "total_generated": total_generated,
+            "draw": draw,
         }
         values = {
             "foreground": _foreground_sets(foreground or [], terms),
             "background": background,
+            "bank": bank,
             "timeslides": timeslides,
             "candidates": candidates,
             "reference": reference or [],
@@ -115,6 +124,7 @@ def pastro(
         require_unique(table["name"], candidates)
 
         source = str(candidates)
+        table = section.with_templates(table, source)
         estimator = section.estimator(
             table, source, seed=seed or 0, device=device, rates=bool(save_model), progress=progress
         )
@@ -134,7 +144,7 @@ def pastro(
 
 
 def _foreground_sets(
-    files: list[Path], terms: dict[str, list[float] | None]
+    files: list[Path], terms: dict[str, list[Any] | None]
 ) -> list[dict[str, object]]:
     given = {name: values for name, values in terms.items() if values}
     for name, values in given.items():

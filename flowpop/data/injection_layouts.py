@@ -13,6 +13,7 @@ from flowpop.data.conversions.times import SECONDS_PER_YEAR
 from flowpop.data.injection_facts import InjectionFacts, InjectionReader
 from flowpop.data.injections.found_rows import FoundRows, is_gwpopulation_table
 from flowpop.data.injections.releases import Release, Rows
+from flowpop.data.pycbc_files import SearchedInjections, is_injection_search
 from flowpop.data.reading.columns import as_text
 from flowpop.data.reading.containers import DataFile, Table, Unrecognised, contents_hint
 from flowpop.errors import InputError
@@ -150,7 +151,12 @@ def _is_native(table: Table) -> bool:
     return "mass_1_source" in table or is_marked
 
 
+def _searched_by_pycbc(file: DataFile) -> Table | None:
+    return file.table_at("injections") if is_injection_search(file.root) else None
+
+
 LAYOUTS = {
+    "PyCBC search": Layout(_searched_by_pycbc, SearchedInjections),
     "CogwheelPop": Layout(_summary, _CogwheelPop),
     "LVK O3": Layout(_release_at("injections"), _O3),
     "LVK O4": Layout(_release_at("events"), _O4),

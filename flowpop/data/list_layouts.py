@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from flowpop.data.conversions.times import GPS_NAMES
+from flowpop.data.pycbc_files import is_statmap, read_candidates
 from flowpop.data.reading.columns import attribute, refuse_lookalikes
 from flowpop.data.reading.containers import DataFile, Unrecognised, contents_hint, open_file
 from flowpop.data.tables import numeric_column, read_table, require_columns
@@ -101,6 +102,8 @@ def read_event_list(path: Path) -> tuple[str, pd.DataFrame]:
     """Read the list at `path`. Return its layout's name and its rows, with flowpop's columns."""
     source = str(path)
     with open_file(path) as file:
+        if is_statmap(file.root):
+            return "PyCBC candidates and time slides", read_candidates(file.hdf5)
         if file.hdf5 is not None:
             return SUMMARY, _read_event_summary(file)
         if path.stat().st_size > MAX_BYTES:

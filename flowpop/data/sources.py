@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +20,7 @@ from pydantic import (
 from flowpop.cosmology import Cosmology
 from flowpop.data.conversions.times import clip_to_runs
 from flowpop.data.events.event_lists import event_time, select_events
-from flowpop.data.events.matching import match_posteriors
+from flowpop.data.events.matching import have_posteriors, match_posteriors
 from flowpop.data.events.pe_priors import PePrior, parse_pe_prior
 from flowpop.data.events.posterior_files import (
     PosteriorPlace,
@@ -35,7 +35,7 @@ from flowpop.data.injections.coverage import check_campaign
 from flowpop.data.reading.columns import within_memory
 from flowpop.data.reading.containers import open_file
 from flowpop.data.reading.densities import parse_coordinates
-from flowpop.data.samples import Event, Injections
+from flowpop.data.samples import Event, Injections, Samples
 from flowpop.errors import InputError
 from flowpop.sections import RelativePath, Section
 
@@ -53,11 +53,11 @@ Paths = Annotated[RelativePath | tuple[RelativePath, ...], WrapValidator(_one_or
 """A setting that is one path or a list of them, relative to the configuration file."""
 
 
-def _listed(paths: Path | tuple[Path, ...]) -> list[Path]:
-    return [paths] if isinstance(paths, Path) else list(paths)
+def _listed(paths: Path | tuple[Path, ...] | None) -> list[Path]:
+    return [paths] if isinstance(paths, Path) else list(paths or ())
 
 
-def _named(paths: Path | tuple[Path, ...]) -> str:
+def _named(paths: Path | tuple[Path, ...] | None) -> str:
     return " + ".join(map(str, _listed(paths)))
 
 
@@ -66,8 +66,8 @@ class Catalog:
     """The events that were selected and loaded.
 
     Attributes:
-        events: The events above the threshold, with their posterior samples.
-        table: Their rows of the event table, in the same order, indexed by line number.
+        events: The events above the threshold that have posterior samples.
+        table: The row of every event above it, in the same order, indexed by line number.
         source: What messages call that table.
         files: Every file that was read. From a folder, only the selected events' files are listed.
     """
@@ -77,13 +77,22 @@ class Catalog:
     source: str
     files: list[Path]
 
+    def completed(self, samples: Mapping[str, Samples]) -> list[Event]:
+        """An event for each row of `table`. `samples` has, by name, those that were not loaded."""
+        loaded = {event.name: event for event in self.events}
+        return [
+            loaded.get(row["name"]) or _event(row, samples[row["name"]])
+            for row in self.table.to_dict("records")
+        ]
+
 
 class EventsSection(Section):
     """The table `[events]`: which events to analyse, and where their posterior samples are.
 
     Attributes:
         table: The event table, or several.
-        posteriors: The files or folders that hold the posterior samples.
+        posteriors: The files or folders that hold the posterior samples. With `fill_posteriors`
+            under `[triggers]`, there need be none.
         ifar_threshold_yr: Events and injections are kept if their inverse false-alarm rate, in
             years, is above this.
         all_candidates_real: Set it to treat every candidate as a signal even though the threshold
@@ -99,7 +108,7 @@ class EventsSection(Section):
     """
 
     table: Paths
-    posteriors: Paths
+    posteriors: Paths | None = None
     ifar_threshold_yr: PositiveFloat = 1.0
     all_candidates_real: bool = False
     exclude: tuple[str, ...] = ()
@@ -110,10 +119,13 @@ class EventsSection(Section):
     pe_prior: Annotated[PePrior, PlainValidator(parse_pe_prior)] | None = None
     prior_coordinates: Coordinates | None = None
 
-    def load(self, cosmology: Cosmology) -> Catalog:
-        """Read the selected events, and convert their samples to `cosmology`."""
-        table, places = self._select()
-        rows, by_file = table.to_dict("records"), defaultdict(list)
+    def load(self, cosmology: Cosmology, may_lack_samples: bool = False) -> Catalog:
+        """Read the selected events, and convert their samples to `cosmology`.
+
+        An event with no posterior is an error, unless events `may_lack_samples`.
+        """
+        table, sampled, places = self._select(may_lack_samples)
+        rows, by_file = sampled.to_dict("records"), defaultdict(list)
         for row, place in zip(rows, places, strict=True):
             by_file[place.path].append((row, place))
         events, origins = {}, Counter[tuple[str, PePrior]]()
@@ -131,7 +143,7 @@ class EventsSection(Section):
                     samples = samples.in_cosmology(cosmology)
                     if prior:
                         origins[f"{place.layout} {reading.label}".strip(), prior] += 1
-                    events[place] = Event(row["name"], samples, gps=event_time(row), **_facts(row))
+                    events[place] = _event(row, samples)
         if self.pe_prior and all(self.pe_prior.contradicts(prior) for _, prior in origins):
             raise InputError(
                 f"{_named(self.posteriors)}: pe_prior = {self.pe_prior} would apply to no event, "
@@ -147,7 +159,13 @@ class EventsSection(Section):
         files = list(dict.fromkeys([*_listed(self.table), *by_file]))
         return Catalog([events[place] for place in places], table, _named(self.table), files)
 
-    def _select(self) -> tuple[pd.DataFrame, list[PosteriorPlace]]:
+    def _select(self, may_lack: bool) -> tuple[pd.DataFrame, pd.DataFrame, list[PosteriorPlace]]:
+        """The selected rows, those of them that have posteriors, and where these are."""
+        if not (self.posteriors or may_lack):
+            raise InputError(
+                f"{_named(self.table)}: the events have no samples. Name their posteriors under "
+                "[events], or state fill_posteriors = true under [triggers]."
+            )
         table = select_events(
             _listed(self.table),
             self.ifar_threshold_yr,
@@ -163,9 +181,11 @@ class EventsSection(Section):
                 "ifar_threshold_yr under [events], and the injections will be cut alike."
             )
         posteriors = find_posteriors(_listed(self.posteriors))
-        return table, match_posteriors(
-            table, posteriors, self.labels, source, _named(self.posteriors)
+        sampled = (
+            table[have_posteriors(table, posteriors, self.labels, source)] if may_lack else table
         )
+        places = match_posteriors(sampled, posteriors, self.labels, source, _named(self.posteriors))
+        return table, sampled, places
 
     def _cell(self, row: dict, column: str, parse: Callable[[Any], Any]) -> Any:
         """The setting in an event's own cell of `column`, or None if that is blank."""
@@ -178,11 +198,12 @@ class EventsSection(Section):
             raise InputError(f"{place}: {error}") from None
 
 
-def _facts(row: dict) -> dict[str, Any]:
-    """The optional fields of an `Event`, from its row of the table."""
+def _event(row: dict, samples: Samples) -> Event:
+    """The event of a `row` of the table."""
     fields = {key: key for key in ("ifar_yr", "p_astro", "p_astro_pipeline")}
     fields["catalog"] = "gwosc_catalog"
-    return {name: row[key] for name, key in fields.items() if pd.notna(row.get(key))}
+    facts = {name: row[key] for name, key in fields.items() if pd.notna(row.get(key))}
+    return Event(row["name"], samples, gps=event_time(row), **facts)
 
 
 class InjectionsSection(InjectionFacts):
@@ -206,7 +227,7 @@ class InjectionsSection(InjectionFacts):
 
     def files(self) -> list[Path]:
         """The files that `load` reads."""
-        return [each.file for each in self._sets()]
+        return [each.file for each in self.each_set()]
 
     def load(
         self, cosmology: Cosmology, threshold_yr: float | None = None, runs: Sequence[str] = ()
@@ -220,7 +241,7 @@ class InjectionsSection(InjectionFacts):
             runs: The observing runs to keep. By default, all.
         """
         with within_memory(_named(tuple(self.files()))):
-            sets = [each.load(threshold_yr) for each in self._sets()]
+            sets = [each.load(threshold_yr) for each in self.each_set()]
             for each in sets if len(sets) > 1 else ():
                 # Check each set now, since after joining, one set's rows could fill another's gaps.
                 check_campaign(each)
@@ -232,6 +253,7 @@ class InjectionsSection(InjectionFacts):
     def _facts(self) -> dict[str, Any]:
         return self.model_dump(include=set(InjectionFacts.model_fields), exclude_none=True)
 
-    def _sets(self) -> list[InjectionSet]:
+    def each_set(self) -> list[InjectionSet]:
+        """Each file, with the keys that apply to it."""
         paths = _listed(self.file) if self.file else []
         return [InjectionSet(file=path, **self._facts()) for path in paths] or list(self.sets)

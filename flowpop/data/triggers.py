@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from flowpop.cosmology import Array
+from flowpop.data.pycbc_files import holds, is_statmap, read_candidates, read_slides, with_templates
 from flowpop.data.reading.hdf5 import create_hdf5, open_hdf5
 from flowpop.data.tables import numeric_column, read_table
 from flowpop.errors import InputError
@@ -122,10 +123,15 @@ class Triggers:
 
 
 def read_trigger_table(path: Path) -> tuple[pd.DataFrame, str | None]:
-    """The table in the text or HDF5 file `path`, and its reference population as JSON, or None."""
+    """The table in the text or HDF5 file `path`, and its reference population as JSON, or None.
+
+    Of a file from `pycbc_coinc_statmap`, it gives the candidates.
+    """
     if not h5py.is_hdf5(path):
         return read_table(path), None
     with open_hdf5(path) as file:
+        if is_statmap(file):
+            return read_candidates(file), None
         sets = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
         shapes = {item.shape for item in sets.values()}
         if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
@@ -147,9 +153,21 @@ def _column(dataset: h5py.Dataset) -> np.ndarray:
     return dataset.astype(dataset.dtype.newbyteorder("="))[()]
 
 
-def read_triggers(path: str | Path, *, weight: float | None = None) -> Triggers:
-    """Read the text or HDF5 file `path`. If it has no column of weights, give `weight`."""
-    table, reference = read_trigger_table(Path(path))
+def read_triggers(
+    path: str | Path, *, weight: float | None = None, bank: Path | None = None
+) -> Triggers:
+    """Read a table of triggers, or the time slides in a file from `pycbc_coinc_statmap`.
+
+    Args:
+        path: The text or HDF5 file.
+        weight: The weight of every row, if it has no column of them.
+        bank: For PyCBC's file, the search's template bank.
+    """
+    if holds(Path(path), is_statmap):
+        with open_hdf5(Path(path)) as file:
+            table, reference = with_templates(read_slides(file), bank, str(path)), None
+    else:
+        table, reference = read_trigger_table(Path(path))
     return Triggers.from_columns(table, weight=weight, reference=reference, source=str(path))
 
 

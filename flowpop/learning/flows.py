@@ -13,7 +13,7 @@ from nflows.transforms import (
 )
 from nflows.transforms.splines import rational_quadratic_spline
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 from torch.overrides import TorchFunctionMode
 
 from flowpop.learning.mlp import MLP
@@ -181,6 +181,88 @@ class ChainFlow(nn.Module):
         outputs = self.links[earlier.shape[2]].of_members(inputs, members)
         pieces = outputs.shape[2] // 3
         return outputs.split([pieces, pieces, pieces + 1], dim=2)
+
+
+class ConditionalFlow(nn.Module):
+    """An ensemble of densities of unbounded coordinates: p(x₁ | c) p(x₂ | x₁, c) ...
+
+    A network shifts and scales each coordinate, and shapes the spline that follows. So unlike a
+    `ChainFlow`, it suits a narrow peak whose place depends on the conditions c.
+
+    The arguments are those of `ChainFlow`.
+
+    Attributes:
+        trend: A linear fit of the coordinates to the conditions, (conditions + 1, dimensions).
+        scatter: The standard deviations about it, (dimensions,).
+    """
+
+    trend: Tensor
+    scatter: Tensor
+
+    def __init__(
+        self, dimensions: int, conditions: int, members: int, width: int, pieces: int, seed: int = 0
+    ) -> None:
+        super().__init__()
+        self.dimensions, self.members = dimensions, members
+        widths = [conditions + dimensions, width, width, 3 * pieces + 3]
+        self.links = MLP(widths, dimensions * members, seed)
+        # Each link starts as a logistic distribution of about unit variance.
+        sizes = torch.linspace(-3, 3, pieces - 1).sigmoid()
+        sizes = sizes.diff(prepend=torch.zeros(1), append=torch.ones(1)).log()
+        slopes = torch.full((pieces + 1,), math.log(math.e - 1))
+        self.links.layers[-1].data *= 0.01
+        self.links.layers[-1].data[:, -1] = torch.cat(
+            [sizes, sizes, slopes, torch.tensor([0, -0.6])]
+        )
+        self.register_buffer("trend", torch.zeros(conditions + 1, dimensions))
+        self.register_buffer("scatter", torch.ones(dimensions))
+
+    def set_scales(self, points: Tensor, conditions: Tensor) -> None:
+        """Fit `trend` and `scatter` to the training rows: (rows, dimensions), (rows, conditions)."""
+        inputs = pad(conditions, (0, 1), value=1)
+        self.trend.copy_(torch.linalg.pinv(inputs.T @ inputs) @ (inputs.T @ points))
+        self.scatter.copy_((points - inputs @ self.trend.to(points)).std(0).clamp(min=1e-6))
+
+    def forward(self, points: Tensor, conditions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density, (members, rows), and each coordinate's quantile given the earlier ones.
+
+        `points` is (members, rows, dimensions), as are the quantiles. `conditions` is (members,
+        rows, conditions).
+        """
+        residuals = (points - self._centres(conditions)) / self.scatter
+        earlier = points.new_ones(self.dimensions, self.dimensions).tril(-1)[:, None, None]
+        inputs = [conditions.expand(self.dimensions, -1, -1, -1), residuals.clamp(-6, 6) * earlier]
+        outputs = self.links(torch.cat(inputs, 3).flatten(0, 1)).unflatten(0, (self.dimensions, -1))
+        *shape, shift, log_scale = self._parts(outputs)
+        scaled = (residuals.movedim(-1, 0) - shift) * torch.exp(-log_scale)
+        levels, log_slope = _fine_spline(scaled.sigmoid(), *shape)
+        logs = log_slope - softplus(scaled) - softplus(-scaled) - log_scale
+        return logs.sum(0) - self.scatter.log().sum(), levels.movedim(0, -1)
+
+    @torch.no_grad()
+    def sample(self, uniform: Tensor, conditions: Tensor) -> Tensor:
+        """Turn `uniform` points into draws from the density. The shapes are as in `forward`."""
+        residuals = torch.zeros_like(uniform)
+        for axis in range(self.dimensions):
+            inputs = torch.cat([conditions, residuals.clamp(-6, 6)], 2)
+            links = slice(axis * self.members, (axis + 1) * self.members)
+            *shape, shift, log_scale = self._parts(self.links.of_members(inputs, links))
+            # The inverse solves a quadratic, which needs double precision.
+            double = (x.double() for x in (uniform[..., axis], *shape))
+            scaled = _fine_spline(*double, inverse=True)[0].logit(1e-12).to(uniform.dtype)
+            residuals[..., axis] = shift + scaled * log_scale.exp()
+        return self._centres(conditions) + residuals * self.scatter
+
+    def _centres(self, conditions: Tensor) -> Tensor:
+        # A sum, since a GPU may round a matrix product to fewer digits.
+        return (conditions[..., None] * self.trend[:-1]).sum(-2) + self.trend[-1]
+
+    @staticmethod
+    def _parts(outputs: Tensor) -> tuple[Tensor, ...]:
+        """A link's spline, as its widths, heights and slopes, and then its shift and log scale."""
+        pieces = outputs.shape[-1] // 3 - 1
+        *shape, affine = outputs.split([pieces, pieces, pieces + 1, 2], dim=-1)
+        return *shape, affine[..., 0], affine[..., 1].clamp(-9, 3)
 
 
 def _slope(points: Tensor, log_widths: Tensor, log_heights: Tensor, slopes: Tensor) -> Tensor:

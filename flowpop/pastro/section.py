@@ -13,6 +13,9 @@ import pandas as pd
 from pydantic import BeforeValidator, FiniteFloat, PositiveFloat, model_validator
 
 from flowpop.cosmology import Array
+from flowpop.data.injection_facts import InjectionFacts
+from flowpop.data.injections.draws import DrawName
+from flowpop.data.pycbc_files import holds, is_injection_search, is_statmap, with_templates
 from flowpop.data.tables import numeric_column, require_columns, require_unique
 from flowpop.data.triggers import (
     Triggers,
@@ -25,8 +28,10 @@ from flowpop.devices import Device, resolve_device
 from flowpop.errors import InputError
 from flowpop.files import cache_folder, fingerprint
 from flowpop.pastro.campaign import Campaign
+from flowpop.pastro.coverage import Coverage
 from flowpop.pastro.estimator import RESULT_COLUMNS, Estimator
-from flowpop.pastro.settings import FlowSettings
+from flowpop.pastro.settings import FillSettings, FlowSettings
+from flowpop.pastro.sources import ReferenceRate, weighed_injections
 from flowpop.population.reference import Reference
 from flowpop.progress import Progress, silent
 from flowpop.sections import RelativePath, Section, read_toml
@@ -49,18 +54,24 @@ class Assessment:
             `past_background`.
         reference: The population that those p_astro assume, if it is known.
         densities: For plots: `Estimator.densities`, and the events' statistics as `candidates`.
+        candidates: Each event's statistic and template.
+        coverage: The triggers that p_astro was fitted to.
     """
 
     table: pd.DataFrame
     reference: Reference | None
     densities: dict[str, Array]
+    candidates: pd.DataFrame
+    coverage: Coverage
 
 
 class ForegroundSet(Section):
     """One file of injection triggers.
 
     If it has no `weight` column, the four numbers must be given, and the weight is rate · volume ·
-    time / total_generated (Eq. 13).
+    time / total_generated (Eq. 13). The injections in a file from `pycbc_coinc_hdfinjfind` are
+    instead weighted to the reference population. Their `total_generated` and `draw` are as under
+    `[injections]`, and are taken from there if that names the same file.
 
     Attributes:
         file: The file, as CSV or HDF5.
@@ -68,6 +79,7 @@ class ForegroundSet(Section):
         volume_gpc3: The volume that the injections fill, in Gpc³.
         time_yr: The observing time, in years.
         total_generated: The number of injections, whether found or missed.
+        draw: For PyCBC's injections with no column `sampling_pdf`, what they were drawn from.
     """
 
     file: RelativePath
@@ -75,15 +87,28 @@ class ForegroundSet(Section):
     volume_gpc3: PositiveFloat | None = None
     time_yr: PositiveFloat | None = None
     total_generated: PositiveFloat | None = None
+    draw: DrawName | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, values: Any) -> Any:
         return {"file": values} if isinstance(values, str | Path) else values
 
-    def read(self) -> Triggers:
-        """The file's triggers, with their weights."""
+    def read(self, bank: Path | None = None, population: ReferenceRate | None = None) -> Triggers:
+        """The file's triggers, with their weights. PyCBC's need a `bank` and a `population`."""
         terms = self.model_dump(exclude={"file"}, exclude_none=True)
+        is_pycbc = holds(self.file, is_injection_search)
+        for key in terms.keys() & ({"rate", "volume_gpc3", "time_yr"} if is_pycbc else {"draw"}):
+            raise InputError(
+                f"{self.file} is {'not ' * (not is_pycbc)}PyCBC's, so it takes no {key}."
+            )
+        if is_pycbc:
+            return weighed_injections(self.file, InjectionFacts(**terms), bank, population)
+        if holds(self.file, is_statmap):
+            raise InputError(
+                f"{self.file} holds PyCBC's candidates and time slides. In flowpop the foreground "
+                "is the injections, which pycbc_coinc_hdfinjfind writes."
+            )
         if not terms:
             return read_triggers(self.file)
         if len(terms) < 4:
@@ -106,6 +131,7 @@ class TriggersSection(Section):
     Attributes:
         foreground: Files of injection triggers.
         background: The file of time-slide triggers.
+        bank: For PyCBC's files, the search's template bank.
         timeslides: Their number, for a background without weights.
         candidates: A file with each event's statistic and template. By default, the event table.
         reference: TOML files whose populations, summed, are the one behind the foreground.
@@ -115,10 +141,14 @@ class TriggersSection(Section):
         checkpoint: A saved flow model.
         noise_curve: A noise curve, with which the KDE picks neighbours by waveform match.
         flow: The size and training of the flows.
+        fill_posteriors: Whether a candidate with no posterior gets samples from its template and
+            statistic. The foreground must then have each row's injected source.
+        fill: The size and training of the flows that give those.
     """
 
     foreground: Annotated[tuple[ForegroundSet, ...], _OneOrMore] = ()
     background: RelativePath | None = None
+    bank: RelativePath | None = None
     timeslides: PositiveFloat | None = None
     candidates: RelativePath | None = None
     reference: Annotated[tuple[RelativePath, ...], _OneOrMore] = ()
@@ -128,6 +158,8 @@ class TriggersSection(Section):
     checkpoint: RelativePath | None = None
     noise_curve: RelativePath | None = None
     flow: FlowSettings = FlowSettings()
+    fill_posteriors: bool = False
+    fill: FillSettings = FillSettings()
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
@@ -141,11 +173,13 @@ class TriggersSection(Section):
             raise ValueError("a trained model has its threshold already: remove least_statistic.")
         if self.method == "flow" and self.noise_curve:
             raise ValueError("only method 'kde' uses a noise curve.")
+        if self.fill_posteriors and not self.foreground:
+            raise ValueError("fill_posteriors needs the foreground, even with a trained model.")
         return self
 
     def files(self) -> list[Path]:
         """Every file that is read."""
-        optional = self.background, self.candidates, self.checkpoint, self.noise_curve
+        optional = self.background, self.bank, self.candidates, self.checkpoint, self.noise_curve
         return [*(part.file for part in self.foreground), *self.reference, *filter(None, optional)]
 
     def evaluate(
@@ -155,6 +189,7 @@ class TriggersSection(Section):
         *,
         seed: int = 0,
         device: Device = None,
+        population: ReferenceRate | None = None,
         progress: Progress = silent,
     ) -> Assessment:
         """Compute p_astro for the events of an analysis.
@@ -165,17 +200,40 @@ class TriggersSection(Section):
             source: What error messages call the table.
             seed: The seed of the training.
             device: Where to train. By default CUDA, if present.
+            population: What PyCBC's injections are weighted to. By default, `reference`.
             progress: A function that is told how far the work is.
         """
         if self.candidates:
             table, source = _look_up(table["name"], self.candidates), str(self.candidates)
-        model = self.estimator(table, source, seed=seed, device=device, progress=progress)
+        table = self.with_templates(table, source)
+        model = self.estimator(
+            table, source, seed=seed, device=device, population=population, progress=progress
+        )
         values = model.predict(table, source).reset_index(drop=True)
         return Assessment(
             values[["name", *RESULT_COLUMNS]],
             model.reference,
             model.densities | {"candidates": numeric_column(table, "statistic", source)},
+            table,
+            model.coverage,
         )
+
+    def with_templates(self, candidates: pd.DataFrame, source: str) -> pd.DataFrame:
+        """The table `candidates`, called `source`, with the templates that it names in `bank`."""
+        is_named = self.bank and "template_id" in candidates
+        return with_templates(candidates, self.bank, source) if is_named else candidates
+
+    def read_foreground(self, population: ReferenceRate | None = None) -> list[Triggers]:
+        """The triggers of each foreground file. `population` is as for `evaluate`."""
+        weighed = [part.file for part in self.foreground if holds(part.file, is_injection_search)]
+        if weighed and len(self.foreground) > 1:
+            raise InputError(
+                f"{weighed[0]} is weighted to the whole reference population, so it must be the "
+                "only foreground."
+            )
+        if weighed and population is None and (stated := self.stated_reference()):
+            population = ReferenceRate.of(stated)
+        return [part.read(self.bank, population) for part in self.foreground]
 
     def estimator(
         self,
@@ -185,6 +243,7 @@ class TriggersSection(Section):
         seed: int = 0,
         device: Device = None,
         rates: bool = False,
+        population: ReferenceRate | None = None,
         progress: Progress = silent,
     ) -> Estimator:
         """Load the model, or train it and cache it, and log what it was fitted to.
@@ -195,14 +254,16 @@ class TriggersSection(Section):
             seed: The seed of the training.
             device: Where to train. By default CUDA, if present.
             rates: Whether a flow that is trained here should also give `rate_densities`.
+            population: As for `evaluate`.
             progress: A function that is told how far the work is.
         """
-        device, stated = resolve_device(device), self._stated_reference()
+        device, stated = resolve_device(device), self.stated_reference()
+        foreground = self.read_foreground(population)
         if self.checkpoint:
-            model = self._load(self.checkpoint, stated, device)
+            model = self._load(self.checkpoint, foreground, stated, device)
             logger.info(model.coverage.describe())
             return model
-        campaign = self._campaign(stated, self.least_statistic)
+        campaign = self._campaign(foreground, stated, self.least_statistic)
         logger.info(campaign.coverage.describe())
         if candidates is not None:
             campaign.coverage.read(candidates, source)
@@ -212,32 +273,35 @@ class TriggersSection(Section):
             return KdeModel(campaign, self.noise_curve, progress)
         return _cached_flow(campaign, self.flow, seed, device, rates, progress)
 
-    def _campaign(self, stated: Reference | None, least_statistic: float | None) -> Campaign:
+    def _campaign(
+        self, foreground: list[Triggers], stated: Reference | None, least_statistic: float | None
+    ) -> Campaign:
         assert self.background is not None
         weight = None if self.timeslides is None else timeslide_weight(self.timeslides)
         campaign = Campaign.of(
-            [part.read() for part in self.foreground],
-            read_triggers(self.background, weight=weight),
+            foreground,
+            read_triggers(self.background, weight=weight, bank=self.bank),
             [name.lower() for name in self.templates],
             least_statistic,
         )
         return replace(campaign, reference=self._agreed(stated, campaign.reference))
 
     def _load(
-        self, path: Path, stated: Reference | None, device: Device
+        self, path: Path, foreground: list[Triggers], stated: Reference | None, device: Device
     ) -> "FlowModel | FirstFormatModel":
         from flowpop.pastro.model import FlowModel
 
         model = FlowModel.load(path, device)
         if self.background:
-            campaign = self._campaign(stated, model.coverage.threshold)
+            campaign = self._campaign(foreground, stated, model.coverage.threshold)
             if model.fingerprint != campaign.fingerprint():
                 raise InputError(f"{path} was trained on other triggers than those given.")
             stated = campaign.reference
         model.reference = self._agreed(stated, model.reference)
         return model
 
-    def _stated_reference(self) -> Reference | None:
+    def stated_reference(self) -> Reference | None:
+        """The sum of the populations in the files `reference`, or None."""
         specs = {path: read_toml(path) for path in self.reference}
         parts = [Reference.from_spec(s.get("reference", s), str(path)) for path, s in specs.items()]
         return reduce(add, parts) if parts else None

@@ -56,7 +56,7 @@ def find_threshold(
     threshold, slack = -np.inf, 0.0
     for _ in range(_MOST_TRIES):
         signals, noise = foreground.starting_at(threshold), background.starting_at(threshold)
-        late = (_late_start(values[values >= threshold], noise.statistic) for values in sets)
+        late = (_late_start(values[values >= threshold], noise) for values in sets)
         found = _end_of_unranked_rows(signals, noise) or max(filter(None, late), default=None)
         if found is None or found[0] <= threshold:
             break
@@ -77,18 +77,27 @@ def least_slack(foreground: Rows, background: Rows, threshold: float) -> float:
     return float(np.partition(pooled, row)[row] - pooled.min())
 
 
-def _noise_below(signals: Array, noise: Array) -> Array:
+def _rows_below(signals: Array, noise: Array) -> Array:
     """How many noise rows are quieter than each signal. Ties are spread evenly among each other."""
     first, last = (np.searchsorted(signals, signals, side) for side in ("left", "right"))
     below, through = (np.searchsorted(noise, signals, side) for side in ("left", "right"))
     return below + (through - below) * (np.arange(len(signals)) - first + 0.5) / (last - first)
 
 
-def _late_start(signals: Array, noise: Array) -> tuple[float, float] | None:
+def _worth(rows: Array, noise: Rows) -> Array:
+    """What so many of the quietest `rows` weigh, in units of a typical row of the `noise`.
+
+    A search may keep only one in many of its quiet triggers, so their number alone would mislead.
+    """
+    below = np.r_[0, np.cumsum(noise.weight)]
+    return np.interp(rows, np.arange(len(below)), below * noise.effective_size / below[-1])
+
+
+def _late_start(signals: Array, noise: Rows) -> tuple[float, float] | None:
     """The start of a foreground file, and the margin below it, if it was cut above the noise."""
     if len(signals) <= 2 * (_ALWAYS_LEFT_OUT + _NEXT_ROWS):
         return None
-    below = np.r_[0, _noise_below(signals, noise)]
+    below = _worth(np.r_[0, _rows_below(signals, noise.statistic)], noise)
     rows = np.arange(_ALWAYS_LEFT_OUT + 1)
     skipped, following = (
         below[rows + 1] - below[rows],
@@ -108,9 +117,10 @@ def _end_of_unranked_rows(foreground: Rows, background: Rows) -> tuple[float, fl
     rows, or shows that the background was cut higher than the foreground. The second number is the
     uncertainty of its top.
     """
-    below = np.r_[0, _noise_below(foreground.statistic, background.statistic)]
+    places = np.r_[0, _rows_below(foreground.statistic, background.statistic)]
+    below = _worth(places, background)
     # Row j is the first foreground trigger above the jump.
-    rows = np.arange(1, np.searchsorted(below[1:], (1 - _LEAST_KEPT) * len(background)))
+    rows = np.arange(1, np.searchsorted(below[1:], (1 - _LEAST_KEPT) * background.effective_size))
     evidence = np.zeros((len(_WINDOWS), len(rows)))
     for strength, window in zip(evidence, _WINDOWS, strict=True):
         first, last = np.maximum(rows - window, 0), np.minimum(rows + window, len(foreground))
@@ -124,7 +134,7 @@ def _end_of_unranked_rows(foreground: Rows, background: Rows) -> tuple[float, fl
         window, row = _WINDOWS[int(scale)], int(rows[best])
         low, high = max(row - window, 0), min(row + window, len(foreground))
         sides = [
-            (foreground[start:end], background[round(below[start]) : round(below[end])])
+            (foreground[start:end], background[round(places[start]) : round(places[end])])
             for start, end in ((low, row), (row, high))
         ]
         if _drops_for_like_templates(*sides):

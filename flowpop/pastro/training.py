@@ -46,7 +46,7 @@ _SAVES = 5
 _RATE_BATCH = 768
 
 
-def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Tensor:
+def stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Tensor:
     """Row numbers, one from each of `size` equal slices of the cumulative chance."""
     device, dtype = cumulative.device, cumulative.dtype
     shape = (*cumulative.shape[:-1], size)
@@ -55,7 +55,7 @@ def _stratified(cumulative: Tensor, size: int, generator: torch.Generator) -> Te
     return torch.searchsorted(cumulative, uniform * cumulative[..., -1:])
 
 
-def _halves(rows: int, members: int, seed: int) -> np.ndarray:
+def halves(rows: int, members: int, seed: int) -> np.ndarray:
     """Split the rows at random between the two members of each pair: (members, rows) booleans.
 
     A fit to half of the data differs from the fit to all of it by as much as that differs from the
@@ -130,7 +130,7 @@ def fit_odds(
     # drawn more often, and weighted down to compensate.
     boost = (np.where(is_signal, 1 - triggers.loudness, triggers.loudness) + _LEAST_BOOST) ** 0.5
     chance = triggers.count * boost
-    is_used = _halves(len(chance), flows.members, seed)
+    is_used = halves(len(chance), flows.members, seed)
     cumulative = torch.as_tensor(np.cumsum(chance * is_used, axis=1), device=device)
     columns = [
         triggers.position,
@@ -149,7 +149,7 @@ def fit_odds(
     def loss(generator: torch.Generator) -> Tensor:
         # The shuffle makes the pairs random.
         order = torch.randperm(batch, generator=generator, device=device)
-        drawn = rows[_stratified(cumulative, batch, generator)[:, order]]
+        drawn = rows[stratified(cumulative, batch, generator)[:, order]]
         prior = strength * _penalty(flows, network_prior)
         return _negative_log_likelihood(flows, drawn, triggers.offset) + prior.mean() / total
 
@@ -195,11 +195,11 @@ def fit_density(
     training, validation = (
         torch.as_tensor(np.cumsum(chance * mask), device=device) for mask in (~held_out, held_out)
     )
-    checks = box[_stratified(validation, 4096, torch.Generator(device).manual_seed(seed))]
+    checks = box[stratified(validation, 4096, torch.Generator(device).manual_seed(seed))]
     steps = math.ceil(settings.steps / 2)
     fit(
         flow,
-        lambda generator: -flow(box[_stratified(training, _RATE_BATCH, generator)]).mean(),
+        lambda generator: -flow(box[stratified(training, _RATE_BATCH, generator)]).mean(),
         Schedule(steps, _LEARNING_RATE / 2, check_every=math.ceil(steps / 4), patience=2),
         seed=seed,
         validation_loss=lambda: -float(flow(checks).mean()),

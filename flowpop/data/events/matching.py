@@ -24,6 +24,14 @@ from flowpop.errors import InputError, listing
 _NAMES_SHOWN = 20
 
 
+def have_posteriors(
+    table: pd.DataFrame, offered: FoundPosteriors, labels: Sequence[str], source: str
+) -> np.ndarray:
+    """Which events of `table` have a posterior, as booleans. See `match_posteriors`."""
+    timed = [_with_sampled_time(each, labels) for each in offered.places]
+    return np.array([bool(found) for found in _match(table.to_dict("records"), timed, source)])
+
+
 def match_posteriors(
     table: pd.DataFrame, offered: FoundPosteriors, labels: Sequence[str], source: str, place: str
 ) -> list[PosteriorPlace]:
