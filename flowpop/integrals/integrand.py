@@ -1,6 +1,6 @@
 """Weighted sample sets, laid end to end and ready to be summed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -100,7 +100,7 @@ class Integrand:
             weights = model.measure(samples.coordinates, axes, model.covered)
             weights *= (samples.weight / samples.prior)[:, None]
             kept = np.flatnonzero(weights.any(1))
-            kept = kept[np.argsort(_sort_key(samples)[kept], kind="stable")]
+            kept = kept[np.argsort(sort_key(samples.coordinates)[kept], kind="stable")]
             padded = np.pad(kept, (0, -len(kept) % GRAIN), mode="edge") if len(kept) else kept
             totals.append(weights.sum())
             parts.append(weights[padded] / (totals[-1] or 1))
@@ -169,13 +169,13 @@ class Integrand:
         return replace(self, blend=self.blend * (np.arange(self.blend.shape[1]) == subpopulation))
 
 
-def _sort_key(samples: Samples) -> Array:
+def sort_key(sources: Mapping[str, Array]) -> Array:
     """An order in which thinning keeps a fair share of the rows on each side of a sharp edge.
 
     Such edges lie at low secondary masses and at high primary masses.
     """
-    second = samples["mass_2_source"]
-    return np.where(second < _LIGHT, second, _LIGHT + samples["mass_1_source"])
+    second = sources["mass_1_source"] * sources["mass_ratio"]
+    return np.where(second < _LIGHT, second, _LIGHT + sources["mass_1_source"])
 
 
 def _require_coordinates(one: SampleSet, names: Sequence[str]) -> None:
