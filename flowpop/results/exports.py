@@ -173,7 +173,7 @@ def _arviz(result: ResultContents, path: Path) -> None:
     """ArviZ's layout: NetCDF, with a group of (chain, draw) variables for each kind of quantity."""
     rows, content = equally_weighted(result.weights), io.BytesIO()
     one_chain = {"chain": np.zeros(1, dtype=int), "draw": np.arange(len(rows))}
-    events = {"event": np.array(list(result.events["name"]), dtype=h5py.string_dtype())}
+    events = {"event": np.array(list(result.single_events["name"]), dtype=h5py.string_dtype())}
     groups = {
         "posterior": (one_chain, {column_name(name): x for name, x in result.draws.items()}),
         "log_likelihood": (

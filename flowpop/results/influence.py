@@ -33,7 +33,7 @@ def leave_one_out(
         The rows, with the most influential event first. `shift_NAME` is the mean with the event
         minus the mean without it, in posterior standard deviations.
     """
-    names = result.events["name"]
+    names = result.single_events["name"]
     if len(names) < 2:
         raise InputError("Leaving an event out needs at least two events.")
     mean, spread = _moments(result, result.weights)

@@ -90,7 +90,11 @@ class Result(ResultContents):
                 "This result holds no samples of its events, since an earlier flowpop wrote it. "
                 "Run the analysis again."
             )
-        names = list(self.events["name"])
+        names = list(self.single_events["name"])
+        if name in set(self.events["name"]) - set(names):
+            raise InputError(
+                f"{name} is so faint that it was pooled, so no samples of it are kept."
+            )
         fitting = [name] if name in names else [n for n in names if n.startswith(f"{name}_")]
         if len(fitting) != 1:
             hint = f"It could be {' or '.join(fitting)}." if fitting else suggestion(name, names)
