@@ -90,6 +90,8 @@ class Likelihood:
         log_reference: Each event's ln E(λ0), rate included. It is 0 where `p_astro` is 0 or 1.
         max_variance: The limit on `Terms.limited_variance`, the Monte Carlo variance of ln L.
         trained_box: Hyper-parameters outside it are refused, since a network was trained in it.
+        counts: If faint candidates are pooled, how many alike ones each event stands for. Its
+            `p_astro` is then their sum, as are its `Terms`.
     """
 
     events: SampleSum
@@ -100,6 +102,7 @@ class Likelihood:
     log_reference: Tensor
     max_variance: float = 1.0
     trained_box: Box = field(default_factory=dict)
+    counts: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -146,13 +149,14 @@ class Likelihood:
 
     def combine(self, events: Integrals, selection: Integrals, rate: Tensor) -> Terms:
         """The terms of ln L at `rate` (batch,), in Gpc⁻³ yr⁻¹, from the integrals at unit rate."""
-        log_signal = (
-            events.log_value + rate.log()[:, None] + (self.p_astro.log() - self.log_reference)
-        )
+        each = self.p_astro if self.counts is None else self.p_astro / self.counts
+        log_signal = events.log_value + rate.log()[:, None] + (each.log() - self.log_reference)
         # Where an event is outside the population, −inf would make the gradient NaN.
         floored = log_signal.clamp(min=-1e30)
-        total = torch.logaddexp(floored, torch.log1p(-self.p_astro))
+        total = torch.logaddexp(floored, torch.log1p(-each))
         p_astro = torch.exp(floored - total)
+        if self.counts is not None:
+            total, p_astro = self.counts * total, self.counts * p_astro
         log_vt = selection.log_value[:, 0]
         expected = rate * log_vt.exp()
         return Terms(

@@ -42,12 +42,12 @@ def measure_accuracy(start: Position, settings: Inference) -> Accuracy:
     sums, study = start.sums, start.sums.study
 
     def errors(hyper: Hyper) -> dict[str, float]:
-        return _errors(sums.everywhere.terms(hyper), study.exact.terms(hyper))
+        return _errors(sums.everywhere.terms(hyper), study.whole.terms(hyper))
 
     sampler = "nuts" if study.model.has_arrays else "smc"
     settings = settings.model_copy(update={"sampler": sampler, "smc": SMC(particles=2000)})
     _, judged = finish(replace(start, sums=replace(sums, level=study.refinements)), settings, None)
-    rows = len(study.exact.events.integrand) + len(study.found.integrand)
+    rows = len(study.whole.events.integrand) + len(study.found.integrand)
     count = min(max(_PAIRS // rows, _LEAST_DRAWS), _DRAWS)
     # The seed differs from that of training, so that an emulator has seen none of these points.
     points = study.prior.sample_cube(count, study.seed + 1000).to(study.device)

@@ -72,7 +72,7 @@ class ChannelRecord:
         return replace(
             result,
             log_evidence_error=math.hypot(result.log_evidence_error, *errors["log_evidence"]),
-            certificate=_with_findings(result.certificate, findings),
+            certificate=with_findings(result.certificate, findings),
             events=result.events.assign(**dict(zip(names, of_members, strict=False))),
             simulation_errors=errors,
             other_flows={"rows": self._rows, "log_ratios": log_ratios},
@@ -132,7 +132,8 @@ def _predicted(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
     }
 
 
-def _with_findings(certificate: Certificate, findings: list[Finding]) -> Certificate:
+def with_findings(certificate: Certificate, findings: list[Finding]) -> Certificate:
+    """`certificate` with further `findings`, which may make it "unreliable"."""
     changed = replace(
         certificate,
         findings=(*certificate.findings, *findings),

@@ -8,9 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flowpop.analysis.config import Inference
+from flowpop.analysis.loop import Position, locate
 from flowpop.cosmology import Cosmology
 from flowpop.data.audit.consistency import Audited, audit
 from flowpop.data.samples import Event, Injections
@@ -28,12 +30,16 @@ from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, silent
 from flowpop.sums import exact
+from flowpop.sums.choice import first_sums
+from flowpop.sums.pools import needs_pools, pooled
 from flowpop.sums.study import Study, ceiling
 
 logger = logging.getLogger(__name__)
 
 # The prior draws at which a model is tried before a run.
 _TRIAL_DRAWS = 192
+# The posterior draws that show which candidates are faint.
+_POOLING_DRAWS = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +67,7 @@ class Inputs:
         folder: Where to look for model files and checkpoints.
         progress: Is told each stage and the fraction of it that is done.
         origin: What the result records of the configuration file.
-        trigger_fit: What the report shows of the triggers behind p_astro.
+        trigger_fit: What the report shows of the triggers behind p_astro, and the `Filling`.
     """
 
     events: Sequence[Event]
@@ -176,7 +182,20 @@ class Inputs:
 
     @cached_property
     def study(self) -> Study:
-        """All of this, in the form in which the sums and the certificate take it."""
+        """All of this, in the form in which the sums and the certificate take it.
+
+        Many faint candidates are pooled. Which are faint depends on the population, so a first pass
+        locates the posterior, with those pooled that are faint under the reference.
+        """
+        study = self._unpooled_study()
+        if not needs_pools(self.exact):
+            return study
+        sums = first_sums(pooled(study))
+        points, _ = locate(Position(sums), self.settings, None)
+        with torch.no_grad():
+            return pooled(study, sums.posterior.hyper(points[:_POOLING_DRAWS]))
+
+    def _unpooled_study(self) -> Study:
         settings, found = self.settings, self.exact.selection
         assert isinstance(found, SampleSum)
         return Study(

@@ -1,6 +1,7 @@
 """Turning a judged posterior into a result that stands on its own."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor
 
 from flowpop import __version__
-from flowpop.analysis.channels import ChannelRecord
+from flowpop.analysis.candidates import event_table, some_draws, with_pooled_candidates
+from flowpop.analysis.channels import ChannelRecord, with_findings
 from flowpop.analysis.inputs import Inputs
 from flowpop.cosmology import Array
 from flowpop.errors import InputError
-from flowpop.integrals.integrator import Batch
-from flowpop.population.priors import Hyper, as_hyper, select
+from flowpop.population.priors import as_hyper
 from flowpop.results.binned import binned_summaries
 from flowpop.results.curves import local_curves, rate_curves
 from flowpop.results.identity import probes, signature
@@ -24,14 +25,13 @@ from flowpop.results.predictive import compare_with_population
 from flowpop.results.result import Result
 from flowpop.results.statistics import equally_weighted
 from flowpop.sums.base import Sums
-from flowpop.validation.findings import effective_samples, share_outside
+from flowpop.validation.fill_errors import fill_error
 from flowpop.validation.judging import Judged
 from flowpop.validation.propagation import monte_carlo_error
 
-# The posterior draws behind the rate curves, the predictive checks and the events' sub-populations.
+# The posterior draws behind the rate curves and the predictive checks.
 _CURVE_DRAWS = 300
 _PREDICTIVE_DRAWS = 80
-_MEMBERSHIP_DRAWS = 512
 
 
 def _array(tensor: Tensor) -> Array:
@@ -51,14 +51,12 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
     reweighted, samples, predictive = compare_with_population(
         as_hyper({name: values[checked] for name, values in hyper.items()}, inputs.exact.device),
         _array(terms.p_astro)[checked],
-        inputs.data.events,
+        sums.study.events,
         sums.full.events,
         sums.detected,
     )
-    events = pd.concat([_event_table(inputs, sums, judged), reweighted], axis=1)
-    if inputs.trigger_fit:
-        table = inputs.trigger_fit["table"].drop(columns="p_astro")
-        events = events.merge(table, on="name", how="left")
+    events, pools = pd.concat([event_table(sums, judged), reweighted], axis=1), sums.study.pools
+    single = slice(pools.single if pools else None)
     diagnostics = {
         "log_likelihood": terms.log_likelihood,
         "fast_log_likelihood": judged.fast.terms.log_likelihood,
@@ -67,7 +65,7 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         "variance": terms.variance,
         "limited_variance": terms.limited_variance,
         "selection_variance": terms.selection_variance,
-        "event_log_likelihood": terms.event_log_likelihood.float(),
+        "event_log_likelihood": terms.event_log_likelihood[:, single].float(),
     }
     reference = inputs.reference_population
     provenance = {
@@ -106,54 +104,46 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         predictive=predictive,
         trigger_densities=dict(inputs.trigger_fit.get("densities", {})),
         provenance=provenance,
-        reweighted_samples=samples,
+        reweighted_samples={axis: own[single] for axis, own in samples.items()},
         maps=maps,
         arrays={name: hyper[name].astype(np.float32) for name in inputs.prior.arrays},
         binned=binned_summaries(model, hyper, weights, drawn, sums.study.found),
         trends=trend_bands(model, drawn),
         signature=signature(model, as_hyper(hyper)),
-        probes=probes(model, as_hyper(hyper), inputs.data.events, inputs.data.injections),
+        probes=probes(model, as_hyper(hyper), sums.study.events, inputs.data.injections),
         networks=model.network_weights(),
         given_model=None if model.is_built_in else model,
     )
-    return channels.added_to(result) if channels else result
+    if channels:
+        result = channels.added_to(result)
+    if pools:
+        events = with_pooled_candidates(result.events, inputs.data.events, sums, judged)
+        result = replace(result, events=events)
+    return _with_triggers(result, inputs, sums, judged) if inputs.trigger_fit else result
 
 
-def _event_table(inputs: Inputs, sums: Sums, judged: Judged) -> pd.DataFrame:
-    (events, injections, _), support = inputs.data, inputs.model.covered
-
-    def given(name: str) -> Array:
-        return np.array([getattr(event, name) for event in events], dtype=float)
-
-    p_astro = _array(judged.weights @ judged.terms.p_astro)
-    columns = {
-        "name": inputs.names,
-        "gps": given("gps"),
-        "ifar_yr": given("ifar_yr"),
-        "p_astro_reference": given("p_astro"),
-        "p_astro_pipeline": given("p_astro_pipeline"),
-        "p_astro": p_astro,
-        "variance": _array(judged.weights @ judged.terms.event_variance),
-        "effective_samples": effective_samples(events, judged.terms, judged.weights),
-        "outside_support": [share_outside(event, injections, support) for event in events],
-    }
-    if len(inputs.model.subpopulations) > 1:
-        rows = torch.as_tensor(equally_weighted(_array(judged.weights), _MEMBERSHIP_DRAWS))
-        rows = rows.to(judged.weights.device)
-        shares = _membership(sums, select(judged.fast.hyper, rows), judged.terms.p_astro[rows])
-        for name, share in zip(inputs.model.subpopulations, shares, strict=True):
-            columns[f"{name}_probability"] = p_astro * share
-    return pd.DataFrame(columns)
-
-
-def _membership(sums: Sums, hyper: Hyper, p_astro: Tensor) -> Array:
-    """Each event's chance of belonging to each sub-population, if it is a signal."""
-    whole = sums.full.events
-    parts = [whole.on(whole.integrand.only(n)) for n in range(whole.integrand.blend.shape[1])]
-    batch = Batch(hyper)  # It keeps the model's tables, which all the parts read.
-    shares = torch.stack([part(batch).log_value for part in parts]).softmax(0)
-    expected = (shares.nan_to_num(0) * p_astro).sum(1)
-    return _array(expected / expected.sum(0).clamp(min=1e-300))
+def _with_triggers(result: Result, inputs: Inputs, sums: Sums, judged: Judged) -> Result:
+    """`result` with what the triggers say of each event, and the errors of any filled samples."""
+    table = inputs.trigger_fit["table"].drop(columns="p_astro")
+    events = result.events.merge(table, on="name", how="left")
+    if "filled" not in events or not len(filled := np.flatnonzero(events["filled"].eq(True))):
+        return replace(result, events=events.drop(columns="filled", errors="ignore"))
+    assert result.monte_carlo_error
+    (rows, hyper), filling = some_draws(judged), inputs.trigger_fit["filling"]
+    candidates, p_astro = inputs.data.events, events["p_astro"].to_numpy()[filled]
+    values = {name: own[rows] for name, own in result.draws.items()}
+    added = fill_error(filling, [candidates[n] for n in filled], p_astro, sums, hyper, values)
+    error = added.added_to(result.monte_carlo_error)
+    others = result.log_evidence_error**2 - result.monte_carlo_error.log_evidence**2
+    record = {"log_evidence": math.sqrt(np.mean(added.log_evidence**2)), "medians": added.medians}
+    return replace(
+        result,
+        events=events.assign(filled=events["filled"].eq(True)),
+        monte_carlo_error=error,
+        log_evidence_error=math.sqrt(others + error.log_evidence**2),
+        certificate=with_findings(result.certificate, added.findings),
+        provenance=result.provenance | {"fill_error": record | {"misfit": filling.flow.misfit}},
+    )
 
 
 @torch.no_grad()
@@ -165,9 +155,14 @@ def require_own_result(inputs: Inputs, result: Result) -> None:
     same &= provenance["inference"]["max_variance"] == inputs.settings.max_variance
     if same:
         terms = inputs.exact.terms(result.hyper(rows))
+        single = torch.as_tensor(result.single_events.index.to_numpy(copy=True))
+        found = {
+            "log_likelihood": terms.log_likelihood,
+            "event_log_likelihood": terms.event_log_likelihood[:, single],
+        }
 
         def agrees(name: str, nats: float) -> bool:
-            errors = abs(_array(getattr(terms, name)) - result.diagnostics[name][rows])
+            errors = abs(_array(found[name]) - result.diagnostics[name][rows])
             # At a rare draw, the tables behind the stored values miss a sharp edge.
             return bool(np.median(errors.reshape(len(rows), -1).max(1)) <= nats)
 

@@ -32,7 +32,7 @@ MASS_REDSHIFT = ("mass_1_source", "mass_ratio", "redshift")
 SPINS = POLAR
 """The spins' dimensionless magnitudes, and the cosines of their angles from the orbit's axis."""
 
-MAX_EVENTS = 20_000
+MAX_EVENTS = 100_000
 """The most events that one analysis may have."""
 
 

@@ -55,7 +55,7 @@ def thinned(integrand: Integrand, count: int, importance: Array | None = None) -
     """About `count` rows of each set, picked from light to heavy: evenly, or by `importance`."""
     importance = (integrand.weights > 0).astype(float) if importance is None else importance
     count = -(-count // GRAIN) * GRAIN
-    rows, chance, starts = _pick(importance, integrand.starts, count)
+    rows, chance, starts = pick_rows(importance, integrand.starts, count)
     return integrand.take(rows, chance, starts)
 
 
@@ -104,7 +104,7 @@ class Reduction:
     @torch.no_grad()
     def reduced(self, count: int, tables: Tables) -> Tabulated:
         """Sums over `count` rows of each band, which read `tables`."""
-        rows, chance, starts = _pick(self.importance, self.starts, count, pad_to=count)
+        rows, chance, starts = pick_rows(self.importance, self.starts, count, pad_to=count)
         set_starts = starts[np.searchsorted(self.starts, self.integrand.starts)]
         plain = self.integrand.take(rows, chance, set_starts)
         sums, accurate, batch = Tabulated(plain, tables), self.full.on(plain), self.guide.fitted
@@ -188,7 +188,7 @@ def _band_starts(importance: Array, starts: Indices, bands: int) -> Indices:
     return np.unique(np.concatenate(cuts))
 
 
-def _pick(
+def pick_rows(
     importance: Array, starts: Indices, count: int, pad_to: int = GRAIN
 ) -> tuple[Indices, Array, Indices]:
     """Up to `count` rows of each band, by systematic sampling in proportion to `importance`.

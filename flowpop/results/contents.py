@@ -30,6 +30,8 @@ class ResultContents(ModelPosterior):
         events: A row for each event. Its `p_astro` is under the inferred population (Eq. 6).
             `AXIS` is a coordinate's median under the event's own prior, and `AXIS_reweighted`
             under the population. The same names ending in `_q05` and `_q95` are the 90% interval.
+            If some were, `filled` marks those whose samples came from their triggers, and `pooled`
+            the faint ones, which have no medians.
         predictive: Bands of the observed and predicted cumulative counts, and p-values.
         trigger_densities: The fitted densities of the ranking statistic, if there were triggers.
         reweighted_samples: For each coordinate, samples under the population, (events, samples).
@@ -66,6 +68,11 @@ class ResultContents(ModelPosterior):
         """The names of the sub-populations, "main" first; none if there is only one."""
         further = self.model_description.get("subpopulations")
         return ["main", *further] if further else []
+
+    @property
+    def single_events(self) -> pd.DataFrame:
+        """The `events` that were not `pooled`. Only they have stored samples and terms of ln L."""
+        return self.events[~self.events["pooled"]] if "pooled" in self.events else self.events
 
     @property
     def p_values(self) -> dict[str, float]:
@@ -111,6 +118,9 @@ class ResultContents(ModelPosterior):
             "p_astro": dict(zip(self.events["name"], self.events["p_astro"], strict=True)),
             "predictive_p_values": self.p_values,
         }
+        if "fill_error" in self.provenance:
+            summary["filled"] = self.events["name"][self.events["filled"]].tolist()
+            summary["fill_error"] = self.provenance["fill_error"]
         if self.simulation_errors:
             summary["simulation_error"] = {
                 name: {"table": table, "blur": blur}

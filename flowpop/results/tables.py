@@ -28,8 +28,12 @@ _FINDINGS = {
     "coarse_grid": "a value left out is fitted {:.2f} nat worse",
     "blur": "half the blur moves it by {:+.2f} standard deviations",
     "rough_channel": "its simulation error is {:.1f} standard deviations",
+    "rough_filling": "the filled posteriors' errors move it by {:.1f} standard deviations",
+    "misfit_filling": "on unseen injections, a quantile is off by over {:.2f}",
     "uncovered_population": "{:.3%} outside the region that the injections cover",
 }
+# A table of events has at most this many rows.
+_MOST_EVENTS = 1000
 
 
 class Verdict(NamedTuple):
@@ -53,8 +57,8 @@ def verdict(result: ResultContents, label: str = "") -> Verdict:
     certificate, provenance = result.certificate, result.provenance
     emulator = f" ({provenance['emulator']})" if provenance["emulator"] else ""
     lines = [
-        f"{len(result.events)} events at IFAR > {provenance['ifar_threshold_yr']:g} yr. "
-        f"{result.effective_size:,.0f} effective samples.",
+        f"{len(result.events):,} events at IFAR > {provenance['ifar_threshold_yr']:g} yr. "
+        f"{_kinds_of_event(result)}{result.effective_size:,.0f} effective samples.",
         error_line(result),
         f"Fast path: {provenance['selection']}{emulator}. Before reweighting it is "
         f"{certificate.error_nats:.3f} nat rms from the exact one; "
@@ -63,6 +67,22 @@ def verdict(result: ResultContents, label: str = "") -> Verdict:
     ]
     headline = f"{label}: " * bool(label) + _HEADLINES[certificate.status]
     return Verdict(certificate.status, headline, certificate.verdict, lines)
+
+
+def _kinds_of_event(result: ResultContents) -> str:
+    """Sentences on the candidates that were filled or pooled, if any were."""
+    events, text = result.events, ""
+    if "filled" in events:
+        text += (
+            f"{events['filled'].sum():,} have samples from their triggers, and the MC error "
+            "includes that of their flow. "
+        )
+    if "pooled" in events:
+        faint = events["p_astro"][events["pooled"]]
+        text += f"{len(faint):,} faint ones, with {faint.sum():.1f} signals expected, were pooled. "
+    if len(events) > _MOST_EVENTS:
+        text += f"The report lists the {_MOST_EVENTS:,} likeliest. "
+    return text
 
 
 def _is_cut(posterior: Posterior, name: str) -> bool:
@@ -105,18 +125,19 @@ def interval_table(posteriors: Mapping[str, Posterior]) -> pd.DataFrame:
 
 
 def event_table(result: ResultContents) -> pd.DataFrame:
-    """A row of text for each event. Columns that no event has are left out."""
+    """A row of text for each event, or the 1,000 likeliest. Empty columns are left out."""
     formats = {
         "name": ("Event", "{}"),
         "ifar_yr": ("IFAR [yr]", "{:.3g}"),
         "p_astro_pipeline": ("Pipeline p_astro", "{:.3f}"),
         "p_astro_reference": ("Reference p_astro", "{:.3f}"),
         "past_background": ("Past the background", "{}"),
+        "filled": ("Filled", "{}"),
         "p_astro": ("Inferred p_astro", "{:.3f}"),
         **{f"{name}_probability": (f"P({name})", "{:.3f}") for name in result.subpopulations},
         "effective_samples": ("Effective samples", "{:.0f}"),
     }
-    events = result.events.dropna(axis=1, how="all")
+    events = result.events.nlargest(_MOST_EVENTS, "p_astro").sort_index().dropna(axis=1, how="all")
     columns = {
         heading: events[name].map(pattern.format, na_action="ignore")
         for name, (heading, pattern) in formats.items()

@@ -73,7 +73,8 @@ class Influences:
         log_rate = hyper["rate"].log()[:, None]
         log_odds = likelihood.p_astro.log() - likelihood.log_reference
         divisors = event_divisors(sums.study)
-        slopes = log_rate + log_odds - terms.event_log_likelihood
+        counts = 1 if likelihood.counts is None else likelihood.counts
+        slopes = log_rate + log_odds - terms.event_log_likelihood / counts
         self._kinds: list[_SampleTerms | _EmulatorTerms] = [
             _SampleTerms(likelihood.events, events, slopes, terms.p_astro, divisors)
         ]

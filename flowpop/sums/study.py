@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from flowpop.data.samples import Event, Injections
 from flowpop.emulators.pdet_training import PDetSettings
 from flowpop.emulators.vt_training import VTSettings
+from flowpop.integrals.integrand import Indices
 from flowpop.integrals.integrator import SampleSum
 from flowpop.likelihood import Likelihood
 from flowpop.population.model import PopulationModel
@@ -26,6 +28,20 @@ def ceiling(signals: float) -> float:
     (arXiv:1904.10879) accepts, or with four effective samples of each event.
     """
     return float(max(round(signals / 4), _LOWEST_CEILING))
+
+
+class Pools(NamedTuple):
+    """How the events of a `Study` stand for its candidates, if the faint ones are pooled.
+
+    Attributes:
+        whole: The exact likelihood, with a term for every candidate.
+        entries: For each candidate, the index of the event or the pool that holds it.
+        single: How many of the events are single candidates. They come before the pools.
+    """
+
+    whole: Likelihood
+    entries: Indices
+    single: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +66,7 @@ class Study:
         seed: The seed of all random numbers.
         folder: Where to look for model files and checkpoints.
         progress: Is told each stage and the fraction of it that is done.
+        pools: If `events` and `exact` hold pools of faint candidates, what they stand for.
     """
 
     events: list[Event]
@@ -69,11 +86,17 @@ class Study:
     seed: int
     folder: Path
     progress: Progress
+    pools: Pools | None = None
 
     @property
     def ceiling(self) -> float:
         """The limit under which a run starts, so that it sees what a lower one would remove."""
         return max(ceiling(self.exact.p_astro.sum().item()), 2 * (self.stated_limit or 0))
+
+    @property
+    def whole(self) -> Likelihood:
+        """`exact`, with a term for every candidate even if they are pooled."""
+        return self.pools.whole if self.pools else self.exact
 
     @property
     def model(self) -> PopulationModel:

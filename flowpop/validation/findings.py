@@ -54,7 +54,7 @@ def findings(
     names = np.array([event.name for event in events])
     is_signal = (weights @ terms.p_astro).cpu().numpy() > 0.5
     outside = np.array([share_outside(event, injections, model.covered) for event in events])
-    samples = effective_samples(events, terms, weights)
+    samples = effective_samples(events, (weights @ terms.sample_variance).cpu().numpy())
     draws = select(hyper, (weights > 0).nonzero()[:_NORMALISATION_DRAWS, 0])
     return (
         *(
@@ -75,13 +75,13 @@ def share_outside(event: Event, injections: Injections, support: Support) -> flo
     return float(samples.weight @ outside / samples.weight.sum())
 
 
-def effective_samples(events: Sequence[Event], terms: Terms, weights: Tensor) -> Array:
+def effective_samples(events: Sequence[Event], variance: Array) -> Array:
     """Each event's effective number of samples under the inferred population, (events,).
 
-    It follows from the posterior mean, under `weights`, of each event's variance in `terms`.
+    It follows from the posterior mean of its `Terms.sample_variance`, which is `variance`.
     """
     draws = np.array([event.samples.independent_draws for event in events])
-    return 1 / ((weights @ terms.sample_variance).cpu().numpy() + 1 / draws).clip(1e-12, 1)
+    return 1 / (variance + 1 / draws).clip(1e-12, 1)
 
 
 def prior_findings(prior: JointPrior, hyper: Hyper, weights: Tensor) -> list[Finding]:

@@ -33,6 +33,7 @@ from flowpop.validation.noise import tested_for_noise
 from flowpop.validation.pdet_check import tested_against_injections
 from flowpop.validation.reweighting import Weighted, ess_fraction, exact_terms, log_weights
 from flowpop.validation.survey import Survey, surveyed
+from flowpop.validation.unpooling import Unpooled
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,8 @@ def certify(
     job = Job("Checking against exact Monte Carlo", study.progress, path, sums.key)
     fast = posterior.evaluate(draws.points)
     exact, terms, in_double, precision_error = exact_terms(sums, fast.hyper, job)
+    if study.pools:
+        terms = Unpooled(sums).restored(terms, fast.hyper, job)
     survey = surveyed(sums, fast, terms)
     if sums.limit == study.ceiling:
         wide, limit = survey, study.stated_limit or survey.free_limit

@@ -22,8 +22,9 @@ from flowpop.results.plots.style import (
 )
 from flowpop.results.symbols import COORDINATES
 
-# The most events that the plot of p_astro names, and the most rows in the plot of intervals.
-_MOST_NAMED = 70
+# The most events that the plot of p_astro names and that of the statistic marks, and the most rows
+# in the plot of intervals.
+_MOST_NAMED, _MOST_MARKED = 70, 1000
 _MOST_ROWS, _ROW_INCHES = 100, 0.135
 # For each set of columns of the events' table: its label, its colour and its shift in a row.
 _KINDS = {
@@ -39,9 +40,12 @@ def reweighted_events(result: ResultContents, names: Sequence[str] | None = None
         result: The result. With sub-populations, a last column gives each event's membership.
         names: The events to show. By default: all, or of a long list the 100 that stand out most.
     """
-    events = result.events
+    events = result.single_events
     for name in set(names or ()) - set(events["name"]):
-        raise InputError(f"There is no event '{name}'. {suggestion(name, events['name'])}")
+        hint = suggestion(name, events["name"])
+        if name in set(result.events["name"]):
+            raise InputError(f"{name} is so faint that it was pooled, so it has no intervals.")
+        raise InputError(f"There is no event '{name}'. {hint}")
     columns = [axis for axis in COORDINATES if axis in events and f"{axis}_reweighted" in events]
     events = events[events["name"].isin(names)] if names else _outstanding(events, columns)
     events = events.sort_values("mass_1_source_reweighted", ascending=False)
@@ -109,9 +113,9 @@ def p_astro(result: ResultContents) -> Figure:
         "p_astro_reference": ("under the reference population", "s", COLOURS[1]),
         "p_astro": ("under the inferred population", "o", COLOURS[0]),
     }
-    doubt = result.events[list(kinds)].min(axis=1)
+    certainty = (result.events[list(kinds)] - 0.5).abs().min(axis=1)
     events = (
-        result.events.loc[doubt.nsmallest(_MOST_NAMED).index]
+        result.events.loc[certainty.nsmallest(_MOST_NAMED).index]
         .sort_index()
         .sort_values("gps", kind="stable")
     )
@@ -157,9 +161,18 @@ def statistic_densities(result: ResultContents) -> Figure:
             )
     heights = np.concatenate([densities["foreground_histogram"], densities["background_histogram"]])
     floor, candidates = heights[heights > 0].min() / 2, densities["candidates"]
-    panel.plot(
-        candidates, np.full_like(candidates, 1.4 * floor), "|", color="black", label="candidates"
-    )
+    # Thousands of marks would merge into a bar, so the candidates are then a histogram.
+    if len(candidates) > _MOST_MARKED:
+        counts = np.histogram(candidates, edges)[0] / np.diff(edges)
+        panel.stairs(counts, edges, color="black", label="candidates")
+    else:
+        panel.plot(
+            candidates,
+            np.full_like(candidates, 1.4 * floor),
+            "|",
+            color="black",
+            label="candidates",
+        )
     panel.set(xlabel="ρ̃²", ylabel="expected triggers per unit ρ̃²", yscale="log")
     panel.set(
         xscale="log" if edges[0] > 0 else "symlog",
