@@ -51,13 +51,17 @@ def draw_truth(seed):
     return {name: value.item() for name, value in prior.transform(unit).items()}
 
 
-def analyse(search, flows, seed, settings=SETTINGS, analyses=ANALYSES):
-    """One row for each analysis of one simulated run. Without `flows`, p_astro is the true one."""
+def analyse(search, flows, seed, settings=SETTINGS, analyses=ANALYSES, change=None):
+    """One row for each analysis of one simulated run.
+
+    Without `flows`, p_astro is the true one. `change` may replace the events.
+    """
     truth = draw_truth(seed)
     catalog = simulate_catalog(truth, settings, seed)
     p_astro = (flows.predict(catalog.table) if flows else catalog.truth)["p_astro"]
+    events = [replace(event, p_astro=p) for event, p in zip(catalog.events, p_astro, strict=True)]
     whole = flowpop.Analysis(
-        [replace(event, p_astro=p) for event, p in zip(catalog.events, p_astro, strict=True)],
+        change(events, catalog.table, seed) if change else events,
         search.injections,
         priors=PRIORS,
         reference=settings.reference,

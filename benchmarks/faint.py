@@ -1,46 +1,54 @@
 """O3's events among tens of thousands of faint candidates."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import tomli_w
 from common import Figure, certified
 from whole_runs import PEER_CALLS
 
-from flowpop.cosmology import Cosmology
-from flowpop.data.native import write_posteriors
+from flowpop.data.native import write_injections, write_posteriors
 from flowpop.data.samples import Event
 from flowpop.data.tables import write_table
-from flowpop.sections import read_toml
+from flowpop.population.reference import Reference
 from flowpop.simulation import noise
 from flowpop.simulation.posteriors import draw_posterior
-from flowpop.simulation.run import RunSettings
+from flowpop.simulation.run import O3_LIKE, RunSettings
+from flowpop.simulation.signals import FoundSignals
 
 _SAMPLES = 200
 
 
 def faint_events(count, seed=1):
-    """The simulated search's noise triggers, with p_astro log-uniform from 10⁻⁴ to 0.03."""
-    random, cosmology = np.random.default_rng(seed), Cosmology()
-    triggers = pd.DataFrame(noise.draw_noise(count / 100, random))
-    triggers = triggers.sample(count, random_state=random).to_dict("records")
-    for index, trigger in enumerate(triggers):
-        samples = draw_posterior(trigger, _SAMPLES, cosmology, 1.0, random)
-        yield Event(f"F{index:06d}", samples, p_astro=1e-4 * 300 ** random.random())
+    """Simulated candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03."""
+    random = np.random.default_rng(seed)
+    ((model, values),) = RunSettings().populations(Reference.from_spec(O3_LIKE))
+    _, triggers = FoundSignals(model, values, noise.THRESHOLD).draw(count, random)
+    for index, trigger in enumerate(pd.DataFrame(triggers).to_dict("records")):
+        samples = draw_posterior(trigger, _SAMPLES, model.cosmology, 1.0, random)
+        # A candidate with no sample inside the population cannot be a signal.
+        is_possible = model.density(samples.coordinates, values).any().item()
+        yield Event(f"F{index:06d}", samples, p_astro=is_possible * 1e-4 * 300 ** random.random())
 
 
 def written(bench, candidates):
     """The configuration of O3's events, and as many faint ones as make so many `candidates`."""
-    path = bench.configuration("o3", reference=RunSettings().reference.to_spec())
-    events, tables = bench.analysis().events, read_toml(path)
-    events = [*events, *faint_events(candidates - len(events))]
-    # O3's injections are cut at 1 yr, so the list counts as cut there too.
-    table = pd.DataFrame([{"name": e.name, "p_astro": e.p_astro or 1.0} for e in events])
+    path, o3 = bench.configuration("o3"), bench.analysis()
+    events = [replace(event, p_astro=1.0) for event in o3.events]
+    events += faint_events(candidates - len(events))
+    table = pd.DataFrame([{"name": event.name, "p_astro": event.p_astro} for event in events])
+    # A threshold that admits more signals also finds more injections, but O3's are cut at 1 yr. A
+    # longer time stands for that. Without it the rate would rise until no candidate was faint.
+    years = o3.injections.analysis_time_yr * table["p_astro"].sum() / len(o3.events)
+    injections = replace(o3.injections, analysis_time_yr=years, gps_spans=(), gps=None)
     write_table(table, path.with_name("events.csv"))
     write_posteriors(path.with_name("posteriors.h5"), events)
-    tables["events"] = {
-        "table": "events.csv",
-        "posteriors": "posteriors.h5",
-        "ifar_threshold_yr": 1,
+    write_injections(path.with_name("injections.h5"), injections)
+    tables = {
+        "events": {"table": "events.csv", "posteriors": "posteriors.h5", "ifar_threshold_yr": 1},
+        "injections": {"file": "injections.h5"},
+        "reference": O3_LIKE,
     }
     path.write_text(tomli_w.dumps(tables))
     return path

@@ -19,10 +19,13 @@ import commands
 import device_work
 import emulators
 import errors
+import faint
+import filling
 import independent_run
 import noise
 import pdet
 import reading
+import real_search
 import recovery
 import reports
 import scaling
@@ -66,6 +69,8 @@ PARTS = {
         *(channels.closed_channels, channels.channel_cost),
         *(channels.public_channels, channels.five_channels),
         *(recovery.spins, recovery.spline),
+        *(faint.faint, faint.faint_at_the_limit),
+        *(filling.filled_run, filling.filled_calibration, real_search.real_search),
         *(emulators.neural_vt, emulators.vt_cost),
         *(pdet.pdet, pdet.pdet_variance),
     )

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flowpop.analysis.config import Inference
@@ -192,8 +191,7 @@ class Inputs:
             return study
         sums = first_sums(pooled(study))
         points, _ = locate(Position(sums), self.settings, None)
-        with torch.no_grad():
-            return pooled(study, sums.posterior.hyper(points[:_POOLING_DRAWS]))
+        return pooled(study, sums, points[:_POOLING_DRAWS])
 
     def _unpooled_study(self) -> Study:
         settings, found = self.settings, self.exact.selection

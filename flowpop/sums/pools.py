@@ -12,15 +12,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import Event, Samples
 from flowpop.files import fingerprint
 from flowpop.integrals.integrand import Indices, Integrand, sort_key
-from flowpop.integrals.integrator import Batch
+from flowpop.integrals.integrator import Batch, SampleSum
 from flowpop.integrals.reduction import pick_rows
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper, batch_size
+from flowpop.sums.base import Sums
 from flowpop.sums.study import Pools, Study
 
 # Pooling starts when more than this many candidates are more likely noise than signals.
@@ -39,10 +41,14 @@ def needs_pools(exact: Likelihood) -> bool:
 
 
 @torch.no_grad()
-def pooled(study: Study, draws: Hyper | None = None) -> Study:
-    """`study`, with pools in place of the candidates that are faint at the posterior `draws`.
+def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None) -> Study:
+    """`study`, with pools in place of the candidates that are faint.
 
-    Without draws, they are those that are faint under the reference population.
+    Args:
+        study: An analysis with no pools.
+        first: Sums that have located its posterior. Without them, the pools are rough ones, of the
+            candidates that are faint under the reference population.
+        points: Some dozens of points of that posterior, on the unit cube.
     """
     whole, rows = study.exact, study.exact.events.integrand
     p_astro, owners = whole.p_astro.cpu().numpy(), rows.owners
@@ -51,8 +57,9 @@ def pooled(study: Study, draws: Hyper | None = None) -> Study:
     # Times its row's weight, the population's density and the rate, this is a row's part of x.
     factors = np.where(p_astro < 1, odds, 0) * np.exp(rows.log_scale - _array(whole.log_reference))
     importance = _shares(np.sign(rows.weights), owners)
-    if draws is not None:
-        parts = factors[owners] * _mean_summands(whole, draws)
+    if first and points is not None:
+        draws = first.posterior.hyper(points)
+        parts = factors[owners] * _mean_summands(first.full.events.on(rows), draws)
         odds = np.where(p_astro < 1, np.bincount(owners, parts, len(odds)), np.inf)
         importance = _EVEN_SHARE * importance + (1 - _EVEN_SHARE) * _shares(parts, owners)
     single, faint = np.flatnonzero(odds >= _FAINT_ODDS), np.flatnonzero(odds < _FAINT_ODDS)
@@ -70,7 +77,7 @@ def pooled(study: Study, draws: Hyper | None = None) -> Study:
 
     counts = summed(odds) ** 2 / summed(odds**2)
     importance *= np.where(odds < _FAINT_ODDS, odds, 0)[owners]
-    most = _FIRST_ROWS if draws is None else _ROWS
+    most = _ROWS if first else _FIRST_ROWS
     sets = _merged(rows, single, faint, pool, importance, factors, most)
     draws_behind = summed(odds) ** 2 / summed(odds**2 / rows.draws).clip(min=1e-300)
     sets = replace(sets, draws=np.r_[rows.draws[single], draws_behind])
@@ -99,7 +106,7 @@ def pooled(study: Study, draws: Hyper | None = None) -> Study:
     )
 
 
-def _array(tensor: torch.Tensor) -> Array:
+def _array(tensor: Tensor) -> Array:
     return tensor.cpu().numpy()
 
 
@@ -108,12 +115,11 @@ def _shares(values: Array, owners: Indices) -> Array:
     return values / np.bincount(owners, values).clip(min=1e-300)[owners]
 
 
-def _mean_summands(whole: Likelihood, draws: Hyper) -> Array:
+def _mean_summands(sums: SampleSum, draws: Hyper) -> Array:
     """Each row's summand times the rate, averaged over the `draws`."""
-    batch, sums = Batch(draws), whole.events
-    rates = draws["rate"] / batch_size(draws)
-    parts = [(sums.summands(batch, rows) @ rates).nan_to_num(0, 0) for rows in sums.chunks(batch)]
-    return _array(torch.cat(parts))
+    batch, rates = Batch(draws), draws["rate"] / batch_size(draws) / sums.unit
+    parts = [sums.summands(batch, rows).double() @ rates for rows in sums.chunks(batch)]
+    return _array(torch.cat(parts).nan_to_num(0, 0))
 
 
 def _ranges(starts: Indices, sets: Indices) -> Indices:

@@ -96,12 +96,16 @@ def _match(
             # macOS stores an accent in a file's name as a character of its own.
             by_name[normalize("NFC", name)].append(posterior)
     times = np.array([each.gps for each in posteriors], dtype=float)
+    by_time = np.argsort(times)
+    times = times[by_time]
 
     def candidates(row: dict) -> list[PosteriorPlace]:
         time = event_time(row)
         found = by_name.get(normalize("NFC", row["name"]), [])
         if time is not None:
-            near = [posteriors[i] for i in np.flatnonzero(np.abs(times - time) < NAME_TOLERANCE_S)]
+            first = times.searchsorted(time - NAME_TOLERANCE_S, "right")
+            last = times.searchsorted(time + NAME_TOLERANCE_S)
+            near = [posteriors[index] for index in sorted(by_time[first:last])]
             if near and found and found[0].gps and not set(near) & set(found):
                 raise InputError(
                     f"{source}: event {row['name']} is listed at GPS {time:.1f}, which is the time "

@@ -72,9 +72,25 @@ class Columns(NamedColumns):
         self._fields: dict[str, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if (values := self._floats(name)) is not None:
+            return values
         dataset = self._dataset(name)
         self.preload([name])
         return self._fields[name] if dataset is self.node else dataset[()]
+
+    def _floats(self, name: str) -> np.ndarray | None:
+        """A group's column of floats, or else None. For a short one this is far quicker."""
+        if not isinstance(self.node, h5py.Group) or name not in self._names:
+            return None
+        stored = h5py.h5o.open(self.node.id, name.encode())
+        if not isinstance(stored, h5py.h5d.DatasetID):
+            return None
+        shape, dtype = stored.shape or (), stored.dtype
+        if len(shape) != 1 or shape[0] > MAX_ROWS or dtype.kind != "f":
+            return None
+        values = np.empty(shape, dtype)
+        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        return values
 
     def preload(self, names: Iterable[str]) -> None:
         """Read the columns with these `names` in one pass. Names that are absent are ignored.
