@@ -12,7 +12,7 @@ from flowpop.data.triggers import Triggers
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
 from flowpop.pastro.coverage import Coverage
-from flowpop.pastro.cuts import cut_bounds
+from flowpop.pastro.fade import cuts_and_fade
 from flowpop.pastro.ranking import Ranking
 from flowpop.pastro.rows import Rows
 from flowpop.pastro.templates import MAX_COLUMNS, TemplateSpace, template_columns
@@ -91,12 +91,9 @@ class Campaign:
         space = TemplateSpace.covering(found.templates, noise.templates)
         if not (space.high > space.low).any():
             raise InputError(f"{background.source}: every trigger has the same template.")
-        cuts = cut_bounds(
-            space.features(np.concatenate([found.templates, noise.templates])),
-            np.concatenate([found.statistic, noise.statistic]),
-            np.arange(len(found) + len(noise)) >= len(found),
-        )
-        ranking = Ranking.of(found, noise, cuts)
+        features = space.features(np.concatenate([found.templates, noise.templates]))
+        cuts, end = cuts_and_fade(found, noise, features)
+        ranking = Ranking.of(found, noise, cuts, end)
         coverage = Coverage(
             columns,
             space,

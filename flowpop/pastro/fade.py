@@ -8,6 +8,7 @@ weight of both classes there by the same factor leaves the odds unchanged.
 import numpy as np
 
 from flowpop.cosmology import Array
+from flowpop.pastro.cuts import cut_bounds
 from flowpop.pastro.rows import Rows
 
 # The ratio of noise to signals is measured in this many windows, each with equal noise.
@@ -30,25 +31,48 @@ _JUMP_PENALTY, _START_TOLERANCE, _EVIDENCE = 2.0, 1.5, 5.0
 _LEAST_FADE, _EARLY = 0.3, 0.2
 # After reweighting, the fade's background weighs this much relative to all the rest.
 _FADE_WEIGHT = 0.03
+# How many times the fade is measured, each time with the cuts that the last one gave.
+_TURNS = 2
 
 
-def emphasis(foreground: Rows, background: Rows, cuts: Array, knots: Array) -> Array:
-    """The weight that triggers get in the fit, between each knot and the next.
+def emphasis(background: Rows, end: float, knots: Array) -> Array:
+    """The weight in the fit of the triggers from each of the `knots` to the next, (knots,).
+
+    It is 1, except below the `end` of a fade in the `background`.
+    """
+    kept = background.share_from(np.array([end]))
+    return np.where(knots < end, _FADE_WEIGHT * kept / np.maximum(1 - kept, _LEAST_FADE), 1.0)
+
+
+def cuts_and_fade(foreground: Rows, background: Rows, features: Array) -> tuple[Array, float]:
+    """The `cut_bounds` of every row, and the statistic at which a fade ends, or −inf if none does.
+
+    Each depends on the other. A trigger in the fade does not show that its template's louder ones
+    were kept, and templates that were cut above the fade hide where it ends. So they take turns.
 
     Args:
         foreground: The injection triggers.
         background: The time-slide triggers.
-        cuts: An upper bound on the search's cut at each row's template, foreground first.
-        knots: Rising values of the statistic, as (knots,).
-
-    Returns:
-        Weights of shape (knots,). They are 1, except in a fade.
+        features: The standardised templates of both, foreground first.
     """
-    ones = np.ones_like(knots)
-    early = cuts <= background.statistic[background.quantiles([_EARLY])]
+    statistic = np.r_[foreground.statistic, background.statistic]
+    is_noise, end = np.arange(len(statistic)) >= len(foreground), -np.inf
+    cuts = cut_bounds(features, statistic, is_noise)
+    for _ in range(_TURNS):
+        above = background.starting_at(end)
+        early = cuts <= above.statistic[above.quantiles([_EARLY])]
+        if (found := _end_of_fade(foreground, background, early)) == -np.inf:
+            break
+        end, cuts = found, cut_bounds(features, statistic, is_noise & (statistic >= found))
+    return cuts, end
+
+
+def _end_of_fade(foreground: Rows, background: Rows, early: np.ndarray) -> float:
+    """Where the odds of the `early` rows start to rise. It is −inf if few triggers are quieter."""
+    knots = np.union1d(foreground.knots(), background.knots())
     signals, noise = foreground[early[: len(foreground)]], background[early[len(foreground) :]]
     if min(len(signals), len(noise)) < _BINS:
-        return ones
+        return -np.inf
     found, louder = 1 - signals.share_from(knots), noise.share_from(knots)
     edges = np.searchsorted(1 - louder, np.arange(1, _WINDOWS + 1) / _WINDOWS).clip(
         max=len(knots) - 1
@@ -60,9 +84,7 @@ def emphasis(foreground: Rows, background: Rows, cuts: Array, knots: Array) -> A
     fallen = peak + np.argmin((louder + _CLEAR_FALL * densities.max() * found)[peak:])
     start = _start_of_rise(found * len(signals), louder, louder[fallen])
     kept = background.share_from(knots[start : start + 1])
-    if 1 - kept < _LEAST_FADE:
-        return ones
-    return np.where(knots < knots[start], _FADE_WEIGHT * kept / (1 - kept), ones)
+    return -np.inf if 1 - kept < _LEAST_FADE else float(knots[start])
 
 
 def _start_of_rise(signals: Array, louder: Array, fallen: float) -> int:

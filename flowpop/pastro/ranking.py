@@ -15,8 +15,6 @@ _SIGNAL_SLOPE = 1.5
 _BACKGROUND_PART = 0.03
 # The small weight that a signal has at statistics where the search may have cut its template.
 _ANY_TEMPLATE = 0.02
-# The number of knots from each class, on each of a linear and a logarithmic scale.
-_KNOTS = 1024
 # Knots are merged in groups of this many to measure a density.
 _GROUP = 32
 
@@ -48,21 +46,16 @@ class Ranking:
     uncut: Array
 
     @classmethod
-    def of(cls, foreground: Rows, background: Rows, cuts: Array) -> "Ranking":
+    def of(cls, foreground: Rows, background: Rows, cuts: Array, fade_end: float) -> "Ranking":
         """Build the map from the `foreground` and `background` triggers.
 
         `cuts` is an upper bound on the search's cut at each row's template, foreground first.
+        Triggers quieter than `fade_end` get little weight.
         """
-        # Knots lie evenly in each class's count, and evenly in its logarithm for the tails.
-        knots = []
-        for rows in foreground, background:
-            louder = rows.share_from(rows.statistic)
-            marks = np.r_[np.linspace(louder[-1], 1, _KNOTS), np.geomspace(louder[-1], 1, _KNOTS)]
-            knots.append(rows.statistic[np.searchsorted(-louder, -marks).clip(max=len(rows) - 1)])
-        values = np.unique(np.concatenate(knots))
+        values = np.union1d(foreground.knots(), background.knots())
         shares = foreground.share_from(values), background.share_from(values)
         uncut = _without_cuts(foreground, cuts[: len(foreground)], values)
-        return cls(values, *shares, emphasis(foreground, background, cuts, values), uncut)
+        return cls(values, *shares, emphasis(background, fade_end, values), uncut)
 
     @property
     def excesses(self) -> Array:

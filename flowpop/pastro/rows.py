@@ -10,6 +10,9 @@ from flowpop.data.tables import numeric_column
 from flowpop.data.triggers import Triggers
 from flowpop.weights import kish_size
 
+# The number of knots on each of a linear and a logarithmic scale.
+_KNOTS = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -60,6 +63,12 @@ class Rows:
         """The fraction of the total weight in rows at least as loud as each `statistic`."""
         louder = np.append(np.cumsum(self.weight[::-1])[::-1], 0)
         return louder[np.searchsorted(self.statistic, statistic)] / louder[0]
+
+    def knots(self) -> Array:
+        """Statistics that lie evenly in the count of louder rows, and evenly in its logarithm."""
+        louder = self.share_from(self.statistic)
+        marks = np.r_[np.linspace(louder[-1], 1, _KNOTS), np.geomspace(louder[-1], 1, _KNOTS)]
+        return self.statistic[np.searchsorted(-louder, -marks).clip(max=len(self) - 1)]
 
     def quantiles(self, shares: Array | Sequence[float]) -> np.ndarray:
         """The indices of the rows below which the fractions `shares` of the total weight lie."""
