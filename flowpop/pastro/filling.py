@@ -22,6 +22,7 @@ from flowpop.files import cache_folder, fingerprint
 from flowpop.pastro.coverage import Coverage
 from flowpop.pastro.settings import FillSettings
 from flowpop.pastro.sources import ReferenceRate, Sources, sources_of
+from flowpop.population.coordinates import Support
 from flowpop.progress import Progress
 from flowpop.weights import kish_size
 
@@ -87,7 +88,7 @@ class Filling:
             share = louder.take(np.searchsorted(statistic, statistics), mode="clip")
             return np.column_stack([coverage.space.features(templates), -np.log(share) - 1])
 
-        training = sources, conditions(templates, statistic), weight
+        training = sources, conditions(templates, statistic), weight, rate.support
         flow = _cached_flow(*training, settings, seed, device, progress)
         own = conditions(*coverage.read(candidates, source))
         return cls(flow, rate, pd.Index(candidates["name"]), own, source)
@@ -174,6 +175,7 @@ def _cached_flow(
     sources: Sources,
     conditions: Array,
     weight: Array,
+    support: Support,
     settings: FillSettings,
     seed: int,
     device: torch.device,
@@ -182,7 +184,7 @@ def _cached_flow(
     from flowpop.learning.storage import train_into_cache
     from flowpop.pastro.source_flow import SourceFlow
 
-    trained = settings.model_dump(exclude={"samples"})
+    trained = settings.model_dump(exclude={"samples"}) | vars(support)
     key = fingerprint(*sources.values(), conditions, weight, trained, seed, version("flowpop"))
     path = cache_folder() / "pastro" / f"sources_{key[:24]}.safetensors"
     if os.access(path, os.R_OK):
@@ -193,7 +195,7 @@ def _cached_flow(
 
     def train(folder: Path | None) -> SourceFlow:
         return SourceFlow.train(
-            *(sources, conditions, weight, settings),
+            *(sources, conditions, weight, support, settings),
             seed=seed,
             device=device,
             key=key,

@@ -5,12 +5,11 @@ p(source | template, statistic) is a posterior, whose prior is the foreground's 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
 from torch import Tensor
 
 from flowpop.cosmology import Array
@@ -18,48 +17,18 @@ from flowpop.learning.fit import Schedule, fit
 from flowpop.learning.flows import ConditionalFlow
 from flowpop.learning.storage import load_tensors, save_tensors
 from flowpop.pastro.settings import FillSettings
+from flowpop.pastro.source_map import SPIN_RANGES, SourceMap
 from flowpop.pastro.sources import Sources
 from flowpop.pastro.training import halves, stratified
+from flowpop.population.coordinates import Support
 from flowpop.progress import Progress
 
 _KIND = "trigger posteriors"
-# The range of each bounded coordinate. The flow sees the logit of its place in that range.
-_RANGES = {"mass_ratio": (0, 1), "a_1": (0, 1), "a_2": (0, 1)}
-_RANGES |= dict.fromkeys(("cos_tilt_1", "cos_tilt_2", "chi_eff"), (-1, 1))
 _WIDTH, _PIECES, _LEARNING_RATE = 32, 6, 2e-2
 # The strength of the normal prior on the weights, which matters only with few injections.
-_WEIGHT_PRIOR = 2.0
+_WEIGHT_PRIOR = 20.0
 # The rows on which each member is tested, and the rows that it samples at a time.
 _TESTED_ROWS, _ROWS_AT_ONCE = 8192, 4096
-
-
-def _chirp_fraction(ratio: Array) -> Array:
-    return ratio**0.6 / (1 + ratio) ** 0.2
-
-
-def _unbounded(sources: Sources, bounded: list[str]) -> Array:
-    """The flow's coordinates, (rows, coordinates): the `bounded` ones, and what a search measures.
-
-    Those are the logarithms of the detector-frame chirp mass and of the redshift.
-    """
-    units = ((sources[name] - _RANGES[name][0]) / np.ptp(_RANGES[name]) for name in bounded)
-    redshift = sources["redshift"].clip(min=1e-6)
-    chirp = sources["mass_1_source"] * (1 + redshift) * _chirp_fraction(sources["mass_ratio"])
-    logits = (logit(unit.clip(1e-6, 1 - 1e-6)) for unit in units)
-    return np.column_stack([*logits, np.log(chirp), np.log(redshift)])
-
-
-def _as_sources(points: Array, bounded: list[str]) -> Sources:
-    """The inverse of `_unbounded`."""
-    # The limits keep a far tail finite. Such a draw is outside every population.
-    *logits, log_chirp, log_redshift = points.T.clip(-30, 30)
-    sources = {
-        name: _RANGES[name][0] + np.ptp(_RANGES[name]) * expit(values)
-        for name, values in zip(bounded, logits, strict=True)
-    }
-    redshift = np.exp(log_redshift.clip(max=math.log(100)))
-    mass = np.exp(log_chirp) / (1 + redshift) / _chirp_fraction(sources["mass_ratio"])
-    return {"mass_1_source": mass, "redshift": redshift, **sources}
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +37,14 @@ class SourceFlow:
 
     Attributes:
         network: The ensemble.
-        bounded: The mass ratio and the spin coordinates that it describes.
+        coordinates: The map from sources to what it describes.
         misfit: How it does on the injections that each member did not see. In a right posterior,
             the true source's quantile is uniform. This is the largest Kolmogorov–Smirnov distance
             from that among the coordinates, less what chance gives once in a thousand times.
     """
 
     network: ConditionalFlow
-    bounded: list[str]
+    coordinates: SourceMap
     misfit: float
 
     @classmethod
@@ -84,6 +53,7 @@ class SourceFlow:
         sources: Sources,
         conditions: Array,
         weight: Array,
+        support: Support,
         settings: FillSettings,
         *,
         seed: int,
@@ -98,6 +68,7 @@ class SourceFlow:
             sources: The found injections.
             conditions: Their standardised templates and statistics, (rows, conditions).
             weight: The expected count that each stands for, (rows,).
+            support: The masses and redshifts that they fill.
             settings: The ensemble's size and training.
             seed: The seed of the initial weights and of the batches.
             device: Where to train.
@@ -105,8 +76,8 @@ class SourceFlow:
             state_file: Where the state is saved, so that a killed training can resume.
             progress: A function that is told how far the training is.
         """
-        bounded = [name for name in _RANGES if name in sources]
-        points = torch.tensor(_unbounded(sources, bounded))
+        coordinates = SourceMap(support, tuple(name for name in SPIN_RANGES if name in sources))
+        points = torch.tensor(coordinates.points(sources))
         given, size = torch.tensor(conditions), weight.sum() ** 2 / (weight**2).sum()
         network = ConditionalFlow(
             points.shape[1], given.shape[1], settings.members, _WIDTH, _PIECES, seed
@@ -141,7 +112,7 @@ class SourceFlow:
         levels = network(points[tested], given[tested])[1].flatten(0, 1).sort(0).values.cpu()
         distance = (levels - torch.linspace(0, 1, len(levels))[:, None]).abs().max().item()
         by_chance = 1.95 * math.sqrt(1 / size + 1 / len(levels))
-        return cls(network, bounded, max(distance - by_chance, 0.0))
+        return cls(network, coordinates, max(distance - by_chance, 0.0))
 
     def sample(self, uniform: Array, conditions: Array) -> Sources:
         """Turn `uniform` points (members, rows, coordinates) into sources, each (members × rows,).
@@ -153,11 +124,11 @@ class SourceFlow:
             rows = slice(start, start + _ROWS_AT_ONCE)
             levels, given = (torch.tensor(x).to(like) for x in (uniform[:, rows], conditions[rows]))
             parts.append(self.network.sample(levels, given.expand(len(levels), -1, -1)).cpu())
-        return _as_sources(torch.cat(parts, 1).flatten(0, 1).double().numpy(), self.bounded)
+        return self.coordinates.sources(torch.cat(parts, 1).flatten(0, 1).double().numpy())
 
     def save(self, path: Path) -> None:
         """Write the flows to the safetensors file `path`."""
-        about = {"bounded": self.bounded, "misfit": self.misfit, "members": self.network.members}
+        about = asdict(self.coordinates) | {"misfit": self.misfit, "members": self.network.members}
         save_tensors(path, _KIND, self.network.state_dict(), about)
 
     @classmethod
@@ -167,4 +138,5 @@ class SourceFlow:
         inputs, dimensions = tensors["trend"].shape
         network = ConditionalFlow(dimensions, inputs - 1, about["members"], _WIDTH, _PIECES)
         network.load_state_dict(tensors)
-        return cls(network.requires_grad_(False).to(device), about["bounded"], about["misfit"])
+        coordinates = SourceMap(Support(**about["support"]), tuple(about["spins"]))
+        return cls(network.requires_grad_(False).to(device), coordinates, about["misfit"])

@@ -1,7 +1,7 @@
 """The sources behind a foreground's triggers, and how common they are in its population."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,11 @@ _ROWS_AT_ONCE = 2**17
 # With the right bank, the chirp masses of found injections and of their templates have a rank
 # correlation near 0.9.
 _LEAST_CORRELATION = 0.3
+
+
+def chirp_fraction(ratio: Array) -> Array:
+    """The chirp mass divided by the primary mass, at this mass `ratio`."""
+    return ratio**0.6 / (1 + ratio) ** 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +70,14 @@ class ReferenceRate:
     def cosmology(self) -> Cosmology:
         """The cosmology of the source frame."""
         return self.parts[0][0].cosmology
+
+    @property
+    def support(self) -> Support:
+        """The masses and redshifts that hold every component."""
+        lightest, heaviest, farthest = zip(
+            *(astuple(model.support) for model, _ in self.parts), strict=True
+        )
+        return Support(min(lightest), max(heaviest), max(farthest))
 
     def __call__(self, sources: Sources) -> Array:
         """Mergers a year for each unit of the coordinates, as `Samples.prior` counts them."""
@@ -122,12 +135,8 @@ def weighed_injections(
             f"{path} holds PyCBC's injections, which need a population to stand for. Give one, as "
             "[reference] or as --reference."
         )
-    lowest, heaviest, farthest = np.transpose(
-        [[getattr(model.support, key) for key in SUPPORT_KEYS] for model, _ in rate.parts]
-    )
-    limits = dict(zip(SUPPORT_KEYS, (lowest.min(), heaviest.max(), farthest.max()), strict=True))
     with open_file(path) as file:
-        reader = open_injections(file, facts.model_copy(update=limits))[1]
+        reader = open_injections(file, facts.model_copy(update=vars(rate.support)))[1]
         assert isinstance(reader, SearchedInjections)
         found = reader.load(None)
     check_campaign(found.select(slice(None), wider_draw=True))
@@ -142,8 +151,9 @@ def weighed_injections(
         }
     )
     table = with_templates(table, bank, str(path))
-    ratio = sources["mass_ratio"]
-    chirp = sources["mass_1_source"] * (1 + sources["redshift"]) * ratio**0.6 / (1 + ratio) ** 0.2
+    chirp = (
+        sources["mass_1_source"] * (1 + sources["redshift"]) * chirp_fraction(sources["mass_ratio"])
+    )
     if table[["chirp_mass"]].assign(true=chirp).corr("spearman").iloc[0, 1] < _LEAST_CORRELATION:
         raise InputError(
             f"The templates of {bank} do not resemble the injections that they found in {path}. "
