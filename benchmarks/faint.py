@@ -28,7 +28,9 @@ def faint_events(count, seed=1):
     for index, trigger in enumerate(pd.DataFrame(triggers).to_dict("records")):
         samples = draw_posterior(trigger, _SAMPLES, model.cosmology, 1.0, random)
         # A candidate with no sample inside the population cannot be a signal.
-        is_possible = model.density(samples.coordinates, values).any().item()
+        is_inside = model.support.holds(samples.coordinates)
+        is_inside &= samples["mass_2_source"] > values["mmin"] + 0.5
+        is_possible = (is_inside & (samples["mass_1_source"] < values["mmax"])).any()
         yield Event(f"F{index:06d}", samples, p_astro=is_possible * 1e-4 * 300 ** random.random())
 
 

@@ -1,10 +1,11 @@
 """Flow p_astro against the KDE and the closed-form truth, and its cost against campaign size.
 
-    python benchmarks/flows.py [--seed N] [--quick] [CAMPAIGN ... | match | scaling]
+    python benchmarks/flows.py [--seed N] [--quick] [CAMPAIGN ... | match | scaling | pairs]
 
 The campaigns are the mock searches of tests/pastro/closed_form_campaigns.py, `shared`, and `shared`
-with each defect of tests/pastro/defects.py. All but the first kind, and `match`, read
-$FLOWPOP_DATA/data. Times are CPU seconds. It exits with 1 if the default flows miss a target.
+with each defect of tests/pastro/defects.py, or with several, as in `faded+two_cuts`. `pairs` is every
+two of them. All but the first kind read $FLOWPOP_DATA/data. Times are CPU seconds. It exits with 1 if
+the default flows miss a target.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,10 @@ DEFECTIVE = "vetoed", "stray", "faded", "trailing", "two_cuts", "rescaled", "all
 TARGETS = {"shared": 0.021, "edges": 0.021, "bank": 0.03, "turnover": 0.019}
 TARGETS |= dict.fromkeys(DEFECTIVE, 0.03)
 LEAST_COVERED = 0.85
+# In this order a later defect acts on the rows that an earlier one added, as a cut does on a fade.
+ORDER = "faded", "trailing", "two_cuts", "sloping_cut", "soft_cuts", "stray", "vetoed"
+PAIRS = ["+".join(pair) for pair in combinations((*ORDER, "overflowed", "rounded", "rescaled"), 2)]
+TARGETS |= dict.fromkeys(PAIRS, 0.035)
 
 
 def load(name, seed=0, size=1.0):
@@ -46,7 +52,8 @@ def load(name, seed=0, size=1.0):
         files = "foreground", "background", "candidates", "truth"
         *tables, candidates, truth = (pd.read_csv(DATA / f"triggers/{f}.csv") for f in files)
         tables = *tables, candidates.assign(truth=truth["p_astro"])
-        tables = tables if name == "shared" else DEFECTS[name](*tables)
+        for defect in [] if name == "shared" else name.split("+"):
+            tables = DEFECTS[defect](*tables)
     *triggers, candidates = tables
     marginal = candidates[candidates["truth"].between(0.05, 0.95)]
     return Campaign.of(*map(Triggers, triggers)), marginal
@@ -70,7 +77,7 @@ def accuracy(name, seed, settings):
     kde = score(KdeModel(campaign), candidates)
     row |= {"KDE rms": kde["rms"], "KDE covered": kde["covered"]}
     row |= {"fitted": sum(model.coverage.fitted), "left out": sum(model.coverage.left_out)}
-    if name in ("shared", "edges", "turnover"):  # A discrete bank has no density to integrate.
+    if name in ("shared", *MOCKS["SEARCHES"]):
         start = time.process_time()
         model.train_rates(campaign, seed=seed)
         row["rates s"] = time.process_time() - start
@@ -112,7 +119,7 @@ def main():
     options = parser.parse_args()
     import_module("flowpop.pastro.training")  # So that no campaign's time includes Lightning's.
     missed = []
-    for part in options.parts:
+    for part in [one for name in options.parts for one in (PAIRS if name == "pairs" else [name])]:
         if part == "scaling":
             print(scaling(options.seed).to_string(float_format="{:.4f}".format))
             continue

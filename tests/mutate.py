@@ -87,7 +87,7 @@ FAULTS = [
     *noticed_by(
         EQUATION, "test_equation_5",
         ("Likelihood: the 1 − p_astro term",
-         "likelihood.py", "log1p(-self.p_astro)", "log(0 * self.p_astro)"),
+         "likelihood.py", "log1p(-each)", "log(0 * each)"),
     ),
     *noticed_by(
         EQUATION, "test_the_selection_term_counts_the_missed_injections",

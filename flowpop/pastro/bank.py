@@ -62,6 +62,10 @@ class Bank:
         )
         return cls(templates, counts, np.log1p(counts[nearest]).mean(0))
 
+    def nearest(self, features: Array) -> np.ndarray:
+        """The index of the template that is nearest to each row of `features` (rows, columns)."""
+        return KDTree(self.templates).query(features)[1]
+
     def activity(self, features: Array, loudness: Array | None = None) -> Array:
         """The log of the quiet and loud counts on each row's template, relative to typical ones.
 
@@ -73,7 +77,7 @@ class Bank:
         Returns:
             An array of shape (rows, 2).
         """
-        counts = self.counts[KDTree(self.templates).query(features)[1]]
+        counts = self.counts[self.nearest(features)]
         if loudness is not None:
             counts = counts - np.column_stack([1 - loudness, loudness])
         return np.log1p(counts) - self.typical

@@ -39,6 +39,8 @@ FORMAT = 2
 _ROWS_PER_BIN = 32
 # The draws from which `FlowModel.tilt` is found.
 _BALANCING_DRAWS = 8192
+# In a discrete bank, a template's density is normalised at this many quantiles of the statistic.
+_QUANTILES = (np.arange(64) + 0.5) / 64
 # Pulls the tilt's slope towards 0. It matters only if the classes are so alike that no tilt helps.
 _TILT_DAMPING = 2e-4
 
@@ -60,6 +62,8 @@ class FlowModel(Estimator):
             p_astro, so only `rate_densities` needs it.
         tilt: A small correction (a, b) to `density`, which is multiplied by exp(a + b ·
             (P(foreground) − 1/2)) so that each class's rate integrates to its count.
+        template_shares: With a discrete `bank`, each template's share of that mean density.
+            `density` then gives only the distribution of the statistic on each.
 
     Examples:
         A toy search, with a training that is far too short for real use:
@@ -91,6 +95,7 @@ class FlowModel(Estimator):
     fingerprint: str
     density: BoxFlow | None = None
     tilt: tuple[float, float] = (0.0, 0.0)
+    template_shares: Array | None = None
 
     @classmethod
     def train(
@@ -166,7 +171,17 @@ class FlowModel(Estimator):
             flow, points, campaign, self.settings, seed=seed, state_file=state, progress=progress
         )
         self.density = flow.double().requires_grad_(False)
+        if self.bank is not None:
+            templates = np.concatenate([rows.templates for rows in campaign.classes])
+            weights = np.concatenate([r.weight / r.weight.sum() / 2 for r in campaign.classes])
+            places = self.bank.nearest(self.coverage.space.features(templates))
+            self.template_shares = np.bincount(places, weights, len(self.bank.templates))
         self.tilt = self._balancing_tilt(self.density)
+
+    @property
+    def has_rates(self) -> bool:
+        """Whether `train_rates` has been called, by a release that normalises a discrete bank's."""
+        return self.density is not None and (self.bank is None or self.template_shares is not None)
 
     def rate_densities(self, points: pd.DataFrame) -> tuple[Array, Array]:
         """The expected numbers of signal and of noise triggers, as densities.
@@ -176,12 +191,22 @@ class FlowModel(Estimator):
 
         Returns:
             The foreground's and the background's expected count per unit of the statistic and of
-            each template column, each as (rows,).
+            each template column, each as (rows,). In a discrete bank they are instead the counts
+            on the nearest template, per unit of the statistic. Either way, each adds up to the
+            expected number of its triggers.
         """
         if self.density is None:
             raise InputError("This model was trained without rate densities: call train_rates.")
         templates, statistic = self.coverage.read(points, "points")
-        box, jacobian = self._box(templates, statistic)
+        if self.bank is not None and self.template_shares is not None:
+            places = self.bank.nearest(self.coverage.space.features(templates))
+            templates = self.coverage.space.from_features(self.bank.templates[places])
+            _, first, inverse = np.unique(places, return_index=True, return_inverse=True)
+            totals = self._along_statistic(self.density, templates[first])[1].mean(1)[inverse]
+            box = self._box(templates, statistic)[0]
+            jacobian = self.template_shares[places] / totals * self.ranking.density(statistic)
+        else:
+            box, jacobian = self._box(templates, statistic)
         log_mean = torch.cat([self.density(part) for part in chunks(box, self.odds.grid)])
         log_ratio = self._log_ratio(templates, statistic).mean(0)
         shares = torch.stack([log_ratio, -log_ratio]).sigmoid()
@@ -196,22 +221,42 @@ class FlowModel(Estimator):
         jacobian = np.exp(log_jacobian) * self.ranking.density(statistic)
         return np.column_stack([box, quantile]), jacobian
 
+    def _along_statistic(self, density: BoxFlow, templates: Array) -> tuple[Array, Array]:
+        """Points of the box at the `_QUANTILES` of each template, and the (templates, 64) values."""
+        box = np.repeat(self.coverage.space.unit_box(templates)[0], len(_QUANTILES), axis=0)
+        points = np.column_stack([box, np.tile(_QUANTILES, len(templates))])
+        logs = torch.cat([density(part) for part in chunks(points, self.odds.grid)])
+        return points, logs.exp().view(len(templates), -1).cpu().numpy()
+
+    def _draws(self, density: BoxFlow) -> tuple[Array, Array]:
+        """Points of the box, and the logs of weights with which they follow the mean density."""
+        if self.bank is None or self.template_shares is None:
+            sobol = torch.quasirandom.SobolEngine(density.dimensions, True, seed=0)
+            uniform = sobol.draw(_BALANCING_DRAWS, dtype=torch.float64).numpy()
+            points = torch.cat([density.sample(part) for part in chunks(uniform, self.odds.grid)])
+            return points.cpu().numpy(), np.full(len(points), -math.log(len(points)))
+        levels = (np.arange(_BALANCING_DRAWS // 4) + 0.5) / (_BALANCING_DRAWS // 4)
+        drawn = np.searchsorted(np.cumsum(self.template_shares), levels)
+        places, counts = np.unique(drawn, return_counts=True)
+        templates = self.coverage.space.from_features(self.bank.templates[places])
+        box, values = self._along_statistic(density, templates)
+        weights = (counts / counts.sum() / values.sum(1))[:, None] * values
+        return box, np.log(weights.clip(min=1e-300)).ravel()
+
     def _balancing_tilt(self, density: BoxFlow) -> tuple[float, float]:
         """The `tilt` with which `density` integrates to 1, and holds as much of each class."""
-        sobol = torch.quasirandom.SobolEngine(density.dimensions, True, seed=0)
-        uniform = chunks(sobol.draw(_BALANCING_DRAWS, dtype=torch.float64).numpy(), self.odds.grid)
-        points = torch.cat([density.sample(part) for part in uniform]).cpu().numpy()
+        points, log_weights = self._draws(density)
         knots = np.searchsorted(self.ranking.quantiles[:-1], points[:, -1])
         templates = self.coverage.space.from_unit_box(points[:, :-1])
         log_ratio = self._log_ratio(templates, self.ranking.knots[knots]).mean(0)
         surplus = log_ratio.sigmoid().cpu().numpy() - 0.5
 
         def imbalance(slope: float) -> float:
-            return softmax(slope * surplus) @ surplus + _TILT_DAMPING * slope
+            return softmax(log_weights + slope * surplus) @ surplus + _TILT_DAMPING * slope
 
         # |surplus| is at most 1/2, so the imbalance has opposite signs at these ends.
         slope = brentq(imbalance, -1 / _TILT_DAMPING, 1 / _TILT_DAMPING)
-        return math.log(len(surplus)) - float(logsumexp(slope * surplus)), slope
+        return -float(logsumexp(log_weights + slope * surplus)), slope
 
     def _log_ratio(self, templates: Array, statistic: Array) -> Tensor:
         """ln of the foreground's density over the background's, as (members, rows)."""
@@ -253,6 +298,7 @@ class FlowModel(Estimator):
             reach=vars(self.reach),
             bank={} if self.bank is None else vars(self.bank),
             densities=self.densities,
+            shares={} if self.template_shares is None else {"templates": self.template_shares},
         )
         description = {
             "format": FORMAT,
@@ -307,4 +353,5 @@ class FlowModel(Estimator):
             about["fingerprint"],
             filled(BoxFlow(int(varying.sum()) + 1), "density") if has_density else None,
             tuple(about["tilt"]),
+            group(tensors, "shares").get("templates"),
         )

@@ -350,7 +350,7 @@ def _cached_flow(
     if isinstance(model, FlowModel):
         # Files that differ only in the rows that are left out share a model.
         model.reference, model.coverage = campaign.reference, campaign.coverage
-        if model.density is not None or not rates:
+        if model.has_rates or not rates:
             return model
 
     def train(state: Path | None) -> FlowModel:

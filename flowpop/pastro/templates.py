@@ -156,6 +156,11 @@ class TemplateSpace:
         inside = ((values >= self.low) & (values <= self.high)).all(1)
         return points.clip(0, 1), np.where(inside, log_jacobian, -np.inf)
 
+    def from_features(self, features: Array) -> Array:
+        """The templates that have these standardised `features`."""
+        values = features * self.scale + self.mean
+        return np.exp(values, out=values, where=self.logarithmic)
+
     def from_unit_box(self, points: Array) -> Array:
         """The templates at `points` of the unit box: the inverse of `unit_box`."""
         values, varies = np.tile(self.low, (len(points), 1)), self.high > self.low

@@ -161,9 +161,22 @@ def turnover():
 SEARCHES = {"edges": edges, "bank": bank, "turnover": turnover}
 
 
+def _sums_over_a_bank(model, steps=200):
+    templates = model.coverage.space.from_features(model.bank.templates)
+    low, high = model.coverage.threshold, model.coverage.highest
+    edges = low + (high - low) * np.r_[0, np.geomspace(1e-4, 1, steps)]
+    table = pd.DataFrame(np.repeat(templates, steps, axis=0), columns=model.coverage.columns)
+    table["statistic"] = np.tile((edges[1:] + edges[:-1]) / 2, len(templates))
+    return np.array(
+        [r.reshape(-1, steps).sum(0) @ np.diff(edges) for r in model.rate_densities(table)]
+    )
+
+
 def integrals(model, points=2**16):
     """A model's two rate densities, integrated over template and ρ̃² by quasi-Monte Carlo."""
     space, threshold = model.coverage.space, model.coverage.threshold
+    if model.bank is not None:
+        return _sums_over_a_bank(model)
     u = stats.qmc.Sobol(len(space.low) + 1, seed=0).random(points)
     values = space.low + u[:, 1:] * (space.high - space.low)
     templates = np.where(space.logarithmic, np.exp(values), values)

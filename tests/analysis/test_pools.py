@@ -1,0 +1,71 @@
+"""A run that pools its faint candidates gives the posterior of Eq. 5 with a term for each."""
+
+import numpy as np
+import pytest
+import torch
+
+import flowpop
+from flowpop.results import tables
+from flowpop.simulation.posteriors import draw_posterior
+
+FAINT = 1100
+
+
+@pytest.fixture(scope="module")
+def crowded(analysis, search):
+    random, events = np.random.default_rng(0), list(analysis.events)
+    for index, trigger in enumerate(search.foreground.table[:FAINT].to_dict("records")):
+        samples = draw_posterior(trigger, 40, analysis.cosmology, 1.0, random)
+        p_astro = 1e-4 * 300 ** random.random() if index else 0.0
+        events.insert(index // 2, flowpop.Event(f"F{index}", samples, 0.06, p_astro=p_astro))
+    return analysis.replace(
+        events=events, inference={"selection": "grid", "smc": {"particles": 400}}
+    )
+
+
+@pytest.fixture(scope="module")
+def pooled(crowded):
+    return crowded.run()
+
+
+def test_the_sampler_sees_few_terms_which_add_up_to_those_of_all(crowded, pooled):
+    hyper = pooled.hyper(slice(32))
+    whole, few = (one.terms(hyper) for one in (crowded.likelihood(exact=True), crowded.study.exact))
+    assert whole.p_astro.shape[1] == len(crowded.events) > 10 * few.p_astro.shape[1]
+    errors = few.log_likelihood - whole.log_likelihood
+    assert errors.abs().max() < 0.15
+    assert errors.std() < 0.02
+    assert torch.allclose(few.p_astro.sum(1), whole.p_astro.sum(1), rtol=0.01)
+    assert torch.allclose(few.variance, whole.variance, rtol=0.1)
+
+
+def test_the_certificate_restores_every_candidate(crowded, pooled, monkeypatch):
+    assert pooled.certificate.passed, pooled.certificate.verdict
+    # With so few rows a pool is far off, and only the certificate can put that right.
+    monkeypatch.setattr("flowpop.sums.pools._ROWS", 32)
+    rough = crowded.replace(inference={"refinements": 0})
+    result = rough.run()
+    hyper, stored = result.hyper(slice(32)), result.diagnostics["log_likelihood"][:32]
+    exact, few = (
+        one.terms(hyper).log_likelihood.cpu().numpy() for one in (rough.exact, rough.study.exact)
+    )
+    assert np.abs(stored - exact).max() < 0.01 < np.abs(few - exact).max() / 3
+
+
+def test_the_result_has_every_candidate_and_stays_readable(crowded, pooled, tmp_path):
+    pooled._write(tmp_path / "result.h5")
+    result = flowpop.Result.load(tmp_path)
+    events, rows = result.events, result.posterior.index.to_numpy()[:128]
+    assert list(events["name"]) == crowded.names
+    exact = crowded.exact.terms(result.hyper(rows)).p_astro.mean(0).cpu().numpy()
+    assert events["p_astro"].to_numpy() == pytest.approx(exact, rel=0.25, abs=1e-4)
+    assert events["pooled"].sum() > 0.95 * FAINT
+    assert events["p_astro"][events["pooled"]].max() < 0.15
+    assert len(tables.event_table(result)) == 1000
+
+    last = result.single_events.iloc[-1]
+    masses = result.event_samples(last["name"])["mass_1_source"]
+    assert masses.median() == pytest.approx(last["mass_1_source_reweighted"], rel=0.05)
+    with pytest.raises(flowpop.InputError, match="F0 is so faint that it was pooled"):
+        result.event_samples("F0")
+    assert set(crowded.influence(result, rerun=False)["name"]) == set(result.single_events["name"])
