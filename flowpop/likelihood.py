@@ -170,6 +170,11 @@ class Likelihood:
             torch.where(log_vt > -torch.inf, selection.variance[:, 0], torch.inf),
         )
 
+    def of_events(self, events: Integrals, rate: Tensor) -> Terms:
+        """`combine` where VT is not wanted. Only the events' parts then have a meaning."""
+        nothing = torch.zeros_like(events.log_value[:, :1])
+        return self.combine(events, Integrals(nothing, nothing), rate)
+
     def _complete(self, hyper: Values, names: Sequence[str]) -> dict[str, Tensor]:
         values = {**self.prior.fixed, **dict(hyper.items())}
         for name in names:

@@ -148,9 +148,10 @@ class SearchedInjections:
         self.support = {key: getattr(facts, key) or value for key, value in pairs}
 
     def open_keys(self) -> list[str]:
-        """The keys that the user must still state: the draw and its limits."""
-        has_density = "sampling_pdf" in self.stored or self.facts.draw
-        return ["draw"] * (not has_density) + [key for key, x in self.support.items() if not x]
+        """The keys that the user must still state: the draw and its limits and its size."""
+        known = {"draw": "sampling_pdf" in self.stored or self.facts.draw, **self.support}
+        known["total_generated"] = self.facts.total_generated
+        return [key for key, value in known.items() if not value]
 
     def describe(self) -> dict[str, str]:
         """For `flowpop inspect`: the frame, the density and the counts."""
@@ -163,16 +164,16 @@ class SearchedInjections:
 
     def load(self, threshold_yr: float | None) -> Injections:
         """Every found injection, in the file's order. The caller applies `threshold_yr`."""
-        if keys := self.open_keys():
+        if keys := [key for key in self.open_keys() if key != "total_generated"]:
             raise InputError(
                 f"{self.source} does not say what its injections were drawn from. State "
                 f"{', '.join(keys)} under [injections]."
             )
-        drawn = self.facts.total_generated or self.simulated
-        if drawn < self.simulated:
+        # No default is safe: most draws may have been too faint to simulate, and left no trace.
+        if (drawn := self.facts.total_generated or 0) < self.simulated:
             raise InputError(
-                f"{self.source}: total_generated is less than its {self.simulated:,} injections. "
-                "It counts those, and any that were too faint to simulate."
+                f"{self.source} needs a total_generated that counts its {self.simulated:,} "
+                "injections, and any draws that were too faint to simulate."
             )
         return Injections(
             self._samples(),

@@ -29,6 +29,8 @@ _WIDTH, _PIECES, _LEARNING_RATE = 32, 6, 2e-2
 _WEIGHT_PRIOR = 20.0
 # The rows on which each member is tested, and the rows that it samples at a time.
 _TESTED_ROWS, _ROWS_AT_ONCE = 8192, 4096
+# The test is made in this many groups of rows along each condition.
+_GROUPS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class SourceFlow:
         coordinates: The map from sources to what it describes.
         misfit: How it does on the injections that each member did not see. In a right posterior,
             the true source's quantile is uniform. This is the largest Kolmogorov–Smirnov distance
-            from that among the coordinates, less what chance gives once in a thousand times.
+            from that, for any coordinate and in any quarter of a condition, less what chance gives.
     """
 
     network: ConditionalFlow
@@ -109,10 +111,8 @@ class SourceFlow:
             progress=progress,
         )
         network.requires_grad_(False)
-        levels = network(points[tested], given[tested])[1].flatten(0, 1).sort(0).values.cpu()
-        distance = (levels - torch.linspace(0, 1, len(levels))[:, None]).abs().max().item()
-        by_chance = 1.95 * math.sqrt(1 / size + 1 / len(levels))
-        return cls(network, coordinates, max(distance - by_chance, 0.0))
+        levels = network(points[tested], given[tested])[1].flatten(0, 1).cpu()
+        return cls(network, coordinates, _misfit(levels, given[tested].flatten(0, 1).cpu(), size))
 
     def sample(self, uniform: Array, conditions: Array) -> Sources:
         """Turn `uniform` points (members, rows, coordinates) into sources, each (members × rows,).
@@ -140,3 +140,15 @@ class SourceFlow:
         network.load_state_dict(tensors)
         coordinates = SourceMap(Support(**about["support"]), tuple(about["spins"]))
         return cls(network.requires_grad_(False).to(device), coordinates, about["misfit"])
+
+
+def _misfit(levels: Tensor, conditions: Tensor, size: float) -> float:
+    """`SourceFlow.misfit`, from quantiles (rows, coordinates) of injections that are worth `size`."""
+    distances = [
+        (own.sort(0).values - torch.linspace(0, 1, len(own))[:, None]).abs().max().item()
+        for column in conditions.T
+        for own in levels[column.argsort(stable=True)].chunk(_GROUPS)
+    ]
+    # By the Dvoretzky–Kiefer–Wolfowitz inequality, chance passes this once in a thousand times.
+    tests, variance = len(distances) * levels.shape[1], _GROUPS * (1 / size + 1 / len(levels))
+    return max(max(distances) - math.sqrt(variance * math.log(2000 * tests) / 2), 0.0)

@@ -8,6 +8,7 @@ choice of half of each set's parts, so one pass over the samples gives many pair
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from flowpop.cosmology import Array
 from flowpop.devices import full_precision
 from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.integrals.integrand import GRAIN, Indices
-from flowpop.integrals.integrator import Batch, Integrator, SampleSum, batches
+from flowpop.integrals.integrator import Batch, Integrator, SampleSum, batches, integrate
 from flowpop.likelihood import Terms
 from flowpop.population.priors import Hyper
 from flowpop.sums.divisors import event_divisors, injection_divisors
@@ -45,12 +46,26 @@ def event_changes(study: Study, sums: SampleSum, hyper: Hyper, terms: Terms) -> 
         hyper: The draws.
         terms: The parts of ln L there.
     """
-    p_astro, changes = terms.p_astro.float(), []
+    changes = torch.stack([own.sum(1) for own in _changes(study, sums, hyper, terms.p_astro)], 1)
+    if pools := study.pools:
+        # Few samples also bias each candidate's E(λ) / E(λ0). That adds up over a pool's members,
+        # and halving the pool's own rows does not show it.
+        some, own = replace(study, events=pools.some), sums.on(pools.of_some.events.integrand)
+        p_astro = pools.of_some.of_events(integrate(own, hyper), hyper["rate"]).p_astro
+        bias = (
+            sum(_changes(some, own, hyper, p_astro), torch.zeros_like(p_astro)) / changes.shape[1]
+        )
+        changes = changes + (bias @ bias.new_tensor(pools.multiples))[:, None]
+    return changes.double()
+
+
+def _changes(study: Study, sums: SampleSum, hyper: Hyper, p_astro: Tensor) -> Iterator[Tensor]:
+    """For each half, the change of each event's term, (draws, events)."""
+    p_astro = p_astro.float()
     random, divisors = np.random.default_rng(0), event_divisors(study)
     dealt = [random.permutation(len(own)) % _EVENT_PARTS for own in divisors]
     for ratio in _ratios(sums, hyper, dealt, divisors, _EVENT_PARTS):
-        changes.append((1 - p_astro + p_astro * ratio).clamp(min=_LEAST_RATIO).log().sum(1))
-    return torch.stack(changes, 1).double()
+        yield (1 - p_astro + p_astro * ratio).clamp(min=_LEAST_RATIO).log()
 
 
 @torch.no_grad()

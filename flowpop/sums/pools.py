@@ -33,6 +33,8 @@ _FAINT_ODDS = 0.1
 _FIRST_ROWS, _ROWS = 256, 4096
 # This share of them is picked evenly within each candidate, for the sake of the posterior's tails.
 _EVEN_SHARE = 0.2
+# The number of `Pools.some`.
+_COMPARED = 512
 
 
 def needs_pools(exact: Likelihood) -> bool:
@@ -96,13 +98,22 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
     )
     entries = np.empty(len(odds), dtype=np.intp)
     entries[single], entries[faint] = np.arange(len(single)), len(single) + pool
+    some, chance, _ = pick_rows(odds[faint], np.array([0, len(faint)]), _COMPARED, pad_to=1)
+    some = faint[some]
     stand_ins = [_stand_in(sets, len(single) + n, n + 1) for n in range(len(counts))]
     return replace(
         study,
         events=[*(study.events[index] for index in single), *stand_ins],
         exact=exact,
         key=fingerprint(study.key, entries, sets.rows),
-        pools=Pools(whole, entries, len(single)),
+        pools=Pools(
+            whole,
+            entries,
+            len(single),
+            [study.events[n] for n in some],
+            _only(whole, some),
+            1 / chance,
+        ),
     )
 
 
@@ -126,6 +137,16 @@ def _ranges(starts: Indices, sets: Indices) -> Indices:
     """The rows of these `sets`, end to end."""
     sizes = np.diff(starts)[sets]
     return np.repeat(starts[sets] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+
+
+def _only(whole: Likelihood, sets: Indices) -> Likelihood:
+    """The likelihood of only these of its events."""
+    rows, index = whole.events.integrand, torch.as_tensor(sets, device=whole.device)
+    kept = _ranges(rows.starts, sets)
+    own = rows.take(kept, np.ones(len(kept)), np.r_[0, np.diff(rows.starts)[sets].cumsum()])
+    own = replace(own, log_scale=rows.log_scale[sets], draws=rows.draws[sets])
+    p_astro, log_reference = whole.p_astro[index], whole.log_reference[index]
+    return replace(whole, events=whole.events.on(own), p_astro=p_astro, log_reference=log_reference)
 
 
 def _merged(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from flowpop.cosmology import Array
 from flowpop.data.samples import Event, Injections
 from flowpop.emulators.pdet_training import PDetSettings
 from flowpop.emulators.vt_training import VTSettings
@@ -37,11 +38,17 @@ class Pools(NamedTuple):
         whole: The exact likelihood, with a term for every candidate.
         entries: For each candidate, the index of the event or the pool that holds it.
         single: How many of the events are single candidates. They come before the pools.
+        some: Some hundreds of the pooled candidates, which stand for all where halves are compared.
+        of_some: The exact likelihood of those.
+        multiples: How many candidates each of them stands for.
     """
 
     whole: Likelihood
     entries: Indices
     single: int
+    some: list[Event]
+    of_some: Likelihood
+    multiples: Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.devices import full_precision
-from flowpop.integrals.integrator import Integrals, SampleSum, batches
+from flowpop.integrals.integrator import SampleSum, batches
 from flowpop.integrals.resumable import Job
 from flowpop.likelihood import Terms
 from flowpop.population.priors import Hyper, batch_size
@@ -30,12 +30,11 @@ class Unpooled:
         return self._pooled.on(self._pools.whole.events.integrand)
 
     def terms(self, hyper: Hyper) -> Iterator[Terms]:
-        """The terms at consecutive batches of `hyper`. Only the events' parts have a meaning."""
+        """`Likelihood.of_events` at consecutive batches of `hyper`."""
         for batch in batches(hyper, _DRAWS_AT_ONCE):
             with full_precision():
                 events = self.events(batch)
-            nothing = torch.zeros_like(events.log_value[:, :1])
-            yield self._pools.whole.combine(events, Integrals(nothing, nothing), batch["rate"])
+            yield self._pools.whole.of_events(events, batch["rate"])
 
     def restored(self, terms: Terms, hyper: Hyper, job: Job) -> Terms:
         """The pooled `terms` at `hyper`, with each pool's replaced by the sums of its members'."""

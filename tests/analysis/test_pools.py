@@ -7,6 +7,7 @@ import torch
 import flowpop
 from flowpop.results import tables
 from flowpop.simulation.posteriors import draw_posterior
+from flowpop.sums.halves import event_changes
 
 FAINT = 1100
 
@@ -16,8 +17,9 @@ def crowded(analysis, search):
     random, events = np.random.default_rng(0), list(analysis.events)
     for index, trigger in enumerate(search.foreground.table[:FAINT].to_dict("records")):
         samples = draw_posterior(trigger, 40, analysis.cosmology, 1.0, random)
-        p_astro = 1e-4 * 300 ** random.random() if index else 0.0
-        events.insert(index // 2, flowpop.Event(f"F{index}", samples, 0.06, p_astro=p_astro))
+        is_possible = index and analysis.model.support.holds(samples.coordinates).any()
+        p_astro = 1e-4 * 100 ** random.random() if is_possible else 0.0
+        events.insert(index // 2, flowpop.Event(f"F{index}", samples, 0.0501, p_astro=p_astro))
     return analysis.replace(
         events=events, inference={"selection": "grid", "smc": {"particles": 400}}
     )
@@ -50,6 +52,14 @@ def test_the_certificate_restores_every_candidate(crowded, pooled, monkeypatch):
         one.terms(hyper).log_likelihood.cpu().numpy() for one in (rough.exact, rough.study.exact)
     )
     assert np.abs(stored - exact).max() < 0.01 < np.abs(few - exact).max() / 3
+
+
+def test_halves_show_the_bias_that_few_samples_give_a_pool(crowded, pooled):
+    hyper, found = pooled.hyper(slice(16)), []
+    for study in crowded.study, crowded._unpooled_study():
+        changes = event_changes(study, study.exact.events, hyper, study.exact.terms(hyper))
+        found.append(changes.mean().item())
+    assert found[0] == pytest.approx(found[1], rel=0.3)
 
 
 def test_the_result_has_every_candidate_and_stays_readable(crowded, pooled, tmp_path):

@@ -35,6 +35,7 @@ def load(folder, device, **triggers):
     tables["events"]["ifar_threshold_yr"] = 0.05
     fill = {"members": 2, "steps": 200, "batch": 384, "samples": 1000}
     tables["triggers"] |= {"method": "kde", "fill_posteriors": True, "fill": fill} | triggers
+    tables["inference"] |= {"selection": "grid", "smc": {"particles": 300}}
     (folder / "filled.toml").write_text(tomli_w.dumps(tables))
     return flowpop.Analysis.from_toml(folder / "filled.toml", device)
 
@@ -101,7 +102,7 @@ def test_the_result_marks_them_and_its_errors_include_the_flows(filled, catalog,
 
 
 def test_a_flow_that_is_not_trained_is_not_certified(folder, device):
-    result = load(folder, device, fill={"members": 2, "steps": 1, "samples": 200}).run()
+    result = load(folder, device, fill={"members": 2, "steps": 1, "samples": 100}).run()
     assert not result.certificate.passed
     assert "misfit_filling" in [finding.kind for finding in result.certificate.findings]
 

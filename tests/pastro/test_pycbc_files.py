@@ -26,6 +26,7 @@ YEARS, GENERATED = 1200 / 31_557_600, 24_064
 SUPPORT = {"mass_min": 12.0, "mass_max": 80.0, "redshift_max": 1.2}
 FIXED = {"mmin": 12, "mmax": 80, "delta_m": 0, "lam": 0, "mpp": 35, "sigpp": 5}
 DRAWN = {"rate": 25_000, "alpha": 2.35, "beta": 1, "lamb": 1, **FIXED}
+EACH = DRAWN["rate"] * COSMOLOGY.comoving_volume(1.2).value / 1e9 * YEARS / GENERATED
 TINY = {"members": 2, "steps": 10, "batch": 32}
 
 
@@ -69,17 +70,16 @@ def test_the_slides_weights_give_the_false_alarm_rates_that_pycbc_states():
 
 
 def test_injections_that_are_weighted_to_their_own_draw_follow_equation_13(foreground):
-    volume = COSMOLOGY.comoving_volume(1.2).value / 1e9
-    assert foreground.weight == pytest.approx(25_000 * volume * YEARS / GENERATED, rel=2e-3)
+    assert foreground.weight == pytest.approx(EACH, rel=2e-3)
 
 
 def test_injections_in_vetoed_time_are_not_counted(folder):
     with h5py.File("HDFINJFIND.hdf", "r+") as file:
         missed = file.pop("missed/after_vetoes")[()]
         file["missed/after_vetoes"], simulated = missed[100:], len(file["injections/tc"])
-    assert (
-        InjectionSet(file="HDFINJFIND.hdf", **SUPPORT).load(None).total_generated == simulated - 100
-    )
+    assert InjectionSet(file="HDFINJFIND.hdf", total_generated=2 * simulated, **SUPPORT).load(
+        None
+    ).total_generated == 2 * (simulated - 100)
 
 
 def test_decimated_slides_are_fitted_whole_and_both_rates_add_up(foreground, device, tmp_path):
@@ -97,9 +97,9 @@ def test_the_command_and_an_analysis_take_the_files_as_they_are(folder):
     loaded = analysis()
     with h5py.File(STATMAP) as file:
         assert len(loaded.events) == np.sum(file["foreground/ifar_exc"][()] > 2e-6) == 20
-    # The foreground and the injections must agree on how many signals the reference gives.
+    # The reference is the draw itself, so every found injection stands for as many signals.
     expected = loaded.likelihood(exact=True).terms(DRAWN).expected.item()
-    assert expected == pytest.approx(len(loaded.data.injections.samples) * 0.0154, rel=0.05)
+    assert expected == pytest.approx(len(loaded.data.injections.samples) * EACH, rel=2e-3)
 
     Path("r.toml").write_text(tomli_w.dumps(DRAWN | SUPPORT))
     read_trigger_table(STATMAP)[0].query("ifar_yr > 2e-6").to_csv("c.csv", index=False)
@@ -118,8 +118,8 @@ def test_the_command_and_an_analysis_take_the_files_as_they_are(folder):
         ({"triggers": {"foreground": "STATMAP.hdf"}}, "the foreground is the injections"),
         ({"triggers": {"fill_posteriors": False}}, "STATMAP.hdf: the events have no samples"),
         ({"injections": {"mass_min": None}}, "State mass_min under"),
-        ({"injections": {"total_generated": 100}}, "less than its 1,199 injections"),
-        ({"injections": {"total_generated": None}}, "of nearby mergers are found"),
+        ({"injections": {"total_generated": 100}}, "counts its 1,199 injections"),
+        ({"injections": {"total_generated": None}}, "needs a total_generated"),
         ({"reference": None}, "need a population to stand for"),
         ({"reference": {"mmax": 50}}, r"rules out \d+% of the found injections"),
     ],
