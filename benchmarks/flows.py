@@ -3,9 +3,9 @@
     python benchmarks/flows.py [--seed N] [--quick] [CAMPAIGN ... | match | scaling | pairs]
 
 The campaigns are the mock searches of tests/pastro/closed_form_campaigns.py, `shared`, and `shared`
-with each defect of tests/pastro/defects.py, or with several, as in `faded+two_cuts`. `pairs` is every
-two of them. All but the first kind read $FLOWPOP_DATA/data. Times are CPU seconds. It exits with 1 if
-the default flows miss a target.
+with each defect of tests/pastro/defects.py, or with several, as in `faded+two_cuts`. `pairs` is
+every two of them. All but the first kind read $FLOWPOP_DATA/data. Times are CPU seconds. It exits
+with 1 if the default flows miss a target.
 """
 
 import argparse

@@ -205,7 +205,7 @@ def coincidences(folder, sources, start, seconds, random, slides=""):
             outer = first - margin - PAD_S, last - first + 2 * (margin + PAD_S)
             write_strain(strain, detector, outer[0], 2 ** int(np.ceil(np.log2(outer[1]))), random)
             parts.append(folder / f"{detector}-INSPIRAL-{first}.hdf")
-            # PyCBC 2.11 cannot inject without a rejector. One with so wide a window rejects nothing.
+            # PyCBC 2.11 cannot inject without a rejector. So wide a window rejects nothing.
             run(
                 "pycbc_inspiral",
                 f"""--hdf-store {strain} --channel-name {detector}:STRAIN --pad-data {PAD_S}

@@ -89,7 +89,7 @@ def log_loss(rows, p_astro):
 
 
 def tenths(rows, p_astro):
-    """In each tenth of p_astro: the weighted share of signals less the mean p_astro, and its noise."""
+    """In each tenth of p_astro: the share of signals less the mean p_astro, and its noise."""
     tenth, weight = np.minimum(10 * p_astro, 9).astype(int), rows["weight"].to_numpy()
     total = np.bincount(tenth, weight, 10)
     misses = weight * (rows["is_signal"].to_numpy() - p_astro)
@@ -118,18 +118,19 @@ def _population(bench, search, name):
     for key, value in truth.items():
         level = results[0].weights @ (results[0].draws[key] < value)
         yield Figure(f"{name}: the posterior's share below the true {key}", level, 0.05, 0.95)
-    widths = [
-        {
-            key: np.ptp(np.log(one.quantiles[key]) if key == "rate" else one.quantiles[key])
-            for key in truth
-        }
-        for one in results
-    ]
-    for threshold, result, own in zip(THRESHOLDS_YR, results, widths, strict=True):
-        events = result.events
-        label = f"{name}, IFAR > {threshold:g} yr, {len(events)} candidates, {events['p_astro'].sum():.0f} signals"
-        ratio = np.mean([own[key] / widths[-1][key] for key in truth])
-        yield Figure(f"{label}: mean relative width", ratio)
+    shift = results[0].provenance["fill_error"]["medians"]["beta"] / results[0].draws["beta"].std()
+    yield Figure(f"{name}: the flow's error of beta, in standard deviations", shift)
+    for threshold, result in zip(THRESHOLDS_YR, results, strict=True):
+        label, p_astro = f"{name}, IFAR > {threshold:g} yr", result.events["p_astro"]
+        yield Figure(f"{label}: signals among {len(p_astro)} candidates", p_astro.sum())
+        ratios = _widths(result, truth) / _widths(results[-1], truth)
+        yield Figure(f"{label}: mean width of the intervals, against the highest", ratios.mean())
+
+
+def _widths(result, names):
+    """Of the 90% intervals. The rate's is in its logarithm."""
+    levels = result.quantiles | {"rate": np.log(result.quantiles["rate"])}
+    return np.array([np.ptp(levels[name]) for name in names])
 
 
 def real_search(bench):

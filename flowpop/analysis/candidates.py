@@ -23,7 +23,7 @@ _DRAWS = 512
 _POOLED_MEMBERSHIP_DRAWS = 64
 
 
-def event_table(sums: Sums, judged: Judged) -> pd.DataFrame:
+def table_of_events(sums: Sums, judged: Judged) -> pd.DataFrame:
     """A row for each of the run's events, among which a pool counts as one."""
     terms, (rows, hyper) = judged.terms, some_draws(judged)
     means = (
@@ -53,7 +53,7 @@ def with_pooled_candidates(
     return pd.concat([single, every[is_pooled]]).sort_index().assign(pooled=is_pooled)
 
 
-def some_draws(judged: Judged) -> tuple[Array, Hyper]:
+def some_draws(judged: Judged) -> tuple[np.ndarray, Hyper]:
     """Some hundreds of equally weighted draws: their indices, and their parameters."""
     rows = equally_weighted(judged.weights.cpu().numpy(), _DRAWS)
     return rows, select(judged.fast.hyper, torch.as_tensor(rows, device=judged.weights.device))
@@ -84,7 +84,7 @@ def _table(sums: Sums, events: Sequence[Event], *means: Tensor) -> pd.DataFrame:
 def _with_membership(
     table: pd.DataFrame, whole: SampleSum, hyper: Hyper, p_astro: Tensor
 ) -> pd.DataFrame:
-    """`table` with each event's chance of belonging to each sub-population, if there are several."""
+    """`table` with each event's chance of belonging to each sub-population, if there are any."""
     names = list(whole.integrand.model.subpopulations)
     if len(names) < 2:
         return table

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flowpop import __version__
-from flowpop.analysis.candidates import event_table, some_draws, with_pooled_candidates
+from flowpop.analysis.candidates import some_draws, table_of_events, with_pooled_candidates
 from flowpop.analysis.channels import ChannelRecord, with_findings
 from flowpop.analysis.inputs import Inputs
 from flowpop.cosmology import Array
@@ -55,7 +55,7 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         sums.full.events,
         sums.detected,
     )
-    events, pools = pd.concat([event_table(sums, judged), reweighted], axis=1), sums.study.pools
+    events, pools = pd.concat([table_of_events(sums, judged), reweighted], axis=1), sums.study.pools
     single = slice(pools.single if pools else None)
     diagnostics = {
         "log_likelihood": terms.log_likelihood,

@@ -145,7 +145,7 @@ class SearchedInjections:
         draw = DRAWS.get(facts.draw) if facts.draw else None
         usual = (draw.primary_min, draw.mass_max, draw.redshift_max) if draw else (None,) * 3
         pairs = zip(SUPPORT_KEYS, usual, strict=True)
-        self.support = {key: getattr(facts, key) or value for key, value in pairs}
+        self.support: dict[str, Any] = {key: getattr(facts, key) or value for key, value in pairs}
 
     def open_keys(self) -> list[str]:
         """The keys that the user must still state: the draw and its limits and its size."""

@@ -218,7 +218,7 @@ class ConditionalFlow(nn.Module):
         self.register_buffer("scatter", torch.ones(dimensions))
 
     def set_scales(self, points: Tensor, conditions: Tensor) -> None:
-        """Fit `trend` and `scatter` to the training rows: (rows, dimensions), (rows, conditions)."""
+        """Fit `trend` and `scatter` to rows, (rows, dimensions) and (rows, conditions)."""
         inputs = pad(conditions, (0, 1), value=1)
         self.trend.copy_(torch.linalg.pinv(inputs.T @ inputs) @ (inputs.T @ points))
         self.scatter.copy_((points - inputs @ self.trend.to(points)).std(0).clamp(min=1e-6))

@@ -94,7 +94,7 @@ class Filling:
         return cls(flow, rate, pd.Index(candidates["name"]), own, source)
 
     def samples(self, p_astro: Array, most: int, seed: int) -> list[Samples]:
-        """Samples of each candidate from the whole ensemble: up to `most`, as its `p_astro` asks."""
+        """Each candidate's samples from the whole ensemble: up to `most`, by its `p_astro`."""
         members, dimensions = self.flow.network.members, self.flow.network.dimensions
         fewest = max(_SHARED_SAMPLES / len(p_astro), _FEWEST_SAMPLES)
         counts = np.ceil(np.minimum(np.maximum(most * p_astro, fewest), most) / members).astype(int)

@@ -175,7 +175,9 @@ class FlowModel(Estimator):
             templates = np.concatenate([rows.templates for rows in campaign.classes])
             weights = np.concatenate([r.weight / r.weight.sum() / 2 for r in campaign.classes])
             places = self.bank.nearest(self.coverage.space.features(templates))
-            self.template_shares = np.bincount(places, weights, len(self.bank.templates))
+            self.template_shares = np.bincount(places, weights, len(self.bank.templates)).astype(
+                float
+            )
         self.tilt = self._balancing_tilt(self.density)
 
     @property
@@ -222,7 +224,7 @@ class FlowModel(Estimator):
         return np.column_stack([box, quantile]), jacobian
 
     def _along_statistic(self, density: BoxFlow, templates: Array) -> tuple[Array, Array]:
-        """Points of the box at the `_QUANTILES` of each template, and the (templates, 64) values."""
+        """Points of the box at the `_QUANTILES` of each template, and the `density` at them."""
         box = np.repeat(self.coverage.space.unit_box(templates)[0], len(_QUANTILES), axis=0)
         points = np.column_stack([box, np.tile(_QUANTILES, len(templates))])
         logs = torch.cat([density(part) for part in chunks(points, self.odds.grid)])

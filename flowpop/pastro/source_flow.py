@@ -85,7 +85,8 @@ class SourceFlow:
             points.shape[1], given.shape[1], settings.members, _WIDTH, _PIECES, seed
         )
         network.set_scales(points, given)
-        network, points, given = (x.to(device, torch.float32) for x in (network, points, given))
+        network.to(device)
+        points, given = (x.to(device, torch.float32) for x in (points, given))
         is_used = halves(len(weight), settings.members, seed)
         used, unseen = (
             torch.as_tensor(np.cumsum(weight * mask, axis=1), device=device)
@@ -114,7 +115,7 @@ class SourceFlow:
         levels = network(points[tested], given[tested])[1].flatten(0, 1).cpu()
         return cls(network, coordinates, _misfit(levels, given[tested].flatten(0, 1).cpu(), size))
 
-    def sample(self, uniform: Array, conditions: Array) -> Sources:
+    def sample(self, uniform: np.ndarray, conditions: Array) -> Sources:
         """Turn `uniform` points (members, rows, coordinates) into sources, each (members × rows,).
 
         `conditions` is (rows, conditions), and is the same for every member.
@@ -143,7 +144,7 @@ class SourceFlow:
 
 
 def _misfit(levels: Tensor, conditions: Tensor, size: float) -> float:
-    """`SourceFlow.misfit`, from quantiles (rows, coordinates) of injections that are worth `size`."""
+    """`SourceFlow.misfit`, from quantiles (rows, coordinates) of `size` effective rows."""
     distances = [
         (own.sort(0).values - torch.linspace(0, 1, len(own))[:, None]).abs().max().item()
         for column in conditions.T

@@ -1,6 +1,6 @@
 r"""Pooling faint candidates, so that a run's cost follows the signals and not the candidates.
 
-Up to a constant, a candidate adds $\ln(1 + x_i)$ to ln L, where $x_i$ is its odds of being a signal.
+Up to a constant, a candidate adds $\ln(1 + x_i)$ to ln L, with $x_i$ its odds of being a signal.
 If those are small, many candidates together add nearly $K \ln(1 + \sum x_i / K)$. With $K =
 (\sum x_i)^2 / \sum x_i^2$ that is right to second order. And $\sum x_i$ is a single sum over all of
 their samples, for which a few thousand can stand.
@@ -74,7 +74,7 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
     total = np.cumsum(odds[faint])
     pool = np.searchsorted(np.linspace(0, total[-1], int(total[-1]) + 2)[1:-1], total)
 
-    def summed(values: Array) -> Array:
+    def summed(values: Array) -> np.ndarray:
         return np.bincount(pool, values[faint])
 
     counts = summed(odds) ** 2 / summed(odds**2)

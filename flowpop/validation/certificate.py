@@ -50,7 +50,8 @@ class Finding:
     Attributes:
         kind: "piled_prior", "cut_prior", "outside_support", "few_samples", "empty_bins",
             "normalisation", "uncovered_population", or "chains" for the diagnostics of NUTS. A
-            `synthesis` adds "unexplained", "coarse_grid", "blur" and "rough_channel".
+            `synthesis` adds "unexplained", "coarse_grid", "blur" and "rough_channel", and
+            `fill_posteriors` adds "rough_filling" and "misfit_filling".
         values: A number for each parameter or event concerned. For "piled_prior" it is the edge of
             the parameter's prior, and for "cut_prior" the share of it that constraints remove. For
             "outside_support" it is the share of the event's samples that lie outside, and for

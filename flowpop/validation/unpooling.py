@@ -48,10 +48,10 @@ class Unpooled:
             return sums.transpose(0, 1)
 
         table = job.named("Checking every faint candidate").values(totals, hyper, _DRAWS_AT_ONCE)
-        table, single = table.unbind(1), self._pools.single
+        single = self._pools.single
         log_likelihood, variance, p_astro = (
             torch.cat([own[:, :single], new[:, single:]], 1)
-            for own, new in zip(terms[:3], table, strict=True)
+            for own, new in zip(terms[:3], table.unbind(1), strict=True)
         )
         return terms._replace(
             event_log_likelihood=log_likelihood, event_variance=variance, p_astro=p_astro

@@ -39,6 +39,15 @@ def test_a_defect_leaves_p_astro_right(shared_tables, name, device):
     assert kde_rms < 1.1 * score(KdeModel(campaign_of(*shared_tables)), clean)[0]
 
 
+def test_a_cut_above_a_fade_is_found(shared_tables):
+    # The heavy templates keep their fade below 60, and lose their triggers from there to 66.
+    campaign = campaign_of(*defects.two_cuts(*defects.faded(*shared_tables)))
+    is_heavy = np.concatenate([rows.templates[:, 0] for rows in campaign.classes]) > 21
+    assert campaign.cuts[is_heavy].min() > 66
+    ranking = campaign.ranking
+    assert ranking.knots[ranking.emphasis == 1][0] == pytest.approx(60, abs=0.5)
+
+
 def test_all_defects_at_once_on_another_search(mock_tables, device):
     tables = defects.all_at_once(*mock_tables)
     model = FlowModel.train(campaign_of(*tables), QUICK, device=device, rates=False)

@@ -1,4 +1,4 @@
-"""The files in pycbc/ are as PyCBC 2.11 wrote them, in a short run of benchmarks/pycbc_search.py."""
+"""The files in pycbc/ were written by PyCBC 2.11, in a short run of benchmarks/pycbc_search.py."""
 
 import shutil
 from pathlib import Path

@@ -85,8 +85,8 @@ class Columns(NamedColumns):
         stored = h5py.h5o.open(self.node.id, name.encode())
         if not isinstance(stored, h5py.h5d.DatasetID):
             return None
-        shape, dtype = stored.shape or (), stored.dtype
-        if len(shape) != 1 or shape[0] > MAX_ROWS or dtype.kind != "f":
+        shape, dtype = stored.shape, stored.dtype
+        if not shape or len(shape) != 1 or shape[0] > MAX_ROWS or dtype.kind != "f":
             return None
         values = np.empty(shape, dtype)
         stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
