@@ -17,8 +17,8 @@ from flowpop.analysis.config import Inference
 from flowpop.analysis.inputs import Inputs
 from flowpop.analysis.recording import record, require_own_result
 from flowpop.analysis.target import Target
-from flowpop.cosmology import Array
 from flowpop.analysis.triggers import with_triggers
+from flowpop.cosmology import Array
 from flowpop.data.audit.consistency import require_ifars
 from flowpop.devices import Device, resolve_device
 from flowpop.emulators.pdet import PDetEmulator
@@ -26,7 +26,7 @@ from flowpop.emulators.vt import VTEmulator
 from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood
 from flowpop.outputs import discard_state
-from flowpop.progress import Progress, silent
+from flowpop.progress import Progress, WhenSlow, silent
 from flowpop.results.cross_validation import LeaveOneOut, leave_one_out_score
 from flowpop.results.influence import leave_one_out
 from flowpop.results.result import Result
@@ -97,7 +97,7 @@ class Analysis(Inputs):
         *,
         seed: int | None = None,
         ifar_threshold_yr: float | None = None,
-        progress: Progress = silent,
+        progress: Progress | None = None,
     ) -> "Analysis":
         """Read an analysis, and the data files that it names, from a configuration file.
 
@@ -107,13 +107,14 @@ class Analysis(Inputs):
             seed: Replaces the file's seed.
             ifar_threshold_yr: Replaces the file's threshold on the inverse false-alarm rate.
             progress: Is called with the name of each stage and the fraction of it that is done.
+                By default a long job prints a line now and then.
         """
         path, device = Path(path), resolve_device(device)
         config = loading.read_configuration(path, seed, ifar_threshold_yr)
         arguments, catalog = loading.read_inputs(config, path)
         if ifar_threshold_yr is not None:
             require_ifars(catalog.events)
-        arguments |= {"device": device, "progress": progress}
+        arguments |= {"device": device, "progress": progress or WhenSlow()}
         stated = loading.stated_reference(config, path)
         if config.triggers is None:
             stored = loading.stored_reference(catalog)

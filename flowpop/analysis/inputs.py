@@ -27,7 +27,7 @@ from flowpop.population.normalisation.checks import require_valid
 from flowpop.population.priors import JointPrior, as_hyper
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.registry import DEFAULTS
-from flowpop.progress import Progress, silent
+from flowpop.progress import Progress, WhenSlow
 from flowpop.sums import exact
 from flowpop.sums.choice import first_sums
 from flowpop.sums.pools import needs_pools, pooled
@@ -65,7 +65,8 @@ class Inputs:
         cosmology: The cosmology of the source frame. `priors` may free its H0, Om0 and w0.
         device: Where to compute. By default it is CUDA when present.
         folder: Where to look for model files and checkpoints.
-        progress: Is told each stage and the fraction of it that is done.
+        progress: Is told each stage and the fraction of it that is done. By default a long job
+            prints a line now and then.
         origin: What the result records of the configuration file.
         trigger_fit: What the report shows of the triggers behind p_astro, and the `Filling`.
     """
@@ -89,7 +90,7 @@ class Inputs:
     cosmology: Cosmology = field(default_factory=Cosmology)
     device: Device = None
     folder: Path = field(default_factory=Path)
-    progress: Progress = silent
+    progress: Progress = field(default_factory=WhenSlow)
     origin: Mapping[str, Any] = field(default_factory=dict)
     trigger_fit: Mapping[str, Any] = field(default_factory=dict)
 

@@ -17,6 +17,7 @@ from flowpop.cosmology import Array
 from flowpop.errors import InputError
 from flowpop.population.priors import as_hyper
 from flowpop.results.binned import binned_summaries
+from flowpop.results.classes import with_class_probabilities
 from flowpop.results.curves import local_curves, rate_curves
 from flowpop.results.identity import probes, signature
 from flowpop.results.marginals import marginals, trend_bands
@@ -56,7 +57,8 @@ def record(inputs: Inputs, sums: Sums, judged: Judged, seconds: float) -> Result
         sums.full.events,
         sums.detected,
     )
-    events, pools = pd.concat([table_of_events(sums, judged), reweighted], axis=1), sums.study.pools
+    events = pd.concat([table_of_events(sums, judged), reweighted], axis=1)
+    events, pools = with_class_probabilities(events), sums.study.pools
     single = slice(pools.single if pools else None)
     diagnostics = {
         "log_likelihood": terms.log_likelihood,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from flowpop.cosmology import Array
 from flowpop.population.coordinates import NEUTRON_STAR_MAX, Support
@@ -37,7 +38,20 @@ def class_rates(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:
     }
 
 
-def in_class(name: str, sources: Mapping[str, Array]) -> np.ndarray:
-    """Which of `sources` belong to the class `name`."""
-    values = ((values_of(sources, axis), ends) for axis, ends in CLASSES[name].items())
-    return np.all([(low <= x) & (x < high) for x, (low, high) in values], axis=0)
+def class_shares(
+    model: PopulationModel, sources: Mapping[str, Array], weights: Array
+) -> dict[str, float]:
+    """The share of the weighted `sources` in each class, if the model `has_classes`."""
+
+    def is_in(name: str) -> np.ndarray:
+        values = ((values_of(sources, axis), ends) for axis, ends in CLASSES[name].items())
+        return np.all([(low <= x) & (x < high) for x, (low, high) in values], axis=0)
+
+    names = CLASSES if has_classes(model) else ()
+    return {f"p_{name}": weights[is_in(name)].sum() / weights.sum() for name in names}
+
+
+def with_class_probabilities(events: pd.DataFrame) -> pd.DataFrame:
+    """`events`, with any `class_shares` scaled to add up to each one's p_astro."""
+    columns = [f"p_{name}" for name in CLASSES if f"p_{name}" in events]
+    return events.assign(**{name: events[name].fillna(0) * events["p_astro"] for name in columns})

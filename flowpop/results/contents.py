@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from flowpop.cosmology import Array
+from flowpop.results.classes import CLASSES
 from flowpop.results.posterior import Posterior as Posterior
 from flowpop.results.questions import ModelPosterior
 from flowpop.results.statistics import equally_weighted
@@ -132,4 +133,7 @@ class ResultContents(ModelPosterior):
             summary["membership"] = {
                 n: table[f"{n}_probability"].to_dict() for n in self.subpopulations
             }
+        if classes := [name for name in CLASSES if f"p_{name}" in self.events]:
+            table = self.events.set_index("name")
+            summary["classes"] = {name: table[f"p_{name}"].to_dict() for name in classes}
         return json.loads(json.dumps(summary), parse_constant=lambda _: None)

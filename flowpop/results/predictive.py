@@ -16,6 +16,7 @@ from flowpop.population.coordinates import EFFECTIVE_SPINS, as_columns, coordina
 from flowpop.population.expansion.frame import Shifts, shifted
 from flowpop.population.priors import Hyper
 from flowpop.results import misfit
+from flowpop.results.classes import class_shares
 from flowpop.results.statistics import LEVELS, quantiles, resample
 
 # No more than this many of an event's samples, and of the found injections, are used.
@@ -33,7 +34,8 @@ class Comparison(NamedTuple):
     """The parts of a result that `compare_with_population` gives.
 
     Attributes:
-        events: Each event's medians and 90% intervals, before and after reweighting.
+        events: Each event's medians and 90% intervals, before and after reweighting, and any
+            `class_shares`.
         event_samples: For each coordinate, the reweighted samples, (events, samples).
         predictive: For each coordinate, the observed and the predicted counts, and a p-value.
             `coordinates` is the number of those, for which the p-values allow.
@@ -85,6 +87,7 @@ def compare_with_population(
         if shifts:
             true = _at_some_draw(sources, shifts, shares * shares.new_tensor(chance), random)
         table[-1] |= _intervals(true, mean, "_reweighted")
+        table[-1] |= class_shares(sums.integrand.model, true, mean)
         chosen = random.permutation(resample(mean, count))
         for axis in _kept(event):
             kept[axis][index] = true[axis][chosen]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from flowpop.results.classes import CLASSES
 from flowpop.results.contents import ResultContents
 from flowpop.results.posterior import Posterior
 from flowpop.results.questions import ModelPosterior
@@ -135,6 +136,7 @@ def event_table(result: ResultContents) -> pd.DataFrame:
         "filled": ("Filled", "{}"),
         "p_astro": ("Inferred p_astro", "{:.3f}"),
         **{f"{name}_probability": (f"P({name})", "{:.3f}") for name in result.subpopulations},
+        **{f"p_{name}": (f"P({name.upper()})", "{:.3f}") for name in CLASSES},
         "effective_samples": ("Effective samples", "{:.0f}"),
     }
     events = result.events.nlargest(_MOST_EVENTS, "p_astro").sort_index().dropna(axis=1, how="all")

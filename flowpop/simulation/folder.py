@@ -13,9 +13,11 @@ from flowpop.data.triggers import write_triggers
 from flowpop.files import fingerprint, write_text
 from flowpop.outputs import claim
 from flowpop.population.model import PopulationModel
+from flowpop.population.priors import as_hyper
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.summaries.rates import reference_rates
 from flowpop.progress import Progress, silent
+from flowpop.results.classes import class_rates
 from flowpop.sections import read_toml
 from flowpop.simulation.priors import priors_that_hold
 from flowpop.simulation.run import (
@@ -127,7 +129,9 @@ def write_run_files(
     truth = dict(parts[0][1]) if len(parts) == 1 else {"rate": sum(v["rate"] for _, v in parts)}
     truth["rate_z0p2"] = sum(reference_rates(*part)["rate_z0p2"].item() for part in parts)
     if len(parts) == 1:
-        truth |= {name: rate.item() for name, rate in reference_rates(*parts[0]).items()}
+        model, hyper = parts[0][0], as_hyper(parts[0][1])
+        rates = reference_rates(model, hyper) | class_rates(model, hyper)
+        truth |= {name: rate.item() for name, rate in rates.items()}
     tables: dict[str, dict[str, Any]] = {
         "events": {
             "table": "events.csv",

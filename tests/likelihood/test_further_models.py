@@ -276,7 +276,8 @@ def test_both_paths_against_plain_numpy(confident, case):
         **model, priors=fixed(values), inference={"selection": "separable"}
     )
     expected = oracle.confident_likelihood(*analysis.data[:2], weights)
-    for exact, nats in ((True, 0.01), (False, 0.05)):
+    # A table blurs a hard edge over one cell, which errs by the noise of the few samples there.
+    for exact, nats in ((True, 0.01), (False, 0.2 if "t_min" in values else 0.05)):
         terms = analysis.likelihood(exact).terms({})
         assert terms.log_likelihood.item() == pytest.approx(expected, abs=nats), exact
 

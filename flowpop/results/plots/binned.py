@@ -84,7 +84,9 @@ def _maps(
     )
     if (ranges := maps.get(f"{name}:{plane}:ranges")) is not None:
         words = f"In the box, Spearman's ρ = {interval(*maps[f'{name}:{plane}:correlation'])}"
-        box = Rectangle(tuple(ranges[:, 0]), *np.diff(ranges)[:, 0], fill=False, edgecolor="red", zorder=3)
+        box = Rectangle(
+            tuple(ranges[:, 0]), *np.diff(ranges)[:, 0], fill=False, edgecolor="red", zorder=3
+        )
         pair[0].add_patch(box)
         shown = (median, f"{shown[0][1]}\n{words}", shown[0][2]), shown[1]
     for panel, (values, title, colours) in zip(pair, shown, strict=True):
