@@ -21,6 +21,7 @@ import emulators
 import errors
 import faint
 import filling
+import further_models
 import independent_run
 import noise
 import pdet
@@ -59,6 +60,8 @@ PARTS = {
             spin_runs.against_limit_1,
             independent_run.gwtc4_against_emcee,
         ),
+        *(further_models.further_models, further_models.own_functions, further_models.other_bins),
+        *(further_models.fullpop, further_models.fullpop_coverage),
         *(errors.errors, errors.errors_simulated, errors.errors_at_scale),
         *(noise.narrow_spins, noise.fewer_data, noise.spin_calibration),
         *(errors.advice_simulated,),

@@ -153,13 +153,13 @@ FAULTS = [
     ),
     *noticed_by(
         NORMALISED, "test_a_step_in_the_spins_with_or_without_unused_arguments",
-        ("Functions: the tilts that one leaves out", FUNCTIONS, " * 2 ** len(left_out)", ""),
+        ("Functions: the tilts that one leaves out", FUNCTIONS, "(SPINS if self.axes[0] in SPINS else self.axes)", "self.axes"),
     ),
     *noticed_by(
         NORMALISED, "test_a_condition_that_switches_the_density_is_followed_at_every_sample",
         ("Functions: one normalisation for every value of a condition",
          "population/assembly/part.py",
-         "if not reads and self", "if not (reads and factor.axes) and self"),
+         "if not added and self", "if not (added and factor.axes) and self"),
         ("Functions: interpolating a normalisation across a step",
          "population/normalisation/normalisers.py",
          "_EXACT_ROUGHNESS = 2e-3", "_EXACT_ROUGHNESS = 2e3"),
@@ -173,13 +173,13 @@ FAULTS = [
         CONSTANTS, "test_a_trend_leaves_the_masses_normalised_at_each_redshift[1.8]",
         ("Trends: one normalisation for every redshift",
          "population/assembly/part.py",
-         "if not reads and self", "if not (reads and factor.axes) and self"),
+         "if not added and self", "if not (added and factor.axes) and self"),
     ),
     *noticed_by(
         RICHER, "test_the_exact_path_against_plain_numpy[a mixture with a trend]",
         ("Shares: the main population's", "population/shapes.py", "(1 - sum(", "(1 - 0 * sum("),
         ("Shares: their trend",
-         "population/assembly/shares.py", "hyper[trend.slope]", "0 * hyper[name]"),
+         "population/assembly/shares.py", "places[trend.axis])", "0 * places[trend.axis])"),
     ),
     *noticed_by(
         RICHER, "test_the_default_shares_are_flat_on_the_simplex",

@@ -140,9 +140,9 @@ class Binned(Component):
         # As (batch, cells of the earlier roles, cells of this role), with later roles summed over.
         rates = rates.unflatten(1, (math.prod(self._read.shape), -1)).sum(2)
         rates = rates.unflatten(1, (-1, len(self._own_volumes)))
-        if self.role == "redshift":
-            return [self._factor(rates / rates[..., :1], domain)]
         volumes = self._own_volumes.to(rates)
+        if self.role == "redshift":
+            return [self._factor(rates / volumes / (rates / volumes)[..., :1], domain)]
         # A cell outside the support has no rate, so its table stays zero.
         table = rates / rates.sum(2, keepdim=True).clamp(min=1e-150) / volumes.clamp(min=1e-30)
         if not self._pairs_by_power_law:

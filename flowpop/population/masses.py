@@ -15,8 +15,8 @@ from flowpop.population.assembly.trends import Trend
 from flowpop.population.component import Component, Factor, summed
 from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
-from flowpop.population.normalisation.pairing import PairedMass, pairing_priors, reciprocal
-from flowpop.population.priors import Fixed, Hyper, LogUniform, Mapped, Prior, Uniform
+from flowpop.population.normalisation.pairing import PIVOT, PairedMass, pairing_priors, reciprocal
+from flowpop.population.priors import Fixed, Hyper, LogUniform, Mapped, Normal, Prior, Uniform
 from flowpop.population.shapes import (
     LOG2_E,
     Density,
@@ -27,6 +27,7 @@ from flowpop.population.shapes import (
     truncated_normal,
     with_remainder,
 )
+from flowpop.population.splines import Spline
 
 _POSITIVE = (0.0, math.inf)
 _FRACTION = (0.0, 1.0)
@@ -308,6 +309,60 @@ class ExtendedTwoPeaks(BrokenPowerLawTwoPeaks):
 
         parts = [part(index, ending) for index, ending in enumerate(self._ENDINGS)]
         return [Factor((), lambda: reciprocal(self.area(hyper, domain))), summed(parts)]
+
+
+class SplineMass(PairedMass):
+    r"""A power law in the primary mass, multiplied by a flexible spline.
+
+    $$
+    p(m_1) \propto m_1^{-\alpha} \exp[s(\ln m_1)] \, S(m_1)
+    $$
+
+    The knots run from `start` to the largest mass of the support. Below `start`, $s$ is constant.
+    The parameters are `alpha` ($\alpha$) and the coefficients `f_0`, `f_1`, ... The taper $S$ and
+    the mass ratio, with `mmin`, `delta_m` and `beta`, are those of `PowerLawPeak`.
+
+    Source: it follows Power Law + Spline of Edelman et al., arXiv:2109.06137, with B-splines in
+    place of an interpolating spline.
+
+    Args:
+        coefficients: The number of coefficients, from 4 to 200.
+        start: The mass of the first knot, in M☉.
+    """
+
+    def __init__(self, coefficients: int = 26, start: float = 4.0) -> None:
+        self.spline, self.start = Spline("f_", coefficients), start
+        if not 0 < start < 50:
+            raise InputError(f"A spline takes a start from 0 to 50 M☉, not {start!r}.")
+
+    @property
+    def name(self) -> str:
+        """The model's name with its two options, such as "spline(26, 4)"."""
+        return f"spline({self.spline.count}, {self.start:g})"
+
+    def to_options(self) -> dict[str, float]:
+        """The number of coefficients, and the mass of the first knot."""
+        return {"coefficients": self.spline.count, "start": self.start}
+
+    def priors(self, support: Support) -> Mapping[str, Prior]:
+        """The default priors. Each coefficient is standard normal."""
+        coefficients = dict.fromkeys(self.spline.names, Normal(0, 1))
+        return {"alpha": Uniform(-4, 12), **pairing_priors(), **coefficients}
+
+    def primary(self, hyper: Hyper, support_max: float) -> Density:
+        """The power law times the exponential of the spline, before the taper."""
+
+        def density(mass: Tensor) -> Tensor:
+            unit = torch.log(mass / self.start) / math.log(support_max / self.start)
+            return torch.exp(self.spline.at(hyper, unit) - hyper["alpha"] * torch.log(mass / PIVOT))
+
+        return density
+
+    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
+        """Every second knot, which is enough for quadrature because the spline is smooth."""
+        units = (step / self.spline.intervals for step in range(0, self.spline.intervals, 2))
+        knots = (self.start * (support_max / self.start) ** unit for unit in units)
+        return [torch.full_like(hyper["alpha"], knot) for knot in knots]
 
 
 class LogUniformPair(Component):

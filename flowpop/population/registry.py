@@ -28,7 +28,7 @@ BUILT_IN: Mapping[str, Mapping[str, Callable[..., Component]]] = {
         "power_law_peak_evolving_beta": masses.EvolvingPairing,
         "extended_broken_power_law_two_peaks": masses.ExtendedTwoPeaks,
         "fullpop": fullpop.FullPop,
-        "spline": splines.SplineMass,
+        "spline": masses.SplineMass,
         "log_uniform_pair": masses.LogUniformPair,
     },
     "spin": {

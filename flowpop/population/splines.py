@@ -1,4 +1,4 @@
-r"""Flexible models: the exponential of a cubic B-spline, in a mass, a spin or the redshift.
+r"""Flexible models: the exponential of a cubic B-spline, in the pairing, a spin or the redshift.
 
 A spline in the coordinate $x$ is $s(x) = \sum_k f_k B_k(x)$. The $B_k$ are cubic B-splines with
 evenly spaced knots, and the coefficients $f_k$ are parameters.
@@ -17,9 +17,9 @@ from flowpop.errors import InputError, suggestion
 from flowpop.population.component import Component, Factor
 from flowpop.population.coordinates import OWN_AXES, Support
 from flowpop.population.domain import Domain
-from flowpop.population.normalisation.pairing import PIVOT, PairedMass, pairing_priors
+from flowpop.population.normalisation.pairing import PairedMass
 from flowpop.population.priors import Hyper, Normal, Prior, Uniform
-from flowpop.population.shapes import Density, pick, taper_logit
+from flowpop.population.shapes import pick, taper_logit
 
 _FEWEST, _MOST = 4, 200
 
@@ -72,60 +72,6 @@ def _require_axis(role: str, axis: Any, choices: Sequence[str]) -> None:
     if axis not in choices:
         hint = suggestion(str(axis), choices)
         raise InputError(f"A spline under {role} cannot have the axis {axis!r}. {hint}")
-
-
-class SplineMass(PairedMass):
-    r"""A power law in the primary mass, multiplied by a flexible spline.
-
-    $$
-    p(m_1) \propto m_1^{-\alpha} \exp[s(\ln m_1)] \, S(m_1)
-    $$
-
-    The knots run from `start` to the largest mass of the support. Below `start`, $s$ is constant.
-    The parameters are `alpha` ($\alpha$) and the coefficients `f_0`, `f_1`, ... The taper $S$ and
-    the mass ratio, with `mmin`, `delta_m` and `beta`, are those of `PowerLawPeak`.
-
-    Source: it follows Power Law + Spline of Edelman et al., arXiv:2109.06137, with B-splines in
-    place of an interpolating spline.
-
-    Args:
-        coefficients: The number of coefficients, from 4 to 200.
-        start: The mass of the first knot, in M☉.
-    """
-
-    def __init__(self, coefficients: int = 26, start: float = 4.0) -> None:
-        self.spline, self.start = Spline("f_", coefficients), start
-        if not 0 < start < 50:
-            raise InputError(f"A spline takes a start from 0 to 50 M☉, not {start!r}.")
-
-    @property
-    def name(self) -> str:
-        """The model's name with its two options, such as "spline(26, 4)"."""
-        return f"spline({self.spline.count}, {self.start:g})"
-
-    def to_options(self) -> dict[str, float]:
-        """The number of coefficients, and the mass of the first knot."""
-        return {"coefficients": self.spline.count, "start": self.start}
-
-    def priors(self, support: Support) -> Mapping[str, Prior]:
-        """The default priors. Each coefficient is standard normal."""
-        coefficients = dict.fromkeys(self.spline.names, Normal(0, 1))
-        return {"alpha": Uniform(-4, 12), **pairing_priors(), **coefficients}
-
-    def primary(self, hyper: Hyper, support_max: float) -> Density:
-        """The power law times the exponential of the spline, before the taper."""
-
-        def density(mass: Tensor) -> Tensor:
-            unit = torch.log(mass / self.start) / math.log(support_max / self.start)
-            return torch.exp(self.spline.at(hyper, unit) - hyper["alpha"] * torch.log(mass / PIVOT))
-
-        return density
-
-    def breaks(self, hyper: Hyper, support_max: float) -> list[Tensor]:
-        """Every second knot, which is enough for quadrature because the spline is smooth."""
-        units = (step / self.spline.intervals for step in range(0, self.spline.intervals, 2))
-        knots = (self.start * (support_max / self.start) ** unit for unit in units)
-        return [torch.full_like(hyper["alpha"], knot) for knot in knots]
 
 
 class SplinePairing(Component):

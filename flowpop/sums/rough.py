@@ -4,14 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from flowpop.files import fingerprint
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.integrator import Batch
 from flowpop.integrals.reduction import thinned
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.likelihood import Likelihood
+from flowpop.population.priors import Hyper, as_hyper
 from flowpop.posterior import Posterior
 from flowpop.sums.base import Sums
 from flowpop.sums.fit import Probes
@@ -24,6 +27,8 @@ from flowpop.sums.study import Study, ceiling
 _SAMPLES, _INJECTIONS = 128, 96
 # Small catalogues keep as many injections as one of this many events would.
 _LEAST_EVENTS = 40
+# They are picked from at most this many, which bounds the time for weighing them.
+_WEIGHED_INJECTIONS = 2**18
 # The error in ln L that each table may make, in nats, and the least nodes along a mass.
 _TABLE_ERROR, _TABLE_NODES = 0.3, 257
 
@@ -47,10 +52,10 @@ class RoughSums(Sums):
     def of(cls, study: Study, way: Selection) -> "RoughSums":
         """Thin the samples and the injections, and choose tables that suit the prior."""
         exact, p_astro = study.exact, study.exact.p_astro.cpu().numpy()
-        events = thinned(exact.events.integrand, _SAMPLES)
-        found = thinned(study.found.integrand, _INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
+        events, draws = thinned(exact.events.integrand, _SAMPLES), study.prior.sample(24)
+        found = _thinned_injections(study, draws, _INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
         probes = [(events, p_astro), (found, np.array([-max(p_astro.sum(), 1)]))]
-        fitter = TableFitter(probes, study.prior.sample(24), study.device)
+        fitter = TableFitter(probes, draws, study.device)
         tables = fitter.tables(_TABLE_ERROR, _TABLE_NODES, len(events) + len(found))
 
         def likelihood(*rows: Integrand) -> Likelihood:
@@ -78,6 +83,20 @@ class RoughSums(Sums):
     def posterior(self) -> Posterior:
         """Only the SMC samples it, so it need not be smooth."""
         return Posterior(replace(self.fast, max_variance=self.limit), self.slack)
+
+
+def _thinned_injections(study: Study, draws: Hyper, count: int) -> Integrand:
+    """About `count` found injections: half evenly, and half by their share of VT at `draws`.
+
+    Even thinning alone would drop the few that stand for a sparsely drawn region. Mergers there
+    would then seem to cost no expected detections, and the particles would crowd in.
+    """
+    found = study.found.on(thinned(study.found.integrand, max(_WEIGHED_INJECTIONS, count)))
+    batch = Batch(as_hyper(draws, study.device))
+    summands = torch.cat([found.summands(batch, rows) for rows in found.chunks(batch)])
+    shares = (summands / summands.sum(0)).nan_to_num(0, 0, 0).clamp(min=0).mean(1).cpu().numpy()
+    even = np.sign(found.integrand.weights)
+    return thinned(found.integrand, count, shares + even / even.sum())
 
 
 def _on_their_own(rows: Integrand) -> Integrand:

@@ -13,12 +13,14 @@ from flowpop.errors import InputError
 from flowpop.population.normalisation.checks import normalisation_faults
 from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
 from flowpop.posterior import Posterior
-from flowpop.results.binned import BinnedRates, binned_parts
+from flowpop.results.binned import BinnedRates, binned_parts, binned_summaries
+from flowpop.results.ranks import spearman
 from flowpop.simulation.run import O3_LIKE
 from flowpop.validation.empty_bins import empty_bin_findings
 
 M1, M2, Q, Z = "mass_1_source", "mass_2_source", "mass_ratio", "redshift"
 WIDTH = np.log(50) / 5
+O3_LIKE_MASSES = {name: value for name, value in O3_LIKE.items() if name != "lamb"}
 
 
 def binned(*axes, bins=5):
@@ -96,6 +98,7 @@ MODELS = {
     "m1, z": {"mass": binned(M1, Z)},
     "m1, m2, z": {"mass": binned(M1, M2, Z, bins=3)},
     "m1, q, chi_eff": {"mass": binned(M1, Q, "chi_eff", bins=3)},
+    "chosen edges": {"mass": binned(M1, M2, Z) | {"edges": {M1: [7, 12, 40], Z: [0.2, 0.5]}}},
     "three sets of bins": {"mass": binned(M1, M2), "spin": binned(Q, "a_1"), Z: binned(Z)},
 }
 
@@ -188,6 +191,48 @@ def test_bins_under_spin_give_a_density_for_each_mass_ratio():
     expected = np.array([[0.5, 0.5, 0.5, 0.5], [0.2, 0.4, 0.6, 0.8]])
     assert rates.over([Q, "chi_eff"])[0] == pytest.approx(expected)
     assert rates.over(["chi_eff"])[0] == pytest.approx(expected.mean(0))
+
+
+def test_equal_log_rates_are_one_population_whatever_the_edges(analysis):
+    even, chosen = (
+        analysis.replace(mass=binned(M1, Q, Z) | edges, priors={})
+        for edges in ({}, {"edges": {M1: [1, 7, 12, 40], Q: [0.5], Z: [0.2, 0.5, 9]}})
+    )
+    lattice = binned_parts(chosen.model)["mass_bins"].component.lattice
+    assert lattice.edges(M1).tolist() == pytest.approx([2, 7, 12, 40, 100])
+    assert lattice.shape == (3, 4, 2)
+    terms = (
+        own.likelihood(exact=True).terms(
+            {name: 0 * x + 20 for name, x in own.prior.sample(1).items()}
+        )
+        for own in (even, chosen)
+    )
+    torch.testing.assert_close(*(one.log_vt for one in terms), atol=1e-3, rtol=0)
+
+
+def test_the_rank_correlation_is_that_of_draws():
+    random = np.random.default_rng(0)
+    cells = random.random((4, 6)) ** 4 * (1 + 9 * np.eye(4, 6))
+    chosen = random.choice(cells.size, 200_000, p=cells.ravel() / cells.sum())
+    draws = np.unravel_index(chosen, cells.shape) + random.random((2, len(chosen)))
+    assert spearman(cells[None]).item() == pytest.approx(stats.spearmanr(*draws)[0], abs=0.01)
+
+
+def test_a_correlation_is_found_and_bins_with_no_detections_are_marked(analysis):
+    """The spins rise with q. Hardly any merger has q < 0.25, and no detector sees z > 1.4."""
+    bins = {"spin": binned(Q, "chi_eff", bins=4), Z: binned(Z, bins=4)}
+    own = analysis.replace(**bins, priors=O3_LIKE_MASSES | {"beta": 3.0, "rate": 150.0})
+    hyper = own.prior.sample(16, seed=1)
+    hyper["spin_bins"] = (
+        torch.tensor(np.outer([0, -2, 0, 2], np.arange(4) - 1.5)).ravel().repeat(16, 1)
+    )
+    hyper["redshift_bins"] = 0 * hyper["redshift_bins"]
+    draws = {name: x.numpy() for name, x in hyper.items()}
+    maps = binned_summaries(own.model, draws, np.full(16, 1 / 16), hyper, own.study.found)
+    assert maps[f"spin_bins:{Q},chi_eff:correlation"].min() > 0.2
+    assert maps[f"spin_bins:{Q},chi_eff:ranges"][0, 0] >= 0.25
+    assert not maps[f"spin_bins:{Q},chi_eff:informed"][0].any()
+    assert maps[f"redshift_bins:{Z}:informed"][[0, -1]].tolist() == [True, False]
 
 
 def test_the_autoregressive_prior_penalises_the_differences_between_neighbours():

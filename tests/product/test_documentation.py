@@ -240,4 +240,4 @@ def test_the_page_of_models_names_every_model_and_parameter():
         for name in models:
             parameters = flowpop.PopulationModel(**{role: name}).prior().priors
             unnamed = [word for word in (name, *parameters) if f"`{word}`" not in page]
-            assert all(word.startswith("f_") for word in unnamed), unnamed
+            assert all("_f_" in f"_{word}" for word in unnamed), unnamed

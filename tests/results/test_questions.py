@@ -351,6 +351,9 @@ def test_other_priors_are_judged_again(result):
     noisy = replace(before, diagnostics=diagnostics, certificate=certificate)
     judged = noisy.with_priors({"alpha": {"uniform": [3.5, 4]}}).certificate
     assert (judged.status, judged.noisy_fraction) == ("noise_limited", pytest.approx(0.4, abs=0.02))
+    # That no draw was past the limit does not show that none would be under other priors.
+    unseen = replace(noisy, certificate=replace(certificate, removed_fraction=0.0))
+    assert unseen.with_priors({"alpha": {"uniform": [3.5, 4]}}).certificate.removed_fraction > 0
 
 
 def test_a_cut_prior_is_found_again_and_marked(result):
