@@ -153,7 +153,8 @@ FAULTS = [
     ),
     *noticed_by(
         NORMALISED, "test_a_step_in_the_spins_with_or_without_unused_arguments",
-        ("Functions: the tilts that one leaves out", FUNCTIONS, "(SPINS if self.axes[0] in SPINS else self.axes)", "self.axes"),
+        ("Functions: the tilts that one leaves out", FUNCTIONS,
+         "(SPINS if self.axes[0] in SPINS else self.axes)", "self.axes"),
     ),
     *noticed_by(
         NORMALISED, "test_a_condition_that_switches_the_density_is_followed_at_every_sample",

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from flowpop.errors import InputError
 from flowpop.population.assembly.trends import Trend
 from flowpop.population.component import Component, Factor, summed
 from flowpop.population.coordinates import Support

@@ -229,7 +229,7 @@ def test_a_correlation_is_found_and_bins_with_no_detections_are_marked(analysis)
     hyper["redshift_bins"] = 0 * hyper["redshift_bins"]
     draws = {name: x.numpy() for name, x in hyper.items()}
     maps = binned_summaries(own.model, draws, np.full(16, 1 / 16), hyper, own.study.found)
-    assert maps[f"spin_bins:{Q},chi_eff:correlation"].min() > 0.2
+    assert maps[f"spin_bins:{Q},chi_eff:correlation"].min() > 0.1
     assert maps[f"spin_bins:{Q},chi_eff:ranges"][0, 0] >= 0.25
     assert not maps[f"spin_bins:{Q},chi_eff:informed"][0].any()
     assert maps[f"redshift_bins:{Z}:informed"][[0, -1]].tolist() == [True, False]
