@@ -1,6 +1,7 @@
 """An analysis: what users build, from a file or from arrays, and run."""
 
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,8 @@ from flowpop.sums.rough import RoughSums
 from flowpop.sums.selection import InjectionSum
 from flowpop.validation.outside_draws import judge_outside_draws
 from flowpop.validation.survey import Survey, surveyed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -261,7 +264,11 @@ class Analysis(Inputs):
         folder = None if state_dir is None else Path(state_dir)
         position, judged = loop.finish(self._position(folder), self.settings, folder)
         self._reached[0] = position
-        return record(self, position.sums, judged, time.perf_counter() - start)
+        result = record(self, position.sums, judged, time.perf_counter() - start)
+        if not result.certificate.passed:
+            status = result.certificate.status
+            logger.warning("The result is %s, not certified. Its verdict says why.", status)
+        return result
 
     def validate(self) -> Accuracy:
         """Measure the fast likelihood's errors, over the prior and over a short run's posterior."""
@@ -333,7 +340,7 @@ class Analysis(Inputs):
         """
 
         def rerun(index: int) -> tuple[Result, Array]:
-            other = self._run_without(self.names[index])
+            other = self._run_without(result.single_events["name"].iloc[index])
             terms = self.likelihood().terms(other.hyper(slice(None)))
             return other, terms.event_log_likelihood[:, index].cpu().numpy()
 

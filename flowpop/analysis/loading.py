@@ -62,17 +62,19 @@ def read_inputs(config: Configuration, path: Path) -> tuple[dict[str, Any], Cata
         The keyword arguments of an `Analysis`, and the selected events with their table.
     """
     cosmology = Cosmology(**config.cosmology.model_dump())
-    catalog = config.events.load(
-        cosmology, bool(config.triggers and config.triggers.fill_posteriors)
-    )
-    threshold = config.events.ifar_threshold_yr
-    files = [*catalog.files, *config.injections.files()]
+    events, threshold = config.events, config.events.ifar_threshold_yr
     # A p_det emulator belongs to the whole campaign, whatever the analysis's threshold.
     inference = config.inference
     cut = None if inference.selection == "neural_pdet" or inference.checkpoint else threshold
+    injections = config.injections.load(cosmology, cut, events.runs)
+    if injections.mass_min < Support().mass_min and events.min_secondary_mass is None:
+        # Dropping the events with a neutron star, but not their injections, would hide their rate.
+        events = events.model_copy(update={"min_secondary_mass": 0.0})
+    catalog = events.load(cosmology, bool(config.triggers and config.triggers.fill_posteriors))
+    files = [*catalog.files, *config.injections.files()]
     arguments = {
         "events": catalog.events,
-        "injections": config.injections.load(cosmology, cut, config.events.runs),
+        "injections": injections,
         **dict(config.model),
         "priors": config.priors,
         "ifar_threshold_yr": threshold,

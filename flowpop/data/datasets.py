@@ -32,7 +32,6 @@ from flowpop.progress import Progress, silent
 _GITHUB = "https://raw.githubusercontent.com"
 _COMPACT_POSTERIORS = "xarray_GWTC3_BBH_69evs_downsampled_1000samps_nospin.h5"
 _OUTPUTS = ("events.csv", "posteriors.h5", "injections.h5", "analysis.toml")
-# GWTC-3's population paper counted these searches, and left cWB out.
 # GWTC-2.1 did not analyse this event again.
 _GW170817 = Remote(
     "GW170817_GWTC-1.hdf5", "https://dcc.ligo.org/public/0157/P1800370/005/GW170817_GWTC-1.hdf5"

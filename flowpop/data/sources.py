@@ -101,7 +101,7 @@ class EventsSection(Section):
         catalogs: For a GWOSC list, the catalogues to take events from.
         runs: The observing runs to keep. By default, all.
         min_secondary_mass: Keep only events whose listed lighter mass is above this, in M☉. For
-            GWOSC lists the default is 3.
+            GWOSC lists the default is 3, unless the injections reach below 2 M☉.
         labels: For files that hold several analyses, the ones to read, in order of preference.
         pe_prior: The parameter-estimation prior of the files that do not record theirs.
         prior_coordinates: For files with a column `prior`, the columns that it is a density in.

@@ -173,10 +173,10 @@ class Tables:
                 undefined = undefined | ~(corners >= 0).any(1).all(0)
             table = finite_log(values).expand(*counts, batch)
             for axis, count in enumerate(counts):
+                if len(counts) > 1 and (group.smooth or not group.axes[axis].endswith("_source")):
+                    table = without_sag(table, axis)
                 if count >= _FINE and not group.smooth:
                     table = with_fair_steps(table, axis, self._steep_falls[group][axis])
-                elif len(counts) > 1 and (group.smooth or not group.axes[axis].endswith("_source")):
-                    table = without_sag(table, axis)
             logs.append(table.flatten(0, -2))
         left = [group for group in groups if not (group in self.counts or group.fixed)]
         rest = [[f for g in left if term.has(g) for f in groups[g]] for term in self.layout.terms]

@@ -7,7 +7,6 @@ import pandas as pd
 
 from flowpop.cosmology import Array
 from flowpop.population.coordinates import NEUTRON_STAR_MAX, Support
-from flowpop.population.fullpop import FullPop
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper
 from flowpop.results.integration import summed_rates, total_rate
@@ -24,9 +23,7 @@ CLASSES = {
 
 def has_classes(model: PopulationModel) -> bool:
     """Whether a result tells the classes apart. The campaigns for black holes begin at 2 M☉."""
-    is_fullpop = any(isinstance(part.component, FullPop) for part in model.parts)
-    lightest = model.support.mass_min
-    return lightest < Support().mass_min or (is_fullpop and lightest < NEUTRON_STAR_MAX)
+    return model.support.mass_min < Support().mass_min
 
 
 def class_rates(model: PopulationModel, hyper: Hyper) -> dict[str, Array]:

@@ -5,6 +5,8 @@ under the posterior of the other events is 1/⟨1/ℓ⟩, with ⟨·⟩ a mean u
 score is the sum of the logarithms of those means, less the expected number of signals. That last
 term accounts for selection: a model gains nothing from mergers that could not be found, and pays
 for those that could have been. This is the likelihood cross-validation of a Poisson process.
+
+A pooled candidate is too faint to move the posterior, so its term is taken at that of all events.
 """
 
 import math
@@ -29,12 +31,13 @@ class LeaveOneOut(NamedTuple):
     """A result's leave-one-out score. Like ln Z, it compares only results of the same data.
 
     Attributes:
-        events: The events' names, (events,).
+        events: The names of the events that were not pooled, (events,).
         terms: For each event, ln Z minus the ln Z of a run without it.
         errors: The standard error of each term, from the finite number of draws.
         doubtful: Which events move the posterior so far that the draws cannot stand for a run
             without them. Their terms may be too high, by some nats.
-        expected: The posterior mean of the expected number of signals.
+        expected: The posterior mean of the expected number of signals, less the terms of any pooled
+            candidates.
     """
 
     events: np.ndarray
@@ -54,7 +57,8 @@ class LeaveOneOut(NamedTuple):
         The error is mostly the scatter that another catalogue would give. Both must be of the
         same events.
         """
-        gaps = self.terms[self.events.argsort()] - other.terms[other.events.argsort()]
+        _, own, theirs = np.intersect1d(self.events, other.events, return_indices=True)
+        gaps = self.terms[own] - other.terms[theirs]
         scatter = math.sqrt(len(gaps) * gaps.var())
         return self.score - other.score, math.hypot(scatter, *self.errors, *other.errors)
 
@@ -81,7 +85,8 @@ def leave_one_out_score(
         rerun: Takes the index of an event for which reweighting cannot be trusted. It gives the
             result without it, and the event's ln ℓ at each of that one's draws.
     """
-    logs, indices = result.diagnostics["event_log_likelihood"], range(len(result.events))
+    logs, names = result.diagnostics["event_log_likelihood"], result.single_events["name"]
+    indices = range(len(names))
     terms, errors = _log_mean(result, -logs) * np.array([[-1], [1]])
     doubtful = np.array([not without_event(result, index)[2] for index in indices])
     for index in np.flatnonzero(doubtful):
@@ -93,7 +98,7 @@ def leave_one_out_score(
     kept = result.weights > 0
     expected = logs[kept].sum(1, dtype=float) - result.diagnostics["log_likelihood"][kept]
     mean = float(np.average(expected, weights=result.weights[kept]))
-    return LeaveOneOut(result.events["name"].to_numpy(str), terms, errors, doubtful, mean)
+    return LeaveOneOut(names.to_numpy(str), terms, errors, doubtful, mean)
 
 
 def _log_mean(result: ResultContents, logs: Array) -> Array:

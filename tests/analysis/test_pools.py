@@ -6,6 +6,7 @@ import torch
 
 import flowpop
 from flowpop.results import tables
+from flowpop.results.cross_validation import leave_one_out_score
 from flowpop.simulation.posteriors import draw_posterior
 from flowpop.sums.halves import event_changes
 
@@ -79,3 +80,12 @@ def test_the_result_has_every_candidate_and_stays_readable(crowded, pooled, tmp_
     with pytest.raises(flowpop.InputError, match="F0 is so faint that it was pooled"):
         result.event_samples("F0")
     assert set(crowded.influence(result, rerun=False)["name"]) == set(result.single_events["name"])
+
+
+def test_the_leave_one_out_score_counts_the_pooled_candidates(pooled):
+    score = leave_one_out_score(pooled)
+    assert list(score.events) == list(pooled.single_events["name"])
+    # Leaving events out costs about a nat for each of the four parameters, over the mean ln L.
+    kept = pooled.weights > 0
+    mean = pooled.weights[kept] @ pooled.diagnostics["log_likelihood"][kept]
+    assert 0.5 < mean - score.score < 6

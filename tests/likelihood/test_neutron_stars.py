@@ -1,11 +1,14 @@
 """FullPop against gwpopulation-fullpop, and the three classes of merger in a simulated run."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import flowpop
+from flowpop.analysis.loading import read_configuration, read_inputs
+from flowpop.data.native import write_injections, write_posteriors
 from flowpop.population.coordinates import Support
 from flowpop.population.priors import as_hyper
 from flowpop.results.classes import class_rates
@@ -98,3 +101,22 @@ def test_a_run_gives_each_events_class_and_the_rate_of_each(run, tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert list(summary["classes"]["bns"].values()) == pytest.approx(chances[:, 0])
     assert "P(NSBH)" in (tmp_path / "report.html").read_text()
+
+
+def test_a_gwosc_list_keeps_its_neutron_stars_if_the_injections_reach_them(run, search, tmp_path):
+    names = "GW150914_095045", "GW190425_081805"
+    events = [replace(e, name=n, gps=None) for e, n in zip(run[0].events, names, strict=False)]
+    (tmp_path / "events.csv").write_text(
+        "id,commonName,version,catalog.shortName,GPS,far,mass_2_source\n"
+        f"{names[0]}-v4,{names[0]},4,GWTC-2.1-confident,1126259462.4,1e-7,30\n"
+        f"{names[1]}-v3,{names[1]},3,GWTC-2.1-confident,1240215503.0,0.03,1.3\n"
+    )
+    write_posteriors(tmp_path / "posteriors.h5", events)
+    (path := tmp_path / "analysis.toml").write_text(
+        '[events]\ntable = "events.csv"\nposteriors = "posteriors.h5"\nifar_threshold_yr = 10\n'
+        '[injections]\nfile = "injections.h5"\n'
+    )
+    for injections, kept in (search.injections, 1), (run[0].injections, 2):
+        write_injections(tmp_path / "injections.h5", injections)
+        arguments, _ = read_inputs(read_configuration(path), path)
+        assert [event.name for event in arguments["events"]] == list(names[:kept])
