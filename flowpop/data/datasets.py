@@ -45,6 +45,7 @@ _HIGH_SPIN_LABELS = (
 )
 # Of this list, only one candidate is a signal with a low enough false-alarm rate, and has samples.
 _MARGINAL_LIST, _MARGINAL_EVENT = "GWTC-3-marginal", "GW200105"
+# GWTC-3's population paper counted these searches, and left cWB out.
 _MODELLED_SEARCHES = ("gstlal", "mbta", "pycbc_bbh", "pycbc_hyperbank")
 
 Data = tuple[list[Event], Injections]
