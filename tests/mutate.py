@@ -217,7 +217,7 @@ FAULTS = [
     *noticed_by(
         BINNED, "test_bins_with_a_redshift_axis_are_one_joint_rate",
         ("Bins: the normalisation of q^β", BINS, "-torch.expm1(-power * heights)", "heights**0"),
-        ("Bins: the rate at z = 0", BINS, "rates / rates[..., :1]", "rates / rates[..., -1:]"),
+        ("Bins: the rate at z = 0", BINS, "volumes)[..., :1]", "volumes)[..., -1:]"),
     ),
     *noticed_by(
         CONSTANTS, "test_spins_that_are_not_binned_are_uniform",

@@ -153,7 +153,7 @@ class Binned(Component):
 
     def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
         """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
-        widths = domain.tensor(self.lattice.widths("mass_1_source"))
+        widths = domain.constant(self.lattice.widths("mass_1_source"))
         heights = widths.cumsum(0) - widths * (1 - domain.unit_nodes)
         power = (beta + 1)[:, None, None]
         power = torch.where(power.abs() < 1e-9, 1e-9, power)
@@ -164,7 +164,7 @@ class Binned(Component):
 
         def density(*coordinates: Tensor) -> Tensor:
             columns = dict(zip(lattice.axes, coordinates, strict=True))
-            cells = lattice.locate(columns)
+            cells = lattice.locate(columns, domain.constant)
             if cells.shape[-1] > 1:
                 values = table[cells, torch.arange(table.shape[1], device=table.device)]
             else:

@@ -40,12 +40,19 @@ class Domain:
         nodes, weights = np.polynomial.legendre.leggauss(32 if self.is_exact else 12)
         self.unit_nodes = self.tensor((nodes[:, None] + 1) / 2)
         self.unit_weights = self.tensor(weights[:, None] / 2)
-        self.taper_rule = self.tensor(taper_rule(5 if self.is_exact else 2))
+        self.taper_rule = self.tensor(taper_rule(8 if self.is_exact else 4))
         self.components: dict[Any, Any] = {}
+        self._constants: dict[bytes, Tensor] = {}
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         """`values` on this domain's device, in its precision."""
         return torch.as_tensor(values).to(self.device, self.dtype)
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        """`tensor` for a list of numbers that is needed at every call, and so is copied once."""
+        if (key := values.tobytes()) not in self._constants:
+            self._constants[key] = self.tensor(values)
+        return self._constants[key]
 
     def integrate(
         self, density: Callable[[Tensor], Tensor], low: Tensor, breaks: Sequence[Tensor]

@@ -92,7 +92,7 @@ def _matching_parameter_means(hyper: Hyper, weights: Tensor, draws: Tensor) -> T
     halves = _halves(weights[draws])
     if _DRAWS_PER_PARAMETER * table.shape[1] > len(draws):
         return halves
-    features = torch.cat([torch.ones_like(table[:, :1]), table], dim=1)
+    features = torch.cat([table.new_ones(len(table), 1), table], dim=1)
     gram = torch.einsum("dh,di,dj->hij", halves, features, features)
     return halves * (features @ torch.linalg.pinv(gram, rtol=1e-6)[:, 0].T)
 

@@ -283,9 +283,9 @@ def test_two_events_of_one_day_are_two(events, campaign):
 def test_too_many_events_are_refused_before_any_posterior_is_opened(tmp_path, events, campaign):
     table = tmp_path / "events.csv"
     table.write_text("name,ifar_yr\n" + "".join(f"E{n},2\n" for n in range(MAX_EVENTS + 1)))
-    with pytest.raises(InputError, match=r"events\.csv selects 20,001 events"):
+    with pytest.raises(InputError, match=r"events\.csv selects 100,001 events"):
         EventsSection(table=table, posteriors=tmp_path / "absent.h5").load(Cosmology())
-    with pytest.raises(InputError, match="20,001 events"):
+    with pytest.raises(InputError, match="100,001 events"):
         audited(events[:1] * (MAX_EVENTS + 1), campaign)
 
 

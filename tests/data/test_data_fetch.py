@@ -197,6 +197,9 @@ def test_zenodo_releases(server, shared, tmp_path, name):
     # GWTC-3 leaves out what cWB alone found: here the odd rows, unless they are of O1 or O2.
     index = np.arange(len(drawn["prior"]))
     kept = (index % 2 == 0) | (index % 3 == 0) | (name != "gwtc3")
+    if release.neutron_stars:
+        # Its threshold is 4 yr, and the even rows have an IFAR of 2 yr.
+        kept = (index % 2 == 1) | (index % 3 == 0)
     density = injections.samples.prior / injections.samples.weight
     np.testing.assert_allclose(density, drawn["prior"][kept])
     assert injections.searches == (("gstlal",) if name == "gwtc3" else ("cwb-bbh", "pycbc"))

@@ -73,8 +73,8 @@ def test_a_built_in_model_neither_reads_from_its_device_nor_copies_to_it(name):
         for factors in model.factors({n: x.to(domain.dtype) for n, x in hyper.items()}, domain):
             assert product(factors, columns).shape == (sources, 5)
 
-    # In double precision, a trend's normalisation at many sources looks for steps on the host.
-    few = 100 if any(part.trends for part in model.parts) else 5000
+    # In double precision, what is interpolated for many sources looks for steps on the host.
+    few = 100 if name == "delay_time" or any(part.trends for part in model.parts) else 5000
     for dtype, sources in ((torch.float32, 5000), (torch.float64, few)):
         domain = Domain(model.support, dtype, "meta")
         step(domain, sources)

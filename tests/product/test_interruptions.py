@@ -209,7 +209,7 @@ def test_absurd_toml_gets_one_message(tmp_path, text):
 @pytest.mark.parametrize(
     ("place", "allocate", "name"),
     [
-        ("h5py.Dataset.__getitem__", bytearray, "injections.h5"),
+        ("flowpop.data.reading.hdf5.Columns.__getitem__", bytearray, "injections.h5"),
         ("flowpop.learning.mlp.MLP.__init__", bytearray, "quick.toml"),
         ("flowpop.learning.mlp.MLP.__init__", torch.empty, "quick.toml"),
     ],

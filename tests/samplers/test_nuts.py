@@ -110,12 +110,12 @@ def test_narrow_directions_off_the_axes_cost_few_steps(device):
     def log_likelihood(cube):
         return -0.5 * (torch.special.ndtri(cube) @ narrow / 0.01).square().sum(1)
 
-    draws = NUTS(warmup=60, draws=100, max_draws=100).sample(Problem(log_likelihood, 300, device))
+    draws = NUTS(warmup=60, draws=300, max_draws=300).sample(Problem(log_likelihood, 300, device))
     points = torch.special.ndtri(draws.points)
     assert (points @ narrow).std(0).tolist() == pytest.approx([0.01] * 5, rel=0.15)
     assert points.std().item() == pytest.approx((295 / 300) ** 0.5, rel=0.02)
     # Scales along the axes alone would need the full 255 steps for every transition.
-    assert draws.calls < 40 * 8 * 160 and draws.r_hat.max() < 1.05
+    assert draws.calls < 40 * 8 * 360 and draws.r_hat.max() < 1.05
 
 
 def test_chains_go_on_until_what_is_reported_has_converged(device):

@@ -1,6 +1,6 @@
 """The bins of a binned model: where they lie, how large they are, and which holds a source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -85,14 +85,16 @@ class Lattice:
         shares /= np.outer(self.widths("mass_1_source"), self.widths("mass_ratio"))
         return np.where(shares > 1e-9, shares, 0)
 
-    def locate(self, columns: Mapping[str, Tensor]) -> Tensor:
+    def locate(
+        self, columns: Mapping[str, Tensor], as_tensor: Callable[[Array], Tensor] = torch.tensor
+    ) -> Tensor:
         """The number of each source's cell, from its coordinates by name and in their shape.
 
-        A source outside the support gets the nearest cell.
+        A source outside the support gets the nearest cell. `as_tensor` may keep the edges on a GPU.
         """
         cell = torch.zeros((), dtype=torch.long)
         for axis, count in zip(self.axes, self.shape, strict=True):
             values = columns[axis].detach().contiguous()
-            inner = torch.tensor(self.edges(axis)[1:-1]).to(values)
+            inner = as_tensor(self.edges(axis)[1:-1]).to(values)
             cell = cell * count + torch.bucketize(values, inner, right=True)
         return cell

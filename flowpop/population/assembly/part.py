@@ -100,6 +100,8 @@ class Part:
         self._reads: list[list[str]] | None = None
         # The interpolation grids of normalisers that have no parameter, which are computed once.
         self._grids: dict[tuple[object, ...], Grids] = {}
+        # Where the constraints are checked. They are copied to a device only once.
+        self._corners: dict[torch.device, Tensor] = {}
 
     def __str__(self) -> str:
         owner = f" of {self.prefix[:-1]}" if self.prefix else ""
@@ -162,7 +164,10 @@ class Part:
         if not along:
             return self._meets_constraints(own, own)
         corners = list(itertools.product(*map(sorted, along.values())))
-        places = torch.tensor(corners).to(next(iter(own.values()))).T[..., None]
+        like = next(iter(own.values()))
+        if like.device not in self._corners:
+            self._corners[like.device] = like.new_tensor(corners, dtype=torch.float64)
+        places = self._corners[like.device].to(like.dtype).T[..., None]
         shape = torch.Size([len(corners), batch_size(own)])
         values, pivots = (
             Mapped(one, lambda _, value: value.expand(shape).flatten())

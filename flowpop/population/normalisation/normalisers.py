@@ -101,7 +101,8 @@ def interpolated(
         logs, jumps = known["finer"]
         place = (support.to_unit(axes[0], condition) * (_FINER_NODES - 1)).expand(-1, batch)
         below = place.detach().long().clamp(max=_FINER_NODES - 2)
-        read = torch.lerp(logs.gather(0, below), logs.gather(0, below + 1), place - below)
+        across = (place - below).to(logs.dtype)
+        read = torch.lerp(logs.gather(0, below), logs.gather(0, below + 1), across)
         return afresh(read.exp(), jumps.gather(0, below), [condition])
 
     def density(*conditions: Tensor) -> Tensor:
