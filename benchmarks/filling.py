@@ -6,7 +6,7 @@ import calibration
 import numpy as np
 import pandas as pd
 import tomli_w
-from common import Figure, certified
+from common import Figure
 
 import flowpop
 from flowpop.data.native import write_posteriors
@@ -40,7 +40,8 @@ def filled_run(bench, seeds=(1, 2, 3)):
     for seed in seeds:
         label = f"Run {seed}"
         whole, filled = (analysis.run() for analysis in withheld(bench, seed))
-        yield certified(label, filled)
+        is_alike = filled.certificate.status == whole.certificate.status
+        yield Figure(f"{label}: {filled.certificate.status}, as with every sample", is_alike, 1)
         yield Figure(f"{label}: candidates", len(filled.events))
         yield Figure(f"{label}: of which filled", filled.events["filled"].sum())
         true = pd.DataFrame(whole.quantiles)

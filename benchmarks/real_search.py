@@ -113,18 +113,26 @@ def _p_astro(bench, search):
 def _population(bench, search, name):
     path = search.configuration(bench.scratch / f"{name}.toml", name)
     analysis, truth = flowpop.Analysis.from_toml(path, bench.device), search.facts["population"]
-    results = analysis.sweep(THRESHOLDS_YR)
+    free = analysis.run()
+    yield Figure(f"{name}, beta free: certified", free.certificate.passed)
+    yield from _recovery(f"{name}, beta free", free, truth)
+    # A template hardly measures the mass ratio, which leaves its slope to the injections' noise.
+    priors, truth = {**analysis.priors, "beta": truth["beta"]}, truth.copy()
+    del truth["beta"]
+    results = analysis.replace(priors=priors).sweep(THRESHOLDS_YR)
     yield certified(name, results[0])
-    for key, value in truth.items():
-        level = results[0].weights @ (results[0].draws[key] < value)
-        yield Figure(f"{name}: the posterior's share below the true {key}", level, 0.05, 0.95)
-    shift = results[0].provenance["fill_error"]["medians"]["beta"] / results[0].draws["beta"].std()
-    yield Figure(f"{name}: the flow's error of beta, in standard deviations", shift)
+    yield from _recovery(name, results[0], truth)
     for threshold, result in zip(THRESHOLDS_YR, results, strict=True):
         label, p_astro = f"{name}, IFAR > {threshold:g} yr", result.events["p_astro"]
         yield Figure(f"{label}: signals among {len(p_astro)} candidates", p_astro.sum())
         ratios = _widths(result, truth) / _widths(results[-1], truth)
         yield Figure(f"{label}: mean width of the intervals, against the highest", ratios.mean())
+
+
+def _recovery(label, result, truth):
+    for key, value in truth.items():
+        level = result.weights @ (result.draws[key] < value)
+        yield Figure(f"{label}: the posterior's share below the true {key}", level, 0.05, 0.95)
 
 
 def _widths(result, names):

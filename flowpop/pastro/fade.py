@@ -31,8 +31,6 @@ _JUMP_PENALTY, _START_TOLERANCE, _EVIDENCE = 2.0, 1.5, 5.0
 _LEAST_FADE, _EARLY = 0.3, 0.2
 # After reweighting, the fade's background weighs this much relative to all the rest.
 _FADE_WEIGHT = 0.03
-# How many times the fade is measured, each time with the cuts that the last one gave.
-_TURNS = 2
 
 
 def emphasis(background: Rows, end: float, knots: Array) -> Array:
@@ -48,7 +46,8 @@ def cuts_and_fade(foreground: Rows, background: Rows, features: Array) -> tuple[
     """The `cut_bounds` of every row, and the statistic at which a fade ends, or −inf if none does.
 
     Each depends on the other. A trigger in the fade does not show that its template's louder ones
-    were kept, and templates that were cut above the fade hide where it ends. So they take turns.
+    were kept, and templates that were cut above the fade make it seem to end later. So the cuts are
+    found above a rough end, which is then measured again without such templates.
 
     Args:
         foreground: The injection triggers.
@@ -56,15 +55,19 @@ def cuts_and_fade(foreground: Rows, background: Rows, features: Array) -> tuple[
         features: The standardised templates of both, foreground first.
     """
     statistic = np.r_[foreground.statistic, background.statistic]
-    is_noise, end = np.arange(len(statistic)) >= len(foreground), -np.inf
+    is_noise = np.arange(len(statistic)) >= len(foreground)
     cuts = cut_bounds(features, statistic, is_noise)
-    for _ in range(_TURNS):
-        above = background.starting_at(end)
-        early = cuts <= above.statistic[above.quantiles([_EARLY])]
-        if (found := _end_of_fade(foreground, background, early)) == -np.inf:
-            break
-        end, cuts = found, cut_bounds(features, statistic, is_noise & (statistic >= found))
-    return cuts, end
+    early = _is_early(cuts, background)
+    if (rough := _end_of_fade(foreground, background, early)) == -np.inf:
+        return cuts, rough
+    cuts = cut_bounds(features, statistic, is_noise & (statistic >= rough))
+    early &= _is_early(cuts, background.starting_at(rough))
+    end = _end_of_fade(foreground, background, early)
+    return cuts, rough if end == -np.inf else end
+
+
+def _is_early(cuts: Array, noise: Rows) -> np.ndarray:
+    return cuts <= noise.statistic[noise.quantiles([_EARLY])]
 
 
 def _end_of_fade(foreground: Rows, background: Rows, early: np.ndarray) -> float:
