@@ -40,7 +40,8 @@ class Domain:
         nodes, weights = np.polynomial.legendre.leggauss(32 if self.is_exact else 12)
         self.unit_nodes = self.tensor((nodes[:, None] + 1) / 2)
         self.unit_weights = self.tensor(weights[:, None] / 2)
-        self.taper_rule = self.tensor(taper_rule(8 if self.is_exact else 4))
+        order = 5 if self.is_exact else 2
+        self.taper_rule, self.fine_taper_rule = (self.tensor(taper_rule(n * order)) for n in (1, 2))
         self.components: dict[Any, Any] = {}
         self._constants: dict[bytes, Tensor] = {}
 

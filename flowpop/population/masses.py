@@ -279,6 +279,7 @@ class ExtendedTwoPeaks(BrokenPowerLawTwoPeaks):
     """
 
     name = "extended_broken_power_law_two_peaks"
+    is_steep = True
     _ENDINGS = ("_peak_2", "", "_peak_1")
     _OWN = BrokenPowerLawTwoPeaks.pairing_parameters
 

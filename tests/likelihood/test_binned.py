@@ -15,6 +15,7 @@ from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
 from flowpop.posterior import Posterior
 from flowpop.results.binned import BinnedRates, binned_parts, binned_summaries
 from flowpop.results.ranks import spearman
+from flowpop.samplers.nuts import NUTS
 from flowpop.simulation.run import O3_LIKE
 from flowpop.validation.empty_bins import empty_bin_findings
 
@@ -357,9 +358,13 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     assert result.arrays["mass_bins"].shape == (len(result.weights), 2)
 
 
-def test_a_killed_run_on_a_device_resumes_to_the_same_result(analysis, stand_in, tmp_path):
+def test_a_killed_run_on_a_device_resumes_to_the_same_result(
+    analysis, stand_in, tmp_path, monkeypatch
+):
     events = [replace(e, samples=e.samples.select(slice(96))) for e in analysis.events[:4]]
     nuts = {"chains": 2, "warmup": 50, "draws": 20, "max_draws": 20, "max_depth": 1}
+    # Every operation on the stand-in goes through Python, so the first pass must be short too.
+    monkeypatch.setattr("flowpop.analysis.loop._SHORT_NUTS", NUTS(**nuts))
     settings = {"nuts": nuts, "max_variance": 50.0, "refinements": 0}
     small = analysis.replace(events=events, mass=binned(M1, M2), priors={}, inference=settings)
     seen = []

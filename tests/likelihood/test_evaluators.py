@@ -17,11 +17,15 @@ from flowpop.samplers.smc import SMC
 # A sum that lies this far below its largest value in the batch, in ln, rules its point out.
 NEGLIGIBLE_NATS = 30
 # These default priors reach features that are narrower than the mock's few samples can resolve.
-_WIDE, _BROAD = {"uniform": [0.05, 1]}, {"uniform": [0.2, 1]}
-_TILTS, _TAPER = {"uniform": [0.1, 4]}, {"uniform": [1, 10]}
+_WIDE, _TILTS, _TAPER = ({"uniform": ends} for ends in ([0.05, 1], [0.1, 4], [1, 10]))
+_CENTRED = {"uniform": [-0.3, 0.3]}
 RESOLVABLE = {
     "skew_normal_chi_eff": {"sigma_chi_eff": _WIDE},
-    "skew_normal_chi_eff_chi_p": {"sigma_chi_eff": _BROAD, "sigma_chi_p": _BROAD},
+    "skew_normal_chi_eff_chi_p": {
+        "sigma_chi_eff": _WIDE,
+        "sigma_chi_p": _WIDE,
+        "mu_chi_eff": _CENTRED,
+    },
     "minimum_tilt": {"sigma_chi": _WIDE, "sigma_spin": _TILTS, "t_min": {"uniform": [-1, 0]}},
     "two_populations": {"heavy_sigma_spin": _TILTS},
     "spline_redshift": {"delta_m": _TAPER},

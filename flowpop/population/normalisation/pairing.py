@@ -31,10 +31,12 @@ class PairedMass(Component):
     Attributes:
         primary_taper: The names of the lowest mass (the foot) and the width of the primary's taper.
         secondary_taper: The same for the secondary.
+        is_steep: Whether β may lie far below −2, where the integral over partners is harder.
     """
 
     primary_taper = ("mmin", "delta_m")
     secondary_taper = ("mmin", "delta_m")
+    is_steep = False
     mass_edges: tuple[str, ...] = ("mmin",)
     pairing_parameters: tuple[str, ...] = ("beta",)
     limits = {"delta_m": (0.0, math.inf)}  # noqa: RUF012
@@ -97,7 +99,8 @@ class PairedMass(Component):
         def per_partner(mass: Tensor) -> Tensor:
             low, width = (hyper[name] for name in self.secondary_taper)
             height, width = _past_foot(mass - low, low), _past_foot(width, low)
-            partners = partner_integral(mass, hyper["beta"], low, width, domain)
+            rule = domain.fine_taper_rule if self.is_steep else domain.taper_rule
+            partners = partner_integral(mass, hyper["beta"], low, width, rule)
             return mass * (height / (height + width)) * (height / partners)
 
         def secondary(mass: Tensor) -> Tensor:
@@ -122,23 +125,20 @@ def _past_foot(distance: Tensor, low: Tensor) -> Tensor:
 
 
 def partner_integral(
-    mass: Tensor, beta: Tensor, low: Tensor, width: Tensor, domain: Domain
+    mass: Tensor, beta: Tensor, low: Tensor, width: Tensor, taper_rule: Tensor
 ) -> Tensor:
     """∫ (m2/pivot)^beta S(m2) dm2 up to `mass`, over S(`mass`).
 
-    It is a Gauss rule on the taper, and a formula above it.
+    It is the Gauss rule `taper_rule` on the taper, and a formula above it.
     """
-    order, last = len(domain.taper_rule) // 2, domain.taper_rule.shape[1] - 1
+    order, last = len(taper_rule) // 2, taper_rule.shape[1] - 1
 
     def within_taper(mass: Tensor) -> Tensor:
         end = (_past_foot(mass - low, low) / width).clamp(max=1)
         position = end * last
         start = position.detach().nan_to_num().floor().clamp(max=last - 1)
         index, offset = start.int(), position - start
-        rule = [
-            torch.lerp(_read(row, index), _read(row[1:], index), offset)
-            for row in domain.taper_rule
-        ]
+        rule = [torch.lerp(_read(row, index), _read(row[1:], index), offset) for row in taper_rule]
         foot, reach = low / PIVOT, end * (width / PIVOT)
         total = sum(
             weight * torch.exp2(beta * torch.addcmul(foot, reach, node).log2())
