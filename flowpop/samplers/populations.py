@@ -7,6 +7,7 @@ them, though a slow run's surrogate learns ln L from both. No chain ever passes.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -113,13 +114,31 @@ def disagreement(draws: list[Particles], estimates: list[Evidence]) -> str | Non
     low, high = sorted(estimates)
     if high.exceeds(low):
         return f"{_BOTH} gave ln Z = {low.value:.2f} and {high.value:.2f}."
-    scores = normal_scores(Particles.joined(draws)).unflatten(1, (len(draws), -1))
-    # Centres and spreads, both with unit variance. A chain's draws count as one observation.
-    moments = torch.cat([scores, scores.square() / math.sqrt(2)], -1).mean(1)
+    # A chain's draws count as one observation.
+    moments = _moments(draws).mean(1)
     first, second = moments.unflatten(0, (2, 2)).flatten(1, 2)
-    shift = (first.mean(0) - second.mean(0)).abs()
-    error = ((first.var(0) + second.var(0)) / len(first)).sqrt()
-    worst = float((shift * (shift > _SIGNIFICANT * error)).max())
-    if worst > _NEGLIGIBLE_SHIFT:
+    if worst := _largest_shift(first - second, first.var(0) + second.var(0)):
         return f"{_BOTH} gave posteriors {worst:.1f} standard deviations apart."
     return None
+
+
+def is_on_its_way(history: Sequence[Particles]) -> bool:
+    """Whether the chains' centre or spread differs between the two halves of their `history`.
+
+    Chains that come from a narrower posterior widen only slowly. Both populations do so alike, so
+    they agree all the way.
+    """
+    early, late = (half.mean(1).flatten(0, 1) for half in _moments(history).tensor_split(2, 1))
+    return bool(_largest_shift(late - early, (late - early).var(0)))
+
+
+def _moments(draws: Sequence[Particles]) -> Tensor:
+    """Centres and spreads, both with unit variance, as (group, time, chain, moment)."""
+    scores = normal_scores(Particles.joined(draws)).unflatten(1, (len(draws), -1))
+    return torch.cat([scores, scores.square() / math.sqrt(2)], -1)
+
+
+def _largest_shift(differences: Tensor, variance: Tensor) -> float:
+    """The largest mean of `differences` (chain, moment) that matters and is not chance, or 0."""
+    shift, error = differences.mean(0).abs(), (variance / len(differences)).sqrt()
+    return float((shift * (shift > (_SIGNIFICANT * error).clamp(min=_NEGLIGIBLE_SHIFT))).max())

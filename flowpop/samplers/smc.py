@@ -235,7 +235,7 @@ class SMC(Section):
         return again._replace(to_match=highest, done=state.done)
 
     def _mixed(self, state: State) -> State:
-        """Finish if the draws are worth enough, ln Z is steady and the populations agree."""
+        """Finish if the draws are enough, they and ln Z are steady, and the populations agree."""
         times, chains = _times_the_draws(state), GROUPS * state.chains.size
         draws = state.draws(times * self.particles)
         wanted = _EFFECTIVE_SHARE * self.particles
@@ -250,11 +250,15 @@ class SMC(Section):
         share = populations.effective_size(state.history[0], draws) / needed
         if (
             share < 1
+            or state.steps < 2 * state.settled_at
             or populations.drifts(state.settled_log_weights)
             or _disagreement(state, draws)
         ):
             done = annealing.SHARE + (0.99 - annealing.SHARE) * min(share, 1) ** 3
             return state._replace(done=max(state.done, done))
+        if populations.is_on_its_way(state.drawn_from[1:]):
+            # The draws so far are dropped, and as many steps again must show no such change.
+            return state._replace(settled_at=state.steps, history=(state.chains,))
         return state._replace(task=Task.DONE)
 
     def _draws(

@@ -55,7 +55,8 @@ class State(NamedTuple):
         has_previous: Whether they are on their way from another posterior, and not from the prior.
         beta: The power of the likelihood, from 0 to 1.
         steps: Made by each chain at this temperature.
-        settled_at: The value of `steps` by which the chains will have moved into the `peaks`.
+        settled_at: The value of `steps` from which draws count. Before it the chains move into the
+            `peaks`, or are still on their way.
         travelled: The sum of a chain's squared jumps at this temperature, in units of the variance.
         peaks: Narrow modes that the search has found.
         surrogate: Steers long steps, where the chains have proved slow.
@@ -104,14 +105,15 @@ class State(NamedTuple):
             train_at=_FIRST_TRAINING,
         )
 
-    def draws(self, count: int) -> list[Particles]:
-        """The chains at enough times for `count` points, evenly spaced up to now.
+    @property
+    def drawn_from(self) -> tuple[Particles, ...]:
+        """The `history` that gives draws. Slow chains need a third to fill rare branches."""
+        return self.history[len(self.history) // 3 if self.surrogate else 0 :]
 
-        Slow chains take long to fill a rare branch, so their first third is left out.
-        """
-        each, last = -(-count // self.chains.log_likelihood.numel()), len(self.history) - 1
-        span = last * (2 / 3 if self.surrogate else 1)
-        return [self.history[round(last - span * back / each)] for back in reversed(range(each))]
+    def draws(self, count: int) -> list[Particles]:
+        """The chains at enough times for `count` points, evenly spaced up to now."""
+        each, last = -(-count // self.chains.log_likelihood.numel()), len(self.drawn_from) - 1
+        return [self.drawn_from[round(last * (1 - back / each))] for back in reversed(range(each))]
 
     @property
     def settled_log_weights(self) -> Tensor:

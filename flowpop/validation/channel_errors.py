@@ -24,7 +24,7 @@ from flowpop.population.synthesis.channel import Channel
 from flowpop.validation.certificate import Finding
 
 # The rows that are kept of each event and of the detected sources, and the draws that choose them.
-_EVENT_ROWS, _DETECTED_ROWS, _CHOOSING_DRAWS = 256, 8192, 16
+_EVENT_ROWS, _DETECTED_ROWS, _CHOOSING_DRAWS = 256, 16384, 16
 # The sums are taken over about this many pairs of a row and a draw at once.
 _PAIRS = 2**19
 # A median's shift is taken as the mean shift of these quantiles, which has less noise.

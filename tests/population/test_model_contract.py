@@ -66,7 +66,9 @@ def test_values_and_gradients_are_finite_out_to_the_corners_of_the_prior(model):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_values_are_finite_over_the_whole_prior(name, dtype):
     model = PopulationModel(**MODELS[name])
-    hyper = {name: values.to(dtype) for name, values in model.prior().sample(3000).items()}
+    # Single precision is the one that overflows, and is far quicker.
+    draws = model.prior().sample(3000 if dtype == torch.float32 else 200)
+    hyper = {name: values.to(dtype) for name, values in draws.items()}
     places = {name: column.to(dtype) for name, column in as_columns(cover(256)[0], AXES).items()}
     (factors,) = model.factors(hyper, Domain(model.support, dtype))
     assert product(factors, places).isfinite().all()

@@ -20,6 +20,7 @@ from scipy.stats import chi2, multivariate_t
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flowpop.samplers import estimates
+from flowpop.samplers.base import Problem
 from flowpop.samplers.hamiltonian import Dynamics, SinhMap
 from flowpop.samplers.mixture import DEGREES, Mixture, fit
 from flowpop.samplers.moves import Moves
@@ -241,3 +242,23 @@ def test_resampling_is_within_one_copy_of_each_weight():
         log_weight[::4] = log_weight[-1] = -math.inf
         copies = resample(log_weight, 100, generator).bincount(minlength=30)
         assert (copies - 100 * log_weight.softmax(0)).abs().max() < 1
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_chains_from_a_false_peak_fill_the_wide_posterior(seed, device):
+    def with_peak(nats):
+        def log_likelihood(cube):
+            # On this scale the prior is a unit normal, so without the peak the posterior is normal.
+            first, *others = torch.special.ndtri(cube).T
+            peak = nats * torch.exp(-0.5 * ((first - 1) / 0.1) ** 2)
+            return peak - 0.5 * ((first - 1) ** 2 + sum((x / 0.1) ** 2 for x in others))
+
+        return Problem(log_likelihood, 4, device, seed=seed)
+
+    sampler, wide = SMC(), with_peak(0)
+    chains = sampler.advance(with_peak(100))
+    while not (chains := sampler.advance(wide, chains)).finished:
+        pass
+    values = torch.special.ndtri(chains.draws.points[:, 0])
+    assert chains.draws.converged
+    assert (values.mean().item(), values.std().item()) == pytest.approx((0.5, 0.5**0.5), abs=0.05)
