@@ -9,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/flowpop demo --out demo --overwrite
 
 test: .venv/.development
-	$(BIN)/pytest -n 2 --dist loadfile $(if $(ALL),,-m 'not slow') $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,-m 'not slow') $(ARGS)
 
 check: .venv/.development
 	$(BIN)/ruff check .

@@ -30,6 +30,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Files with slow tests go first, so that no worker is left with one at the end.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
     if config.getoption("--device") != stand_in_device.NAME:
         for item in items:
             if "stand_in" in item.fixturenames:

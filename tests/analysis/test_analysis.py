@@ -58,6 +58,7 @@ def test_a_pipelines_p_astro_never_enters_the_likelihood(analysis):
     assert first == second > -math.inf
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_result_and_a_killed_run_continues_to_it(analysis, result, tmp_path):
     reports = []
 
@@ -76,6 +77,7 @@ def test_a_seed_gives_one_result_and_a_killed_run_continues_to_it(analysis, resu
     assert analysis.replace(inference={"seed": 2}).run().quantiles != result.quantiles
 
 
+@pytest.mark.slow
 def test_every_path_gives_the_same_posterior(analysis, result):
     other = analysis.replace(inference={"selection": "separable", "seed": 5}).run()
     assert other.certificate.passed
@@ -93,6 +95,7 @@ def test_inferred_p_astro_is_equation_6(analysis, result):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mass", [log_normal, near_equal])
 def test_a_users_function_gets_a_fast_path_and_a_certificate(analysis, mass):
     priors = {"lamb": 3, "rate": {"log_uniform": [1, 2000]}}
@@ -110,6 +113,7 @@ def test_a_model_that_returns_nan_is_reported(analysis):
         analysis.replace(mass=broken, priors={}).run()
 
 
+@pytest.mark.slow
 def test_leaving_out_by_reweighting_agrees_with_running_again(analysis):
     larger = analysis.replace(inference={"smc": {"particles": 3000}})
     whole = larger.run()
@@ -125,6 +129,7 @@ def test_leaving_out_by_reweighting_agrees_with_running_again(analysis):
         analysis.influence(rest)
 
 
+@pytest.mark.slow
 def test_the_event_that_sets_an_edge_is_left_out_by_running_again(analysis):
     light = [e for e in analysis.events if np.quantile(e.samples["mass_1_source"], 0.9) < 45][:8]
     rows = light[0].samples

@@ -14,6 +14,7 @@ from flowpop.results.comparison import log_bayes_factor, ranking_table
 from flowpop.results.tables import parameter_table, verdict
 
 
+@pytest.mark.slow
 def test_stated_errors_match_the_scatter_of_a_bootstrap(analysis):
     """With 120 copies the scatter is known to 7%. benchmarks/errors.py takes more."""
     # With fewer draws, a median's error and its scatter are each uncertain by over 10%.

@@ -20,6 +20,7 @@ def with_event(analysis, index, samples):
     return analysis.replace(events=events), events[index].name
 
 
+@pytest.mark.slow
 def test_a_rate_against_its_priors_edge_is_not_certified(analysis, tmp_path):
     result = analysis.replace(
         priors=analysis.priors | {"rate": {"log_uniform": [30, 900]}, "lamb": 3}
@@ -34,18 +35,21 @@ def test_a_rate_against_its_priors_edge_is_not_certified(analysis, tmp_path):
     assert "The rate piles" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_another_parameter_against_an_edge_is_named(analysis):
     result = analysis.replace(priors=analysis.priors | {"alpha": {"uniform": [-4, 2]}}).run()
     assert finding(result, "piled_prior").values["alpha"] == 2
     assert not finding(result, "piled_prior").denies
 
 
+@pytest.mark.slow
 def test_an_under_sampled_marginal_event_is_named(analysis):
     index = int(np.argmin([abs(event.p_astro - 0.3) for event in analysis.events]))
     thin, name = with_event(analysis, index, analysis.events[index].samples.select(slice(8)))
     assert finding(thin.run(), "few_samples").values[name] <= 8
 
 
+@pytest.mark.slow
 def test_a_real_event_with_one_sample_is_not_certified(analysis):
     index = int(np.argmax([event.p_astro for event in analysis.events]))
     rows = analysis.events[index].samples
@@ -55,6 +59,7 @@ def test_a_real_event_with_one_sample_is_not_certified(analysis):
     assert finding(result, "few_samples").values == {name: pytest.approx(1)}
 
 
+@pytest.mark.slow
 def test_an_event_pushed_out_of_the_support(shared, device):
     analysis = Analysis.from_toml(shared / "reference/o3.toml", device)
     index = next(
@@ -79,6 +84,7 @@ def test_the_reference_never_follows_the_model(shared, device):
     np.testing.assert_allclose(other.log_reference, analysis.log_reference, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_cut_is_a_note_only_if_the_priors_are_not_the_models_own(analysis):
     spins = {"xi_spin": 0.5, "sigma_spin": 1.0}
     settings = {"smc": {"particles": 100}, "max_variance": 50}

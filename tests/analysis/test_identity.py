@@ -45,6 +45,7 @@ def edited(quick):
     return before, after
 
 
+@pytest.mark.slow
 def test_an_edited_model_does_not_resume_the_old_posterior(edited, tmp_path):
     before, after = edited
     old = before.replace().run(tmp_path)
@@ -53,6 +54,7 @@ def test_an_edited_model_does_not_resume_the_old_posterior(edited, tmp_path):
     assert abs(new.log_evidence - old.log_evidence) > 0.05
 
 
+@pytest.mark.slow
 def test_an_edit_that_only_the_posterior_meets_is_noticed(quick, tmp_path):
     def with_step(height, place):
         def rate(redshift, lamb={"uniform": [0, 6]}):  # noqa: B006
@@ -140,6 +142,7 @@ def test_a_model_that_is_nan_only_at_a_node_or_in_single_precision_is_right(quic
     assert study.likelihood().vt(hyper).cpu() == pytest.approx(true, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_always_stopped_within_the_exact_check_still_ends(analysis, tmp_path):
     study = analysis.replace(inference={"smc": {"particles": 2000}})
     starts = []
@@ -161,6 +164,7 @@ def test_a_job_that_is_always_stopped_within_the_exact_check_still_ends(analysis
     assert resumed.summary() == study.run().summary()
 
 
+@pytest.mark.slow
 def test_influence_takes_a_result_with_p_det(quick):
     study = quick.replace(inference={"selection": "neural_pdet", "pdet": {"steps": 100}})
     result = study.run()

@@ -86,6 +86,7 @@ def with_injections(analysis, catalog):
     return simulated
 
 
+@pytest.mark.slow
 def test_following_the_advice_clears_a_stated_limit(with_injections, tmp_path):
     with_injections(3000, 1, max_variance=0.3).run().save(tmp_path)
     certificate = flowpop.Result.load(tmp_path).certificate
@@ -106,6 +107,7 @@ def test_following_the_advice_clears_a_stated_limit(with_injections, tmp_path):
         assert median == pytest.approx(middle, abs=0.1 * (high - low))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["auto", 400, math.inf])
 def test_noise_that_decides_the_answer_denies_the_certificate_under_any_limit(analysis, limit):
     few = [replace(e, samples=e.samples.select(np.arange(10))) for e in analysis.events]
@@ -118,6 +120,7 @@ def test_noise_that_decides_the_answer_denies_the_certificate_under_any_limit(an
     assert "No limit will do" in certificate.verdict
 
 
+@pytest.mark.slow
 def test_a_high_limit_does_not_certify_many_events_with_few_injections(device):
     settings = RunSettings(
         sensitivity=2.5, years=1, samples=100, injections=50_000, least_ifar_yr=10
@@ -146,6 +149,7 @@ def test_a_rate_cannot_escape_the_limit(analysis):
     )
 
 
+@pytest.mark.slow
 def test_a_referee_is_told_the_limit_the_evaluator_and_the_noise(analysis, tmp_path):
     raised = analysis.replace(inference={"max_variance": 3})
     result = raised.run()
@@ -170,6 +174,7 @@ def test_a_referee_is_told_the_limit_the_evaluator_and_the_noise(analysis, tmp_p
     assert not none.medians_at_limit_1 and "Limit 1" not in parameter_table(none)
 
 
+@pytest.mark.slow
 def test_users_get_the_ceiling_and_then_the_limit_that_the_run_chose(analysis):
     own = analysis.replace()
     assert own.likelihood().max_variance == own.likelihood(exact=True).max_variance == 8
@@ -177,6 +182,7 @@ def test_users_get_the_ceiling_and_then_the_limit_that_the_run_chose(analysis):
     assert own.likelihood().max_variance == own.likelihood(exact=True).max_variance == limit == 1
 
 
+@pytest.mark.slow
 def test_a_bayes_factor_needs_limits_that_cannot_have_made_it(analysis, result):
     limit = float(np.median(result.limited_variance))
     cut, other = (
@@ -213,11 +219,13 @@ def spinning(analysis):
     return analysis.replace(injections=few, spin="gaussian_chi_eff", priors=priors)
 
 
+@pytest.mark.slow
 def test_p_det_is_taken_only_where_the_injections_are_noisy(spinning, result):
     assert spinning.choice().selection == "neural_pdet"
     assert result.provenance["selection"] == "grid"
 
 
+@pytest.mark.slow
 def test_an_emulator_that_the_injections_refute_gives_way_to_them(spinning, monkeypatch):
     honest = flowpop.PDetEmulator._chance
     monkeypatch.setattr(flowpop.PDetEmulator, "_chance", lambda *given: 0.6 * honest(*given))

@@ -61,6 +61,7 @@ def test_work_outside_torch_is_noticed_and_not_frozen(analysis):
     assert quick(np.array([2.0, 1.0]))[0] == pytest.approx(np.sin(2) + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

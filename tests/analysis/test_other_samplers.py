@@ -45,6 +45,7 @@ def truth(small):
     return values.logsumexp((0, 1)).item() - 2 * np.log(200), levels, values.max().item()
 
 
+@pytest.mark.slow
 def test_nautilus(examples, small, truth):
     pytest.importorskip("nautilus")
     result = examples["with_nautilus"](small, n_eff=300, n_live=200, n_networks=0, seed=1)
@@ -53,6 +54,7 @@ def test_nautilus(examples, small, truth):
     assert result.log_evidence == pytest.approx(truth[0], abs=0.2)
 
 
+@pytest.mark.slow
 def test_emcee(examples, small, truth):
     pytest.importorskip("emcee")
     result = examples["with_emcee"](small, walkers=16, steps=200)
@@ -60,6 +62,7 @@ def test_emcee(examples, small, truth):
     assert worst_shift(result.quantiles, truth[1]) < 0.25
 
 
+@pytest.mark.slow
 def test_bilby(examples, small, truth, tmp_path):
     pytest.importorskip("bilby").core.utils.random.seed(1)
     settings = {"nlive": 80, "sample": "unif", "bound": "single", "dlogz": 0.5, "seed": 1}

@@ -10,6 +10,8 @@ from flowpop.results.cross_validation import leave_one_out_score
 from flowpop.simulation.posteriors import draw_posterior
 from flowpop.sums.halves import event_changes
 
+pytestmark = pytest.mark.slow
+
 FAINT = 1100
 
 

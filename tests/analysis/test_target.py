@@ -92,6 +92,7 @@ def test_a_users_local_function_can_be_pickled(analysis):
     assert copy.log_likelihood([3.0, 50.0]) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_weighted_draws_give_a_full_result_without_an_evidence(analysis, result, draws, tmp_path):
     # Draws above the median of alpha come thrice, each with a third of the weight.
     draws = draws[:250]

@@ -102,6 +102,7 @@ def test_bad_requests_get_one_message_and_write_nothing(server, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_fetch_and_then_run_gives_the_reference_posterior(server, shared, tmp_path):
     server.files = {path.name: path.read_bytes() for path in (shared / "data/upstream").iterdir()}
     assert fetch(server, "gwtc3-compact", tmp_path).exit_code == 0
@@ -131,6 +132,7 @@ def test_the_compact_sets_are_the_reference_analyses(server, shared, tmp_path, n
     assert (again.exit_code, "--overwrite" in again.output) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gwtc3", "gwtc4", "gwtc5", "gwtc4-fullpop"])
 def test_zenodo_releases(server, shared, tmp_path, name):
     release, files = DATASETS[name], tmp_path / "files"

@@ -66,6 +66,7 @@ def expected(log_likelihood):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "options"),
     [
@@ -175,6 +176,7 @@ def assert_same_shape(found, expected, tolerance):
     assert np.ptp(found - expected) < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "name", "keys"),
     [

@@ -34,6 +34,7 @@ def emulator(analysis, tmp_path_factory):
     return PDetEmulator.load(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.05, 0.3, 3.0])
 def test_one_network_gives_the_true_answer_at_every_threshold(emulator, search, threshold):
     statistic = noise.statistic_at(threshold)
@@ -58,6 +59,7 @@ def test_it_is_differentiable(emulator):
     assert (slope < 0).all()
 
 
+@pytest.mark.slow
 def test_a_tensor_on_a_device_may_stand_beside_plain_numbers(stand_in):
     shipped, redshift = PDetEmulator.load("o3_pdet"), [0.3, 0.6]
     mixed = {"redshift": torch.tensor(redshift, device=stand_in), "a_1": torch.tensor(0.2)}
@@ -130,6 +132,7 @@ def test_other_thresholds_and_campaigns_are_refused(emulator, analysis):
         analysis.replace(injections=other, inference={"checkpoint": emulator.source}).likelihood()
 
 
+@pytest.mark.slow
 def test_a_run_that_agrees_with_the_injections_is_certified(emulator, analysis, result):
     study = analysis.replace(inference={"checkpoint": emulator.source})
     neural = study.run()
@@ -148,6 +151,7 @@ def test_a_run_that_agrees_with_the_injections_is_certified(emulator, analysis, 
         assert single.program
 
 
+@pytest.mark.slow
 def test_a_run_whose_vt_is_a_few_percent_off_fails(emulator, analysis, tmp_path):
     card = emulator.card | {"analysis_time_yr": 1.04 * emulator.card["analysis_time_yr"]}
     replace(emulator, card=card).save(tmp_path / "off.safetensors")
@@ -158,6 +162,7 @@ def test_a_run_whose_vt_is_a_few_percent_off_fails(emulator, analysis, tmp_path)
     assert "differs from the injection sum by" in certificate.verdict
 
 
+@pytest.mark.slow
 def test_a_population_too_narrow_for_the_injections(emulator, analysis):
     narrow = O3_LIKE | {"lam": 1.0, "sigpp": 0.1, "beta": 7.0, "mpp": 30.0, "rate": 5.0}
     catalog = simulate_catalog(narrow, RunSettings(years=0.3, least_ifar_yr=10, samples=8000), 1)

@@ -56,6 +56,7 @@ def test_other_data_start_afresh(device, tmp_path):
     assert torch.equal(weights, train(device, slope=2.0)[0])
 
 
+@pytest.mark.slow
 def test_the_commands_save_checkpoints_and_keep_finished_ones(simulated_folder, device, tmp_path):
     for kind, emulator in (("vt", VTEmulator), ("pdet", PDetEmulator)):
         path = tmp_path / kind / "trained.safetensors"
@@ -80,6 +81,7 @@ open(f"{sys.argv[1]}/{rank}.txt", "w").write(str(network(torch.zeros(1, 1)).item
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_their_gradients(tmp_path):
     """One rank pulls the output to 0 and the other to 1."""
     (tmp_path / "rank.py").write_text(_RANK)

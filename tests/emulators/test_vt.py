@@ -9,6 +9,8 @@ from flowpop.emulators.vt import VTIntegrator
 from flowpop.population.priors import as_hyper
 from flowpop.simulation.run import O3_LIKE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def checkpoint(analysis, tmp_path_factory):

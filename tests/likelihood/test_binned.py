@@ -311,6 +311,7 @@ def test_faults_in_a_binned_model_are_named(analysis, changes, message):
         analysis.replace(**{"priors": {}} | changes).choice()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_p_det_gives_the_vt_of_bins_within_the_noise_of_the_injections(analysis):
     binned_model = analysis.replace(mass=binned(M1, M2, bins=30), priors={"lamb": 2.0})
@@ -321,6 +322,7 @@ def test_p_det_gives_the_vt_of_bins_within_the_noise_of_the_injections(analysis)
     assert 0.05 < pulls.square().median() < 2
 
 
+@pytest.mark.slow
 def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     """Two bins in m1 have one free number beside the rate, so the posterior is a 2-D integral."""
     priors = {"beta": 1.0, "lamb": 2.7, "mass_scatter": 3.0}
@@ -358,6 +360,7 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
     assert result.arrays["mass_bins"].shape == (len(result.weights), 2)
 
 
+@pytest.mark.slow
 def test_a_killed_run_on_a_device_resumes_to_the_same_result(
     analysis, stand_in, tmp_path, monkeypatch
 ):

@@ -75,6 +75,7 @@ def test_equation_5():
     assert terms.p_astro[0].tolist() == pytest.approx([1, 2 / 3, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.05, 1.0])
 def test_the_exact_path_against_plain_numpy(analysis, threshold):
     exact = analysis.replace(ifar_threshold_yr=threshold).likelihood(exact=True)
@@ -107,6 +108,7 @@ def test_a_marginal_event_outside_the_population_counts_as_noise(selection):
     assert torch.autograd.grad(terms.log_likelihood, alpha)[0].isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("selection", SELECTIONS)
 @pytest.mark.parametrize("outside", [samples([3.0, 3.5]), samples(150.0), samples(redshift=2.0)])
 def test_a_confident_event_outside_the_population_is_named(selection, outside):
@@ -139,6 +141,7 @@ def test_one_model_object_serves_two_data_sets(selection):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [

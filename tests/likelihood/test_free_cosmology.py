@@ -146,6 +146,7 @@ def test_a_stated_redshift_max_ends_the_population_in_every_cosmology(analysis):
         torch.testing.assert_close(whole, volume(known.model, O3_LIKE), rtol=1e-6, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_tables_follow_the_moving_rows(analysis, device, name):
     _, free = pair(analysis, name, redshift_max=1.5)
@@ -174,6 +175,7 @@ def test_the_gradient_is_the_slope(analysis):
         assert gradient.item() == pytest.approx((above - below).item() / 2e-6, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "spins"])
 def test_differences_in_log_likelihood_are_cosmo_models(shared, name):
     pytest.importorskip("gwpopulation")
@@ -204,6 +206,7 @@ def test_what_cannot_be_done_is_refused(analysis, changes, message):
         analysis.replace(**changes).choice()
 
 
+@pytest.mark.slow
 def test_p_det_follows_the_cosmology_as_the_injections_do(analysis):
     priors = mocks.PRIORS | {"H0": {"uniform": [40, 100]}}
     free = analysis.replace(priors=priors, inference={"selection": "neural_pdet"})
@@ -250,6 +253,7 @@ def test_the_share_outside_the_injections_is_what_a_wider_campaign_finds(analysi
     assert finding.values["detections"] == pytest.approx(detections[1].item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hubble", [40.0, 110.0])
 def test_a_simulated_hubble_constant_is_recovered(search, hubble):
     """The masses are known here, so that some hundreds of events measure H0 well."""
@@ -284,6 +288,7 @@ def sirens_result(sirens):
     return sirens.run()
 
 
+@pytest.mark.slow
 def test_the_neural_vt_takes_the_cosmology(sirens, sirens_result):
     assert sirens_result.certificate.passed, sirens_result.certificate.verdict
     assert sirens_result.provenance["selection"] == "neural_vt"

@@ -269,6 +269,7 @@ def fixed(values):
     return {name: value for name, value in (O3_LIKE | values).items() if value is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_both_paths_against_plain_numpy(confident, case):
     model, values, weights = CASES[case]

@@ -57,12 +57,14 @@ def disagreement(analysis, changes, values):
     return np.std(ours.numpy() - theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_on_simulated_data(simulated, case):
     assert disagreement(simulated, *CASES[case]) < 0.002
 
 
 # test_free_cosmology.py compares a free cosmology on O3, with all three of its parameters.
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case != "free_H0"])
 def test_on_o3(shared, case):
     o3 = Analysis.from_toml(shared / "reference/o3.toml", "cpu")

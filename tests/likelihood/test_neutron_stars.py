@@ -85,6 +85,7 @@ def test_black_holes_alone_have_no_classes(result):
     assert not {"rate_bns", "p_bns"} & {*result.draws, *result.events}
 
 
+@pytest.mark.slow
 def test_a_run_gives_each_events_class_and_the_rate_of_each(run, tmp_path):
     analysis, truth = run
     analysis.run().save(tmp_path)

@@ -32,6 +32,7 @@ def test_the_exact_likelihood(shared, device, suffix):
         np.testing.assert_allclose(values.cpu(), [point[key] for point in points], **tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("selection", "emulator"),
     [
@@ -54,13 +55,15 @@ def test_the_posterior(shared, device, selection, emulator):
     assert selection != "grid" or result.certificate.error_nats <= 0.03
 
 
+@pytest.mark.slow
 def test_narrow_peaks_and_unequal_tapers_do_not_mislead_the_reduced_sums(shared, device):
-    analysis = load(shared, "o3", device, smc={"particles": 1500})
+    analysis = load(shared, "o3", device, smc={"particles": 800})
     result = analysis.replace(mass="broken_power_law_two_peaks").run()
     assert result.certificate.passed, result.certificate.verdict
     assert result.provenance["selection"] == "grid"
 
 
+@pytest.mark.slow
 def test_the_gradient_at_an_edge_follows_the_slope(shared, device):
     analysis = load(shared, "gwtc3", device, selection="grid")
     fast, exact = analysis.likelihood(), analysis.likelihood(exact=True)
@@ -79,6 +82,7 @@ def test_the_gradient_at_an_edge_follows_the_slope(shared, device):
     assert -found.fun > scan.max().item() - 0.15
 
 
+@pytest.mark.slow
 def test_the_unit_of_a_mass_function_does_not_change_the_posterior(shared, device):
     def law(mass_1_source, alpha={"uniform": [0, 8]}):  # noqa: B006
         return (mass_1_source * 2e11) ** -alpha

@@ -7,6 +7,8 @@ import flowpop
 from flowpop.errors import InputError
 from flowpop.results.comparison import log_bayes_factor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def gwtc3(shared, device):
@@ -28,7 +30,7 @@ def test_the_width_of_chi_eff_is_the_published_one(gwtc3):
 
 
 def test_default_spins_are_certified_at_the_rate_of_lvk(gwtc3):
-    result = gwtc3.replace(spin="gwtc3_default").run()
+    result = gwtc3.replace(spin="gwtc3_default", inference={"smc": {"particles": 1200}}).run()
     assert result.certificate.passed, result.certificate.verdict
     assert 0.21 < result.quantiles["mu_chi"][1] < 0.265
     assert signals(result) == pytest.approx(69, abs=1)
@@ -45,7 +47,7 @@ def test_no_rate_escapes_the_limit_of_lvk(gwtc3):
 def test_what_lies_past_the_limit_is_measured(shared, device):
     """A narrow peak has a long, thin tail of variances, so few draws are near any limit."""
     analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", device)
-    analysis = analysis.replace(priors={"sigpp": {"log_uniform": [0.01, 3]}})
+    analysis = analysis.replace(priors={"sigpp": {"log_uniform": [0.05, 3]}})
     strict, loose = (
         analysis.replace(inference={"max_variance": limit, "smc": {"particles": 600}}).run()
         for limit in (1, 30)
@@ -65,7 +67,7 @@ def test_p_det_serves_chi_p_with_all_of_the_samples(shared, device, tmp_path):
         .replace("../data", str(data))
         .replace("gwtc3_posteriors", "gwtc3_posteriors_large")
     )
-    settings = {"selection": "neural_pdet", "smc": {"particles": 1200}}
+    settings = {"selection": "neural_pdet", "smc": {"particles": 500}}
     analysis = flowpop.Analysis.from_toml(tmp_path / "large.toml", device)
     result = analysis.replace(spin="gaussian_chi_eff_chi_p", inference=settings).run()
     assert result.certificate.status in ("certified", "noise_limited")

@@ -113,6 +113,7 @@ def fixed(values):
     return {name: value for name, value in (O3_LIKE | values).items() if value is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_exact_path_against_plain_numpy(confident, case):
     model, values, weights = CASES[case]
@@ -138,6 +139,7 @@ def test_posteriors_with_only_aligned_components_serve_a_model_of_chi_eff(confid
         partial.replace(spin="gaussian_chi_eff_chi_p").likelihood(exact=True)
 
 
+@pytest.mark.slow
 def test_a_users_component_takes_a_trend(confident):
     class Magnitudes(flowpop.Component):
         def priors(self, support):
@@ -166,6 +168,7 @@ def test_a_users_component_takes_a_trend(confident):
         assert terms.log_likelihood.item() == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_result_gives_each_subpopulations_rate_and_members(confident):
     priors = fixed(HEAVY | {"heavy_fraction": {"uniform": [0, 0.5]}})
     priors["rate"] = {"log_uniform": [1, 200]}

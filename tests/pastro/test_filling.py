@@ -71,6 +71,7 @@ def test_every_point_is_a_source_inside_the_support():
     assert coordinates.points(sources) == pytest.approx(points, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_filled_samples_respond_to_the_population_as_the_exact_ones_do(filled, catalog):
     def log_ratios(events):
         faint = [event.samples for event in events if event.ifar_yr < 1]
@@ -88,6 +89,7 @@ def test_filled_samples_respond_to_the_population_as_the_exact_ones_do(filled, c
     assert abs(np.mean(found - exact)) < 0.05
 
 
+@pytest.mark.slow
 def test_the_result_marks_them_and_its_errors_include_the_flows(filled, catalog, tmp_path):
     result = filled.run()
     assert result.certificate.passed, result.certificate.verdict
@@ -101,6 +103,7 @@ def test_the_result_marks_them_and_its_errors_include_the_flows(filled, catalog,
         assert result.monte_carlo_error.medians[name] == pytest.approx(total, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_flow_that_is_not_trained_is_not_certified(folder, device):
     result = load(folder, device, fill={"members": 2, "steps": 1, "samples": 100}).run()
     assert not result.certificate.passed

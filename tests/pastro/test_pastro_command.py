@@ -36,6 +36,7 @@ def pastro(options, status=0):
     return result.output
 
 
+@pytest.mark.slow
 def test_reference_travels_through_a_saved_model(device):
     train = f"{TRIGGERS} --quick --reference 220.toml --save-model m.safetensors"
     pastro(f"{train} --device {device} --out first.csv")

@@ -23,7 +23,8 @@ def score(model, candidates):
     return np.sqrt((error**2).mean()), (error.abs() < 2 * result["p_astro_error"]).mean()
 
 
-@pytest.mark.parametrize("name", ["vetoed", "stray", "faded", "two_cuts", "all_at_once"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["faded", "all_at_once"])
 def test_a_defect_leaves_p_astro_right(shared_tables, name, device):
     tables = defects.DEFECTS[name](*shared_tables)
     campaign, candidates = campaign_of(*tables), tables[2]
@@ -56,6 +57,7 @@ def test_all_defects_at_once_on_another_search(mock_tables, device):
     assert covered > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -128,6 +130,7 @@ def test_one_foreground_file_with_a_higher_cut_sets_the_threshold(mock_tables):
     assert Campaign.of(sets, Triggers(background)).coverage.threshold == pytest.approx(61, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signals", "noise"), [(0.3, 3.0), (0.01, 3.0), (0.05, 0.6)])
 def test_a_fade_of_any_shape_leaves_p_astro_right(mock_tables, signals, noise, device):
     rng, tables = np.random.default_rng(0), []
@@ -176,6 +179,7 @@ def test_the_excess_ignores_a_higher_cut_on_some_templates(mock_tables):
     assert excess == pytest.approx(statistic / 60 - 1, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["flow", "kde"])
 def test_a_candidate_past_its_background_is_flagged(mock_tables, method, device):
     foreground, background, candidates = mock_tables

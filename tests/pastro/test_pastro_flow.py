@@ -32,10 +32,12 @@ def assert_accurate(model, campaign, candidates, truth):
     assert result["p_astro_error"].median() < 2 * rms
 
 
+@pytest.mark.slow
 def test_flow_recovers_closed_form_p_astro(model, campaign, search):
     assert_accurate(model, campaign, *search.candidates(3000))
 
 
+@pytest.mark.slow
 def test_default_flow_on_the_shared_triggers(shared_tables, device):
     *tables, candidates = shared_tables
     campaign = Campaign.of(*map(Triggers, tables))
@@ -134,6 +136,7 @@ def test_discrete_bank_with_a_constant_column(device):
     assert model.predict(candidates[:5].assign(chi_p=0.3))["outside_training"].all()
 
 
+@pytest.mark.slow
 def test_the_flows_train_and_predict_on_another_device(small_tables, search, tmp_path, stand_in):
     campaign, table = Campaign.of(*map(Triggers, small_tables)), search.candidates(20)[0]
     FlowModel.train(campaign, TINY, device=stand_in).save(tmp_path / "model.safetensors")

@@ -82,6 +82,7 @@ def test_a_built_in_model_neither_reads_from_its_device_nor_copies_to_it(name):
             step(domain, sources)
 
 
+@pytest.mark.slow
 def test_a_trend_is_normalised_without_the_host(stand_in):
     model = PopulationModel(trends={"mmax": Z, "lam": Z})
     values = O3_LIKE | {"mmax_slope": [30, -20], "lam_slope": [0.1, -0.1], "alpha": 1.0}
@@ -201,14 +202,17 @@ def require_likelihood_of_a_line(analysis, models):
     assert (LINE[0].weight.dtype, LINE[0].weight.device.type) == (torch.float32, "cpu")
 
 
+@pytest.mark.slow
 def test_a_model_may_hold_or_be_a_network(analysis):
     require_likelihood_of_a_line(analysis, NETWORKS)
 
 
+@pytest.mark.slow
 def test_a_network_moves_to_the_device(analysis, stand_in):
     require_likelihood_of_a_line(analysis, NETWORKS[1:3])
 
 
+@pytest.mark.slow
 def test_the_checks_run_on_the_device(stand_in):
     class Doubled(Holds):
         def factors(self, hyper, domain):

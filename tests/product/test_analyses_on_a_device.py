@@ -14,6 +14,8 @@ from example_models import widening
 from flowpop.simulation.run import O3_LIKE
 from flowpop.sums.choice import first_sums
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"smc": {"particles": 100}, "max_variance": 50, "refinements": 0}
 RICH = {
     "spin": widening,

@@ -47,6 +47,7 @@ def finished(simulated_folder, device, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_run_writes_the_documented_files_and_keeps_them(finished, simulated_folder):
     assert {p.name for p in finished.iterdir()} == {"result.h5", "summary.json", "report.html"}
     found = summary(finished)
@@ -62,12 +63,14 @@ def test_run_writes_the_documented_files_and_keeps_them(finished, simulated_fold
     assert summary(finished) == found
 
 
+@pytest.mark.slow
 def test_a_run_from_triggers_agrees_with_the_true_p_astro(simulated_folder, finished, tmp_path):
     assert command("run", simulated_folder / "analysis.toml", "--out", tmp_path).exit_code == 0
     assert worst_shift(summary(tmp_path)["quantiles"], summary(finished)["quantiles"]) < 0.2
     assert "Foreground and background" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_p_astro_carry_their_reference_into_a_run(folder):
     triggers = "--foreground", folder / "foreground.h5", "--background", folder / "background.h5"
     tables = "--candidates", folder / "events.csv", "--out", folder / "assessed.csv"
@@ -81,6 +84,7 @@ def test_p_astro_carry_their_reference_into_a_run(folder):
     assert "Errors of grid" in accepted.stdout
 
 
+@pytest.mark.slow
 def test_an_uncertified_result_is_saved_and_marked(folder):
     strict = variant(folder, "strict.toml", extra="[inference]\nmax_variance = 0.1\n")
     assert command("run", strict, "--out", folder / "out").exit_code == 3
@@ -88,6 +92,7 @@ def test_an_uncertified_result_is_saved_and_marked(folder):
     assert "Not certified" in (folder / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_sweep_compare_influence_and_export(simulated_folder, finished, tmp_path):
     configuration = simulated_folder / "quick.toml"
     assert command("sweep", configuration, "--out", tmp_path, "--thresholds", "1,.2").exit_code == 0
@@ -173,6 +178,7 @@ def test_help_imports_no_heavy_library():
     assert not {"torch", "numpy", "pandas", "matplotlib", "lightning"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_a_killed_command_continues_to_the_same_result(
     simulated_folder, finished, device, tmp_path
 ):
@@ -186,6 +192,7 @@ def test_a_killed_command_continues_to_the_same_result(
     assert summary(tmp_path) == summary(finished)
 
 
+@pytest.mark.slow
 def test_a_run_under_torchrun(simulated_folder, finished, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     run = ["run", simulated_folder / "quick.toml", "--out", tmp_path, "--device", "cpu"]
@@ -194,6 +201,7 @@ def test_a_run_under_torchrun(simulated_folder, finished, tmp_path):
     assert worst_shift(summary(tmp_path)["quantiles"], summary(finished)["quantiles"]) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_under_multinest(multinest_library, folder, finished, ranks):
     extra = '[inference]\nsampler = "multinest"\nmultinest = { live_points = 200 }\n'

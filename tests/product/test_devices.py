@@ -38,6 +38,7 @@ def fit_parabola(device, state_file=None, stop=2.0):
     return torch.cat([weights.flatten() for weights in network.parameters()])
 
 
+@pytest.mark.slow
 def test_the_stand_in_keeps_a_gpus_rules_and_a_training_resumes_on_it(stand_in, tmp_path):
     values = torch.tensor([1.0, 2.0], device=stand_in)
     assert (values * torch.tensor(2.0)).cpu().tolist() == [2.0, 4.0]

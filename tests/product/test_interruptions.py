@@ -94,6 +94,7 @@ def test_two_commands_cannot_write_to_one_folder(tmp_path):
         write(tmp_path, "new", overwrite=True)
 
 
+@pytest.mark.slow
 def test_sigterm_in_a_training_gives_143_and_the_same_result_later(simulated_folder, tmp_path):
     def arguments(out):
         return "train", "pdet", simulated_folder / "quick.toml", "--out", out / "p.safetensors"
@@ -108,6 +109,7 @@ def test_sigterm_in_a_training_gives_143_and_the_same_result_later(simulated_fol
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_report_gives_130_and_keeps_the_old_files(simulated_folder, tmp_path):
     out, names = tmp_path / "out", {"result.h5", "summary.json", "report.html"}
     out.mkdir()

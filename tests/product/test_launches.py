@@ -24,6 +24,7 @@ def second_task(monkeypatch):
         monkeypatch.setenv(*item)
 
 
+@pytest.mark.slow
 def test_a_task_that_joined_no_group_writes(second_task, simulated_folder, tmp_path):
     quick, out = simulated_folder / "quick.toml", tmp_path / "out"
     assert command("run", quick, "--out", out, "--device", "cpu").exit_code == 0
@@ -37,6 +38,7 @@ def test_such_a_task_takes_the_gpu_that_it_was_given(second_task, monkeypatch):
     assert resolve_device("cuda") == torch.device("cuda", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_launched_processes_with_different_jobs_each_do_their_own(
     launcher, simulated_folder, tmp_path, request

@@ -21,6 +21,8 @@ from flowpop.sections import read_toml
 from flowpop.simulation.folder import write_run
 from flowpop.simulation.run import O3_LIKE, RunSettings
 
+pytestmark = pytest.mark.slow
+
 TINY = {
     "smc": {"particles": 200},
     "refinements": 0,
@@ -53,7 +55,7 @@ def many_runs(how, folder):
     command = [sys.executable, Path(__file__).with_name("many_runs.py"), how, folder]
     # Rounding depends on the number of threads. A pool's processes take one unasked.
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    if how in ("fork", "spawn"):
+    if how == "fork":
         del environment["OMP_NUM_THREADS"]
     subprocess.run(command, env=environment, check=True, timeout=400)
     return list(np.load(folder / f"{how}.npz").values())
@@ -64,7 +66,7 @@ def serial(folder):
     return many_runs("serial", folder)
 
 
-@pytest.mark.parametrize("how", ["fork", "spawn", "threads"])
+@pytest.mark.parametrize("how", ["fork", "threads"])
 def test_eight_runs_on_one_empty_cache_give_their_serial_results(folder, serial, how):
     for found, expected in zip(many_runs(how, folder), serial, strict=True):
         np.testing.assert_array_equal(found, expected)

@@ -53,6 +53,7 @@ def test_posteriors_and_injections_give_the_likelihood_that_they_gave(folder, ex
     assert log_likelihood == pytest.approx(expected["log_likelihood"], abs=2e-3)
 
 
+@pytest.mark.slow
 @folders_with("result.h5")
 def test_a_result_opens_whole(folder, expected):
     result = Result.load(folder / "result.h5")

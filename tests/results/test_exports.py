@@ -100,6 +100,7 @@ def test_popsummary_has_the_curves_at_redshift_zero(result, tmp_path):
         assert peak_of(file, "rate_vs_mass_1_at_z0-2") == pytest.approx(32, abs=0.7)
 
 
+@pytest.mark.slow
 def test_a_users_model_is_exported_without_its_code(analysis, tmp_path):
     def rising(redshift, lamb={"uniform": [0, 6]}):  # noqa: B006
         return (1 + redshift) ** lamb
@@ -197,6 +198,7 @@ for name, kind in zip(sys.argv[3::2], sys.argv[4::2]):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files, as only Unix can")
 def test_a_full_disk_gives_one_message_and_loses_nothing(result, tmp_path):
     pytest.importorskip("bilby"), pytest.importorskip("h5netcdf")

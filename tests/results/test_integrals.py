@@ -41,6 +41,7 @@ def test_sums_by_row_and_by_bin_are_the_integrals_of_a_power_law(coarse, toleran
     np.testing.assert_allclose(halves[:, 0], whole / 2 ** (powers + 1), 10 * tolerance)
 
 
+@pytest.mark.slow
 def test_a_results_integrals_run_on_the_device_of_its_draws(stand_in, search, monkeypatch):
     model = PopulationModel(
         spin="gwtc3_default",

@@ -62,6 +62,7 @@ def text_faults(figure):
     return faults + [(a, b) for (a, x), (b, y) in itertools.combinations(drawn, 2) if x.overlaps(y)]
 
 
+@pytest.mark.slow
 def test_no_text_of_a_rich_report_overlaps_even_with_a_thousand_events(rich):
     events = rich.events.sample(1000, replace=True, random_state=0, ignore_index=True)
     events["name"] = [f"GW2{n:05d}_123456" for n in range(1000)]
@@ -115,6 +116,7 @@ def test_spin_curves_are_the_models_densities(rich):
         np.testing.assert_allclose(parts, curves[f"{axis}_rate"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("axis", "cut"), [("chi_eff", -0.1), ("chi_p", 0.15)])
 def test_derived_curves_hold_the_rates_of_their_regions(rich, axis, cut):
     positions, rates = rich.curves[axis], rich.curves[f"{axis}_rate"]

@@ -60,6 +60,7 @@ def saved(result, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", [(0, 1000), (5, 10), (20, 21), (45, 1000), (68, 1000)])
 def test_rates_in_mass_match_a_power_law(plain, ends):
     known = primaries_below(ends[1], plain.draws) - primaries_below(ends[0], plain.draws)
@@ -287,6 +288,7 @@ def test_a_model_must_give_the_stored_density_at_the_data(analysis, result, tmp_
     assert result.probes["density"].shape[1] > 2000
 
 
+@pytest.mark.slow
 def test_regions_add_up_where_some_effective_spins_are_impossible(result):
     spins = {"mu_chi_eff": 0.5, "sigma_chi_eff": 0.2, "mu_chi_p": 0.7, "sigma_chi_p": 0.2}
     values = POWER_LAW | spins | {"spin_covariance": 0.0}

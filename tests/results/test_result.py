@@ -105,12 +105,14 @@ def test_no_label_falls_off_its_figure(oddly_named, name):
     assert 0 <= drawn.y0 < drawn.y1 <= height
 
 
+@pytest.mark.slow
 def test_a_result_with_no_draw_inside_the_limit_is_still_reported(analysis):
     hopeless = analysis.replace(inference={"max_variance": 1e-3, "refinements": 0}).run()
     assert hopeless.summary()["log_evidence"] is None
     assert "Not certified" in render_report(hopeless)
 
 
+@pytest.mark.slow
 def test_bayes_factors_only_where_evidences_are_comparable(analysis, result):
     narrower = analysis.replace(priors=analysis.priors | {"alpha": {"uniform": [0, 8]}}).run()
     factor, error = comparison.log_bayes_factor(narrower, result)

@@ -49,6 +49,7 @@ def test_the_score_is_that_of_a_closed_form_and_an_outlier_is_run_again(result):
     assert found.expected == pytest.approx(20, abs=0.3)
 
 
+@pytest.mark.slow
 def test_reweighting_and_a_real_run_agree_on_a_marginal_event(analysis, result, monkeypatch):
     index = abs(result.events["p_astro"] - 0.6).argmin()
     plain = leave_one_out_score(result)

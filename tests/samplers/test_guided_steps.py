@@ -54,6 +54,7 @@ def long_tailed(dimension=3):
     return Known(dimension, log_likelihood, 0.0, uniforms)
 
 
+@pytest.mark.slow
 def test_five_curved_ridges_take_far_fewer_calls(device):
     known = ridge(10)
     draws = SMC(particles=1500).sample(known.problem(device))
@@ -86,6 +87,7 @@ def test_tail_cost_is_that_of_the_closed_form():
     assert estimates.tail_cost(-shares.log()) == pytest.approx(expected, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", [1.0, 0.5])
 def test_a_wrong_network_leaves_the_posterior_as_it_is(beta, short_training, device, monkeypatch):
     # Under torchrun only the first process trains, so it must not wait for the others.
@@ -144,6 +146,7 @@ def test_a_killed_run_resumes_with_its_network(always_slow, device, tmp_path):
     assert rest.points < 0.6 * whole.calls
 
 
+@pytest.mark.slow
 def test_guided_steps_on_the_stand_in_for_a_gpu(always_slow, stand_in, monkeypatch):
     monkeypatch.setattr(blocks, "GUIDED", blocks.GUIDED._replace(leapfrogs=3))
     known, sampler = correlated(2, width=0.15), SMC(particles=100)

@@ -33,6 +33,7 @@ def needle(dimension, narrow, centre, width, share):
     return Known(dimension, log_likelihood, 0.0, uniforms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "known",
@@ -43,6 +44,7 @@ def test_narrow_mode_gets_its_share(known, seed, device):
     assert_matches(SMC().sample(known.problem(device, seed=seed)), known)
 
 
+@pytest.mark.slow
 def test_narrow_bump_in_the_o3_masses(shared, device):
     analysis = flowpop.Analysis.from_toml(shared / "reference/o3.toml", device=device)
     problem = analysis.replace(**CASES["bump"][1]).problem()

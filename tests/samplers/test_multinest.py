@@ -64,6 +64,7 @@ def test_ctrl_c_interrupts(device):
     assert len(calls) == 100 and signal.getsignal(signal.SIGINT) == handler
 
 
+@pytest.mark.slow
 @needs_library
 def test_values_with_three_digit_exponents(device):
     def log_likelihood(cube):
@@ -81,6 +82,7 @@ def test_too_few_live_points(device):
         QUICK.sample(correlated(20).problem(device))
 
 
+@pytest.mark.slow
 def test_missing_library_says_how_to_install(tmp_path):
     # An empty file comes first on the path, so this holds wherever the real library is.
     (tmp_path / "libmultinest.so").touch()

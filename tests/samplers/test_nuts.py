@@ -25,6 +25,7 @@ UNEVEN = Known(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("known", "chains", "count"),
     [(UNEVEN, 8, 200), (correlated(12), 8, 200), (TARGETS["walled"], 128, 60)],
@@ -102,6 +103,7 @@ def test_leapfrog_and_metric_stay_on_the_device():
     assert chains.transitions().phase.position.shape == (20, 8, 4) and force.calls == 16
 
 
+@pytest.mark.slow
 def test_narrow_directions_off_the_axes_cost_few_steps(device):
     """Of 300 coordinates, the data fix 5 combinations to a hundredth of the prior's width."""
     generator = torch.Generator().manual_seed(0)

@@ -31,6 +31,7 @@ quick = for_each(smc=SMC(particles=200), multinest=MultiNest(live_points=60))
 SMALL = correlated(2)
 
 
+@pytest.mark.slow
 @full
 @pytest.mark.parametrize("name", TARGETS)
 def test_known_posterior_and_evidence(sampler, name, device):

@@ -28,6 +28,7 @@ def launch(command, name, folder):
     return first, seen
 
 
+@pytest.mark.slow
 def test_torchrun_shares_the_particles(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -40,6 +41,7 @@ def test_torchrun_shares_the_particles(tmp_path):
         assert each["error"].startswith("UndefinedLikelihood: The log-likelihood is NaN")
 
 
+@pytest.mark.slow
 def test_mpi_shares_multinest(multinest_library, tmp_path):
     # The launcher has to be that of the MPI which the library was built with.
     libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)

@@ -42,6 +42,7 @@ def target_of(known, device):
     return ProbitLikelihood(known.problem(device))
 
 
+@pytest.mark.slow
 def test_reported_errors_match_the_scatter_between_seeds(device):
     known, seeds = ridge(), 20
     runs = [SMC(particles=500).sample(known.problem(device, seed=seed)) for seed in range(seeds)]
@@ -61,12 +62,14 @@ def test_reported_errors_match_the_scatter_between_seeds(device):
         assert abs(scores.mean()) < 3.5 / math.sqrt(len(scores))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moves", ["auto", "hmc"])
 def test_thirty_dimensions(moves, device):
     known = correlated(30)
     assert_matches(SMC(particles=500, moves=moves).sample(known.problem(device)), known)
 
 
+@pytest.mark.slow
 def test_slow_chains_return_more_points_that_are_worth_what_is_stated(device):
     known = ridge(8)
     draws = SMC(particles=3000, moves="pcn").sample(known.problem(device))
@@ -157,6 +160,7 @@ def test_very_narrow_posterior_behind_a_steep_penalty(device):
     assert_matches(SMC(particles=500).sample(known.problem(device)), known)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_support_that_few_prior_draws_find(seed, device):
     side = 0.1
@@ -181,6 +185,7 @@ def test_hmc_survives_undefined_gradients(device):
     assert_matches(SMC(particles=500, moves="hmc").sample(problem), known)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_step_keeps_the_posterior_under_a_poor_proposal(name, device):
     known = Known(2, lambda cube: log_normal(cube, 0.5, 0.1).sum(1), 0, None)
@@ -244,6 +249,7 @@ def test_resampling_is_within_one_copy_of_each_weight():
         assert (copies - 100 * log_weight.softmax(0)).abs().max() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_chains_from_a_false_peak_fill_the_wide_posterior(seed, device):
     def with_peak(nats):

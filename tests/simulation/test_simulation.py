@@ -44,12 +44,14 @@ def test_the_injections_measure_the_true_volume(analysis, threshold):
     assert exact.vt(O3_LIKE).item() == pytest.approx(true, rel=3 * error.item())
 
 
+@pytest.mark.slow
 def test_false_alarms_come_at_their_stated_rate(long_run):
     ifar = long_run.table["ifar_yr"][~long_run.truth["is_signal"]]
     for threshold in (0.01, 0.05, 0.2):
         assert abs((ifar > threshold).sum() - 6 / threshold) < 3.5 * (6 / threshold) ** 0.5
 
 
+@pytest.mark.slow
 def test_true_p_astro_is_the_share_of_signals():
     settings = RunSettings(years=3, samples=300, least_ifar_yr=0.01)
     truth = simulate_catalog({"draw": "o3_bbh", "rate": 220.0}, settings, seed=2).truth
@@ -76,6 +78,7 @@ def test_reweighted_posteriors_hold_the_true_parameters(long_run):
     assert kstest(levels, "uniform").pvalue.min() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_chain_from_triggers_to_posterior_is_calibrated(search, device):
     flows = FlowModel.train(Campaign.of(search.foreground, search.background), QUICK, device=device)
     analyses = {"marginal": (SMALL.least_ifar_yr, True)}
@@ -90,6 +93,7 @@ def test_a_nearby_volume_grows_as_the_cube_of_the_sensitivity():
     assert far / near == pytest.approx(8, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_forecast_is_as_calibrated_as_a_run_like_o3():
     settings = RunSettings(years=0.3, injections=10_000, samples=300, sensitivity=2.5)
     catalog = simulate_catalog(O3_LIKE, settings, seed=4)
@@ -145,6 +149,7 @@ def test_a_result_is_simulated_at_its_medians(result, tmp_path):
     assert tables["truth"]["mpp"] == POWER_LAW["mpp"]
 
 
+@pytest.mark.slow
 def test_a_narrow_population_gets_enough_injections():
     population = O3_LIKE | {"spin": "gaussian_chi_eff", "mu_chi_eff": 0.0, "sigma_chi_eff": 0.01}
     given = RunSettings(years=1.0, samples=50, least_ifar_yr=1, background_triggers=1000)

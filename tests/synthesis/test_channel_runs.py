@@ -18,6 +18,8 @@ from flowpop.simulation.run import O3_LIKE, simulate_catalog
 from flowpop.sums.choice import first_sums
 from flowpop.validation.channel_errors import channel_findings, median_shifts, table_and_blur
 
+pytestmark = pytest.mark.slow
+
 TRUTH = {"alpha": 3.0, "clusters_mpp": 33.0, "clusters_fraction": 0.15, "rate": 20.0}
 QUICK = {"smc": {"particles": 400}, "max_variance": np.inf, "selection": "grid"}
 

@@ -56,6 +56,7 @@ def test_any_flow_is_normalised_and_draws_from_its_own_density():
     assert (means - 0.5).abs().max() > 0.02
 
 
+@pytest.mark.slow
 def test_a_channel_is_normalised_in_the_masses_and_in_the_spin(flows):
     emulator = flows["clusters"]
     unit = torch.quasirandom.SobolEngine(2, scramble=True, seed=0).draw(2**15, dtype=torch.float64)
@@ -187,6 +188,7 @@ class Killed(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_training_is_seeded_and_resumes(tmp_path):
     def train(seed=1, state_file=None, stop=2.0):
         def progress(stage, fraction):
@@ -235,6 +237,7 @@ def configuration(simulated_folder, tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_the_command_alone_and_under_torchrun(configuration, tmp_path):
     train = "train", "synthesis", configuration, "--device", "cpu", "--out"
     alone, shared = tmp_path / "alone.safetensors", tmp_path / "shared.safetensors"
