@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import tomli_w
-from common import Figure, certified
+from common import Figure
 from whole_runs import PEER_CALLS
 
 from flowpop.data.native import write_injections, write_posteriors
@@ -60,7 +60,9 @@ def _run(bench, candidates):
     bench.empty_cache()
     run, label = bench.command("run", written(bench, candidates)), f"{candidates:,} candidates"
     result = run.result
-    yield certified(label, result)
+    # The mock's candidates and O3's injections come from different searches, so only the cost and
+    # the agreement with the exact likelihood mean anything.
+    yield Figure(f"{label}: ESS fraction", result.certificate.ess_fraction, least=0.9)
     yield Figure(f"{label}: expected signals", result.events["p_astro"].sum())
     yield Figure(f"{label}: error, nat", result.certificate.error_nats)
     yield Figure(f"{label}: s", run.seconds)

@@ -66,7 +66,8 @@ def test_halves_show_the_bias_that_few_samples_give_a_pool(crowded, pooled):
 
 
 def test_the_result_has_every_candidate_and_stays_readable(crowded, pooled, tmp_path):
-    pooled._write(tmp_path / "result.h5")
+    pooled.save(tmp_path)
+    assert "base64" in (tmp_path / "report.html").read_text()
     result = flowpop.Result.load(tmp_path)
     events, rows = result.events, result.posterior.index.to_numpy()[:128]
     assert list(events["name"]) == crowded.names

@@ -68,8 +68,8 @@ def _ends_of_events(result: ResultContents, axis: str) -> Array:
     known = {*samples, "mass_2_source", *(["chi_eff"] if "a_1" in samples else [])}
     if not samples or axis not in known.intersection(_MEASURED):
         return np.empty(0)
-    values = coordinate(samples, axis)
-    weights = result.events["p_astro"].to_numpy()[:, None] * np.isfinite(values) / values.shape[1]
+    values, p_astro = coordinate(samples, axis), result.single_events["p_astro"].to_numpy()
+    weights = p_astro[:, None] * np.isfinite(values) / values.shape[1]
     if (signals := weights.sum()) <= 1:
         return np.empty(0)
     kept = weights > 0
