@@ -22,7 +22,7 @@ from flowpop.results.statistics import tail_shape
 from flowpop.weights import kish_size
 
 # Reweighting is trusted only if it keeps this share of the effective samples.
-_MIN_ESS_FRACTION = 0.3
+_MIN_ESS_FRACTION = 0.5
 # Above this shape the weights' variance is infinite (arXiv:1507.02646).
 _MAX_TAIL_SHAPE = 0.5
 
