@@ -3,10 +3,8 @@
 import os
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import tomli_w
-import torch
 from common import Figure, certified
 from scipy import stats
 from spin_runs import timed
@@ -46,18 +44,7 @@ BINS = {
 _FULLPOP = RunSettings(years=4, mass_min=1, mass_max=200, injections=500_000, least_ifar_yr=1)
 _FULLPOP_RUNS = 20
 
-_HEIGHTS = np.exp(-0.5 * (np.linspace(-0.95, 0.95, 20) / np.linspace(0.12, 0.4, 10)[:, None]) ** 2)
-
-
-def histogram(chi_eff, mass_1_source):
-    """A table of 10 × 20 cells, with no parameter."""
-    row = ((mass_1_source - 2) / 98 * 10).long().clamp(0, 9)
-    return torch.tensor(_HEIGHTS)[row, ((chi_eff + 1) * 10).long().clamp(0, 19)]
-
-
-def smooth(chi_eff, mass_1_source, width={"uniform": [0.05, 0.5]}, growth={"uniform": [-1, 1]}):  # noqa: B006
-    """The spread of χ_eff is a power of the mass."""
-    return torch.exp(-0.5 * (chi_eff / (width * (mass_1_source / 30) ** growth)) ** 2)
+_OWN = Path(__file__).with_name("own_spins.py")
 
 
 def _runs(bench, models, least):
@@ -72,8 +59,8 @@ def further_models(bench):
 
 
 def own_functions(bench):
-    yield from _runs(bench, {"A smooth function": {"spin": f"{__file__}:smooth"}}, 120)
-    functions = {"A histogram": f"{__file__}:histogram"}
+    yield from _runs(bench, {"A smooth function": {"spin": f"{_OWN}:smooth"}}, 120)
+    functions = {"A histogram": f"{_OWN}:histogram"}
     if "FLOWPOP_DATA" in os.environ:
         cases = Path(os.environ["FLOWPOP_DATA"]).resolve() / "cases/own_models.py"
         functions |= {name: f"{cases}:{name}" for name in ("transition", "free_tilts", "spike")}

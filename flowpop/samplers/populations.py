@@ -26,6 +26,8 @@ _SIGNIFICANT = 5.0
 # Smaller differences are ignored. The shift is in standard deviations, or 3% of a 90% interval.
 _NEGLIGIBLE_SHIFT = 0.1
 _NEGLIGIBLE_NATS = 0.03
+# Below this change over time, going on costs three times the steps and hardly moves a quantile.
+_NEGLIGIBLE_DRIFT = 0.3
 # Resampling leaves copies, so at least this many chains are taken to share an ancestor.
 _CHAINS_PER_ANCESTOR = 4
 _BOTH = "The sampler's two independent populations"
@@ -117,7 +119,7 @@ def disagreement(draws: list[Particles], estimates: list[Evidence]) -> str | Non
     # A chain's draws count as one observation.
     moments = _moments(draws).mean(1)
     first, second = moments.unflatten(0, (2, 2)).flatten(1, 2)
-    if worst := _largest_shift(first - second, first.var(0) + second.var(0)):
+    if (worst := _largest_shift(first - second, first.var(0) + second.var(0))) > _NEGLIGIBLE_SHIFT:
         return f"{_BOTH} gave posteriors {worst:.1f} standard deviations apart."
     return None
 
@@ -129,7 +131,7 @@ def is_on_its_way(history: Sequence[Particles]) -> bool:
     they agree all the way.
     """
     early, late = (half.mean(1).flatten(0, 1) for half in _moments(history).tensor_split(2, 1))
-    return bool(_largest_shift(late - early, (late - early).var(0)))
+    return _largest_shift(late - early, (late - early).var(0)) > _NEGLIGIBLE_DRIFT
 
 
 def _moments(draws: Sequence[Particles]) -> Tensor:
@@ -139,6 +141,6 @@ def _moments(draws: Sequence[Particles]) -> Tensor:
 
 
 def _largest_shift(differences: Tensor, variance: Tensor) -> float:
-    """The largest mean of `differences` (chain, moment) that matters and is not chance, or 0."""
+    """The largest mean of `differences` (chain, moment) that is not chance, or 0."""
     shift, error = differences.mean(0).abs(), (variance / len(differences)).sqrt()
-    return float((shift * (shift > (_SIGNIFICANT * error).clamp(min=_NEGLIGIBLE_SHIFT))).max())
+    return float((shift * (shift > _SIGNIFICANT * error)).max())
