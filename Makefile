@@ -8,7 +8,9 @@ ENVIRONMENTS ?= /tmp/flowpop-versions-$(shell id -u)
 demo: .venv/.package
 	$(BIN)/flowpop demo --out demo --overwrite
 
+# Where Python may not write bytecode, every test of a command would compile the package again.
 test: .venv/.development
+	$(BIN)/python -m compileall -q flowpop
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(if $(ALL),,-m 'not slow') $(ARGS)
 
 check: .venv/.development

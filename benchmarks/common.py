@@ -168,7 +168,7 @@ def posterior(analysis, particles=2048):
 def judged_run(analysis):
     """The loop's last sums and its judged draws, with no result made of them."""
     settings = analysis.settings
-    position, judged = loop.finish(loop.start(analysis.study, settings, None), settings, None)
+    position, judged = loop.finish(loop.start(*analysis.beginning, settings, None), settings, None)
     return position.sums, judged
 
 

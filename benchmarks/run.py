@@ -7,6 +7,7 @@ written to benchmarks/results/.
 """
 
 import argparse
+import compileall
 import os
 import sys
 import tempfile
@@ -38,6 +39,7 @@ import spin_runs
 import whole_runs
 from common import RESULTS, Bench
 
+import flowpop
 from flowpop.devices import resolve_device
 from flowpop.files import write_text
 
@@ -91,6 +93,8 @@ def main():
     for name in set(options.parts) - set(PARTS):
         parser.error(f"there is no part {name}")
     RESULTS.mkdir(exist_ok=True)
+    # As pip does. Where Python may not write bytecode, every command would compile the package.
+    compileall.compile_dir(Path(flowpop.__file__).parent, quiet=1)
     met = True
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FLOWPOP_CACHE"] = scratch

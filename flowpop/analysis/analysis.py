@@ -178,7 +178,7 @@ class Analysis(Inputs):
     def _position(self, state_dir: Path | None) -> loop.Position:
         """Where a run stands once it has the latest sums."""
         if not self._reached:
-            self._reached.append(loop.start(self.study, self.settings, state_dir))
+            self._reached.append(loop.start(*self.beginning, self.settings, state_dir))
         return self._reached[0]
 
     def likelihood(self, exact: bool = False) -> Likelihood:

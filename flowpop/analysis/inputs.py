@@ -28,6 +28,7 @@ from flowpop.population.priors import JointPrior, as_hyper
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, WhenSlow
+from flowpop.samplers.smc import Chains
 from flowpop.sums import exact
 from flowpop.sums.choice import first_sums
 from flowpop.sums.pools import needs_pools, pooled
@@ -182,19 +183,24 @@ class Inputs:
         values, limit = exact.likelihood_key(self.exact, rows), self.settings.max_variance
         return fingerprint(self.data_key, self.names, values, self.prior.to_spec(), limit)
 
-    @cached_property
+    @property
     def study(self) -> Study:
-        """All of this, in the form in which the sums and the certificate take it.
+        """All of this, in the form in which the sums and the certificate take it."""
+        return self.beginning[0]
+
+    @cached_property
+    def beginning(self) -> tuple[Study, Chains | None]:
+        """The `study`, and the chains from which a run goes on, or None for the prior.
 
         Many faint candidates are pooled. Which are faint depends on the population, so a first pass
         locates the posterior, with those pooled that are faint under the reference.
         """
         study = self._unpooled_study()
         if not needs_pools(self.exact):
-            return study
+            return study, None
         sums = first_sums(pooled(study))
-        points, _ = locate(Position(sums), self.settings, None)
-        return pooled(study, sums, points[:_POOLING_DRAWS])
+        points, chains = locate(Position(sums), self.settings, None)
+        return pooled(study, sums, points[:_POOLING_DRAWS]), chains
 
     def _unpooled_study(self) -> Study:
         settings, found = self.settings, self.exact.selection

@@ -66,13 +66,15 @@ class Position:
         return self.sums.with_limit(study.stated_limit or self.final_limit or study.ceiling)
 
 
-def start(study: Study, settings: Inference, state_dir: Path | None) -> Position:
-    """The first pass: go from the prior to the posterior on rough sums, and fit good ones there."""
+def start(
+    study: Study, chains: Chains | None, settings: Inference, state_dir: Path | None
+) -> Position:
+    """The first pass: take the `chains` to the posterior on rough sums, and fit good ones there."""
     sums = first_sums(study)
     warn_if_slow(sums, settings)
     if not isinstance(sums, RoughSums):
         return Position(sums)
-    points, chains = locate(Position(sums), settings, state_dir)
+    points, chains = locate(Position(sums, chains), settings, state_dir)
     fitted = with_pdet(sums, points) if wants_pdet(sums, points) else sums.fitted(points)
     return Position(fitted, chains)
 

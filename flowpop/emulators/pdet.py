@@ -15,7 +15,7 @@ from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections, Samples
 from flowpop.devices import full_precision
 from flowpop.emulators.library import locate
 from flowpop.emulators.pdet_network import CorrectedEnsemble, Ensemble, raw_features
-from flowpop.emulators.pdet_sums import Quadrature
+from flowpop.emulators.pdet_sums import Quadrature, row_shares
 from flowpop.emulators.quadrature import Proposal, sobol_points
 from flowpop.errors import InputError
 from flowpop.integrals.direct import Direct
@@ -184,9 +184,8 @@ class PDetEmulator:
         bins = AdaptiveBins.even(7)
         for seed in range(_ROUNDS):
             points, unit = detected(bins, _ROUND_POINTS, seed)
-            summands = model.density(points.coordinates, few).numpy()
-            summands = summands * (points.weight / points.prior)[:, None]
-            shares = (summands / (summands.sum(0) + 1e-300)).sum(1)
+            rows = Integrand.of(model, [SampleSet(points, 1, _ROUND_POINTS, self.source)], few)
+            shares = np.bincount(rows.rows, row_shares(rows, few).sum(1), _ROUND_POINTS)
             if shares.any():
                 bins = bins.adapted(unit, shares)
         drawn = [detected(bins, count, _ROUNDS + seed)[0] for seed in range(sets)]

@@ -47,8 +47,7 @@ class Quadrature:
         """
         size = self.integrand.starts[1]
         first = self.integrand.take(np.arange(size), np.ones(size), np.array([0, size]))
-        sums, batch = Direct(first, torch.device("cpu")), Batch(self.guide)
-        shares = _shares(torch.cat([sums.summands(batch, rows) for rows in sums.chunks(batch)]))
+        shares = row_shares(first, self.guide)
         errors = self.errors(first.rows).double()
         importance = shares.mean(1).numpy() + _EVEN_SHARE / size
         cumulative = np.cumsum(importance / importance.sum())
@@ -60,6 +59,13 @@ class Quadrature:
         ridge = (_RIDGE * gram.diagonal().median() + 1e-12) * torch.eye(len(gram))
         adjusted = errors[rows] + kept @ torch.linalg.solve(gram + ridge, misses)
         return first.take(rows, chance, np.array([0, _PROBE_ROWS])), adjusted
+
+
+@torch.no_grad()
+def row_shares(integrand: Integrand, guide: Hyper) -> Tensor:
+    """Each row's share of the sum over all of them, (rows, points of the `guide`)."""
+    sums = Direct(integrand, torch.device("cpu"), torch.float32)
+    return _shares(sums.all_summands(Batch(guide)).double())
 
 
 def _shares(summands: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from flowpop.integrals.groups import Group, Layout
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
 from flowpop.integrals.moving import MovingTables
+from flowpop.integrals.reduction import pick_rows, thinned
 from flowpop.integrals.tables import Tables, even, log_product
 from flowpop.population.component import Factor
 from flowpop.population.coordinates import as_columns
@@ -24,6 +25,8 @@ from flowpop.population.priors import Hyper, as_hyper, batch_size, select
 
 # The points of the guide at which nodes are placed.
 _POINTS = 128
+# A probe with more rows than this is thinned further, which bounds a fit's time and memory.
+_MOST_ROWS = 2**15
 # Even tables are judged at fewer points, since many sizes are tried.
 _POINTS_FOR_EVEN = 32
 # A table with sharp edges gets only this share of the tolerance. The reduced sums' fitted weights
@@ -62,6 +65,7 @@ class TableFitter:
         device: torch.device,
         careful: bool = False,
     ) -> None:
+        probes = [_affordable(*probe) for probe in probes]
         self.model, self.device = probes[0][0].model, device
         guide = as_hyper(select(guide, slice(_POINTS)), device)
         self.points = batch_size(guide)
@@ -201,6 +205,17 @@ class TableFitter:
                 break
             knots = best
         return knots
+
+
+def _affordable(probe: Integrand, pull: Array) -> tuple[Integrand, Array]:
+    """A probe of about `_MOST_ROWS` at most. Of many sets, those that stay pull for the others."""
+    if len(probe) <= _MOST_ROWS:
+        return probe, pull
+    if probe.set_count == 1:
+        return thinned(probe, _MOST_ROWS), pull
+    count = _MOST_ROWS * probe.set_count // len(probe)
+    sets, chance, _ = pick_rows(abs(pull), np.array([0, probe.set_count]), count, pad_to=1)
+    return probe.of_sets(sets), pull[sets] / chance
 
 
 def _has_positive_terms(factors: list[list[Factor]], columns: Mapping[str, Tensor]) -> bool:

@@ -164,6 +164,18 @@ class Integrand:
             bases={key: values[rows] for key, values in self.bases.items()},
         )
 
+    def rows_of(self, sets: Indices) -> Indices:
+        """The rows of these `sets`, end to end."""
+        sizes = np.diff(self.starts)[sets]
+        shifts = self.starts[sets] - (sizes.cumsum() - sizes)
+        return np.repeat(shifts, sizes) + np.arange(sizes.sum())
+
+    def of_sets(self, sets: Indices) -> "Integrand":
+        """The sums of only these `sets`."""
+        rows, starts = self.rows_of(sets), np.r_[0, np.diff(self.starts)[sets].cumsum()]
+        own = self.take(rows, np.ones(len(rows)), starts)
+        return replace(own, log_scale=self.log_scale[sets], draws=self.draws[sets])
+
     def only(self, subpopulation: int) -> "Integrand":
         """The sums over one sub-population's part of the density."""
         return replace(self, blend=self.blend * (np.arange(self.blend.shape[1]) == subpopulation))

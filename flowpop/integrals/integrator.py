@@ -127,6 +127,11 @@ class SampleSum(ABC):
         total = len(self.integrand)
         return [slice(start, min(start + length, total)) for start in range(0, total, length)]
 
+    def all_summands(self, batch: Batch) -> Tensor:
+        """`summands` of every row."""
+        chunks = self.chunks(batch) or [slice(0, 0)]
+        return torch.cat([self.summands(batch, rows) for rows in chunks])
+
     def _grain_owners(self, starts: Indices) -> Tensor:
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts) // GRAIN)
         return torch.tensor(owners, device=self.device)

@@ -268,10 +268,12 @@ def reduce_to_tolerance(
         return Tabulated(full.integrand, tables)
     truth = full(guide.held_out).log_value
     weights = torch.tensor(sensitivity, device=full.device)
-    reduction = Reduction(full, guide, bands)
     model = full.integrand.model
     has_formulas = model.subpopulations.keys() - model.channels
     rows = refinement * (_ROWS if has_formulas else _ROWS_OF_CHANNELS)
+    # More bands than this would have more rows than the full sums.
+    bands = min(bands, math.ceil(len(full.integrand) / full.integrand.set_count / rows))
+    reduction = Reduction(full, guide, bands)
     reduced = reduction.reduced(rows, tables)
     errors = (reduced(guide.held_out).log_value - truth).nan_to_num(0, 1, -1) @ weights
     # Nine errors in ten lie within 1.64 deviations, and this ignores the guide's far tail.

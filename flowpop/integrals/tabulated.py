@@ -31,15 +31,6 @@ _ROWS_AT_ONCE = 2**16
 _TABLE_ELEMENTS = 3 * 2**19
 
 
-def _keep_freed_memory() -> None:
-    """Let the C library reuse large temporaries, instead of fetching fresh pages for each.
-
-    glibc keeps freed blocks up to the size of the largest that it has seen, with a limit of 32 MB.
-    Showing it one makes the tables twice as fast. Elsewhere this does nothing.
-    """
-    np.empty(31 * 2**20, np.uint8)
-
-
 def _in_blocks(values: Tensor) -> np.ndarray:
     """`values` of shape (..., batch) as the kernel takes them: (blocks, ..., lanes)."""
     from flowpop.integrals.kernel import LANES
@@ -62,7 +53,6 @@ class Tabulated(SampleSum):
         if device.type == "cpu":
             largest = max(map(math.prod, tables.counts.values()))
             self.most_points = 64 * min(max(round(_TABLE_ELEMENTS / largest / 64), 1), 32)
-            _keep_freed_memory()
         self._sources = {name: torch.from_numpy(x) for name, x in integrand.sources.items()}
         self._index, self._weight = self._taps()
         blend = integrand.blend[:, [term.subpopulation for term in tables.layout.terms]]

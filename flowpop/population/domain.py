@@ -14,6 +14,15 @@ FINEST = 32
 """The highest `fineness` of a `Domain`, which the exact likelihood uses."""
 
 
+def _keep_freed_memory() -> None:
+    """Let the C library reuse large temporaries, instead of fetching fresh pages for each.
+
+    glibc keeps freed blocks up to the size of the largest that it has seen, with a limit of 32 MB.
+    Showing it one makes a model twice as fast. Elsewhere this does nothing.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 class Domain:
     """A support, with the quadrature rules that normalise models on it.
 
@@ -34,6 +43,7 @@ class Domain:
         device: torch.device | str = "cpu",
         fineness: int = FINEST,
     ) -> None:
+        _keep_freed_memory()
         self.support, self.fineness = support, fineness
         self.dtype, self.device = dtype, torch.device(device)
         self.is_exact = dtype == torch.float64

@@ -1,5 +1,6 @@
 """The inferred population's mergers: percentiles of a coordinate, and random draws."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,8 @@ _TAIL_ERROR = 1e-2
 _ROUGH_DIVISOR = 8
 # Sources come from this many posterior draws, each normalised with this many points.
 _SOURCE_DRAWS, _NORMALISING_POINTS = 200, 2**13
+# Each proposed source is tried under this many of them, since a call costs more than its points.
+_DRAWS_AT_ONCE = 10
 _EMPTY = "At some posterior draws the population has no mergers in this region."
 
 
@@ -81,17 +84,22 @@ def draw_population(
     if not totals.all():
         raise InputError(_EMPTY)
 
+    groups = np.array_split(np.arange(len(chosen)), max(len(chosen) // _DRAWS_AT_ONCE, 1))
+
     def propose(size: int) -> tuple[Coordinates, Array]:
-        each, blocks, weights = -(-size // len(chosen) // len(parts)), [], []
-        for index, total in enumerate(totals):
-            for part in parts:
-                points, _ = part.place(random.random((part.dimension, each)))
-                terms = part.terms(points, select(few, slice(index, index + 1)))[:, 0]
-                weights.append(terms * each / total)
-                labels = {"draw": chosen[index], "subpopulation": part.index}
-                blocks.append(
-                    {**points.sources} | {n: np.full(len(terms), x) for n, x in labels.items()}
-                )
+        each, blocks, weights = -(-size // len(groups) // len(parts)), [], []
+        for group, part in itertools.product(groups, parts):
+            points, _ = part.place(random.random((part.dimension, each)))
+            terms = part.terms(points, select(few, torch.from_numpy(group))) / totals[group]
+            # A source is weighted by the group's whole density, and belongs to one of its draws.
+            below = terms.cumsum(1)
+            owners = (below[:, :-1] < below[:, -1:] * random.random((len(terms), 1))).sum(1)
+            labels = {
+                "draw": chosen[group[owners]],
+                "subpopulation": np.full(len(terms), part.index),
+            }
+            weights.append(below[:, -1] * each)
+            blocks.append({**points.sources} | labels)
         sources = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         return sources, np.concatenate(weights)
 

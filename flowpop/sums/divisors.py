@@ -6,7 +6,6 @@ sum is divided by the number that were made, found or not.
 """
 
 import numpy as np
-import torch
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import Samples
@@ -36,8 +35,7 @@ def _reference_shares(study: Study) -> dict[int, Array]:
     shares = {n: np.zeros(len(events[n].samples)) for n in marginal}
     chosen = [events[n] for n in marginal]
     for sums, hyper in reference_sums(chosen, reference, study.campaign, study.folder):
-        batch, integrand = Batch(hyper), sums.integrand
-        summands = torch.cat([sums.summands(batch, rows) for rows in sums.chunks(batch)])[:, 0]
+        integrand, summands = sums.integrand, sums.all_summands(Batch(hyper))[:, 0]
         scales = hyper["rate"].item() * np.exp(integrand.log_scale)
         for index, own in enumerate(shares.values()):
             rows = slice(*integrand.starts[index : index + 2])

@@ -133,18 +133,9 @@ def _mean_summands(sums: SampleSum, draws: Hyper) -> Array:
     return _array(torch.cat(parts).nan_to_num(0, 0))
 
 
-def _ranges(starts: Indices, sets: Indices) -> Indices:
-    """The rows of these `sets`, end to end."""
-    sizes = np.diff(starts)[sets]
-    return np.repeat(starts[sets] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
-
-
 def _only(whole: Likelihood, sets: Indices) -> Likelihood:
     """The likelihood of only these of its events."""
-    rows, index = whole.events.integrand, torch.as_tensor(sets, device=whole.device)
-    kept = _ranges(rows.starts, sets)
-    own = rows.take(kept, np.ones(len(kept)), np.r_[0, np.diff(rows.starts)[sets].cumsum()])
-    own = replace(own, log_scale=rows.log_scale[sets], draws=rows.draws[sets])
+    own, index = whole.events.integrand.of_sets(sets), torch.as_tensor(sets, device=whole.device)
     p_astro, log_reference = whole.p_astro[index], whole.log_reference[index]
     return replace(whole, events=whole.events.on(own), p_astro=p_astro, log_reference=log_reference)
 
@@ -169,12 +160,12 @@ def _merged(
         factors: What each candidate's sum counts for in its pool.
         most: The rows of a pool.
     """
-    sizes, offered = np.diff(rows.starts), _ranges(rows.starts, faint)
+    sizes, offered = np.diff(rows.starts), rows.rows_of(faint)
     cuts = np.r_[0, np.bincount(pool, sizes[faint]).cumsum()].astype(np.intp)
     picked, chance, starts = pick_rows(importance[offered], cuts, most)
     picked, pools = offered[picked], np.repeat(np.arange(len(cuts) - 1), np.diff(starts))
     order = np.lexsort([sort_key({n: x[picked] for n, x in rows.sources.items()}), pools])
-    picked, chance, kept = picked[order], chance[order], _ranges(rows.starts, single)
+    picked, chance, kept = picked[order], chance[order], rows.rows_of(single)
     sets = rows.take(
         np.r_[kept, picked],
         np.r_[np.ones(len(kept)), chance],

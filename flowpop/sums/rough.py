@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from flowpop.files import fingerprint
@@ -92,8 +91,7 @@ def _thinned_injections(study: Study, draws: Hyper, count: int) -> Integrand:
     would then seem to cost no expected detections, and the particles would crowd in.
     """
     found = study.found.on(thinned(study.found.integrand, max(_WEIGHED_INJECTIONS, count)))
-    batch = Batch(as_hyper(draws, study.device))
-    summands = torch.cat([found.summands(batch, rows) for rows in found.chunks(batch)])
+    summands = found.all_summands(Batch(as_hyper(draws, study.device)))
     shares = (summands / summands.sum(0)).nan_to_num(0, 0, 0).clamp(min=0).mean(1).cpu().numpy()
     even = np.sign(found.integrand.weights)
     return thinned(found.integrand, count, shares + even / even.sum())
