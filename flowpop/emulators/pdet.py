@@ -187,7 +187,7 @@ class PDetEmulator:
             rows = Integrand.of(model, [SampleSet(points, 1, _ROUND_POINTS, self.source)], few)
             shares = np.bincount(rows.rows, row_shares(rows, few).sum(1), _ROUND_POINTS)
             if shares.any():
-                bins = bins.adapted(unit, shares)
+                bins = bins.adapted(unit, shares.astype(float))
         drawn = [detected(bins, count, _ROUNDS + seed)[0] for seed in range(sets)]
         scale, first = self.card["analysis_time_yr"] / count, drawn[0].coordinates
 

@@ -147,7 +147,7 @@ class FoundSignals:
     def __init__(self, integrand: Integrand, hyper: Hyper) -> None:
         if not len(integrand):
             raise InputError("No source that the campaign found lies inside the population.")
-        self._whole = Direct(integrand, torch.device("cpu"), torch.float32)
+        self._whole = Direct(integrand, torch.device("cpu"))
         self._guide = spread_draws(hyper, _PICKING_DRAWS)
         terms = _terms(self._whole, self._guide)
         self.shares = (terms / (terms.sum(0) + 1e-300)).mean(1)
@@ -189,4 +189,4 @@ class FoundSignals:
 def _terms(sums: Direct, hyper: Hyper) -> Array:
     """Each row's summand at each draw, (rows, draws)."""
     parts = [sums.all_summands(batch) for batch in batches(hyper, sums.most_points)]
-    return torch.cat(parts, 1).double().numpy()
+    return torch.cat(parts, 1).numpy()

@@ -60,8 +60,8 @@ def point_sums(
         hyper: The posterior draws.
         bins: Some ways to bin the points. Each gives every point's bin, (points,).
         count: The number of bins in each way.
-        coarse: Whether points that are close together may share one value of a factor even if it
-            is not smooth. That is quicker, and accurate enough for a distribution.
+        coarse: Whether points that are close together may share one value of a factor. That is
+            quicker, and accurate enough for a distribution.
 
     Returns:
         The sums as (positions, draws), or with `bins` as (len(bins), positions, count, draws).
@@ -81,7 +81,7 @@ def point_sums(
             continue
         factors = factors_of(batch, domain)
         # Shared values would blur the edges of a binned model's bins.
-        factors = factors if model.has_arrays else columns.tabulated(factors, coarse)
+        factors = columns.tabulated(factors) if coarse and not model.has_arrays else factors
         # A factor that is the same all along a row can wait until the row is summed.
         inner = [one for one in factors if any(columns[a].shape[1] > 1 for a in one.axes)]
         outer = [one for one in factors if one not in inner]
@@ -121,15 +121,14 @@ class _Columns(dict[str, Tensor]):
                 self[factor.basis.key] = factor.basis.functions(*places)
         return {one.basis.key: self[one.basis.key] for one in factors if one.basis}
 
-    def tabulated(self, factors: Sequence[Factor], coarse: bool) -> list[Factor]:
-        """`factors`, with some of one or two coordinates replaced by tables of their values."""
+    def tabulated(self, factors: Sequence[Factor]) -> list[Factor]:
+        """`factors`, with those of one or two coordinates replaced by tables of their values."""
         groups: dict[tuple[str, ...], list[Factor]] = {}
         replaced = []
         for factor in factors:
             axes = tuple(sorted({axis for axis in factor.axes if self._values(axis).size > 1}))
             # Much of the rate may lie just above a sharp edge in mass, which a table would blur.
-            will_do = coarse and len(axes) in _CELLS and (factor.smooth or {*axes} - {*MASSES})
-            if will_do or (factor.smooth and len(axes) == 1):
+            if len(axes) in _CELLS and (factor.smooth or {*axes} - {*MASSES}):
                 groups.setdefault(axes, []).append(factor)
             else:
                 replaced.append(factor)
