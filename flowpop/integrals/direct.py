@@ -12,24 +12,26 @@ from flowpop.population.priors import batch_size
 
 
 class Direct(SampleSum):
-    """The exact Monte Carlo sums of `integrand`."""
+    """The Monte Carlo sums of `integrand`. They are exact unless a lower precision is asked for."""
 
-    def __init__(self, integrand: Integrand, device: torch.device) -> None:
-        super().__init__(integrand, device, elements_on_cpu=2**17)
+    def __init__(
+        self, integrand: Integrand, device: torch.device, dtype: torch.dtype = torch.float64
+    ) -> None:
+        super().__init__(integrand, device, elements_on_cpu=2**20 // dtype.itemsize)
         self.most_points = 128 if device.type == "cpu" else 1024
-        self.domain = Domain(integrand.model.support, device=device)
+        self.domain = Domain(integrand.model.support, dtype, device)
         self._columns = {n: self.domain.tensor(x)[:, None] for n, x in integrand.sources.items()}
         self._columns |= {key: values.to(device) for key, values in integrand.bases.items()}
         self._weights = self.domain.tensor(integrand.weights[:, None] * integrand.blend)
 
     def on(self, integrand: Integrand) -> "Direct":
-        return Direct(integrand, self.device)
+        return Direct(integrand, self.device, self.domain.dtype)
 
     def summands(self, batch: Batch, rows: slice) -> Tensor:
         columns = {name: column[rows] for name, column in self._columns.items()}
         model, weights = self.integrand.model, self._weights[rows, :, None]
         if frame := model.frame:
-            shifts = batch.once("shifts", lambda: frame.shifts(batch))
+            shifts = batch.once("shifts", lambda: frame.shifts(batch.cast(self.domain.dtype)))
             columns, change = in_source_frame(columns, shifts, model.reach)
             weights = weights * change[:, None]
         first, *others = (
@@ -45,5 +47,5 @@ class Direct(SampleSum):
             constant = product([factor for factor in factors if not factor.axes], {})
             return [Factor((), lambda: constant), *(factor for factor in factors if factor.axes)]
 
-        model = self.integrand.model
-        return [with_constant_computed(own) for own in model.factors(batch, self.domain)]
+        factors = self.integrand.model.factors(batch.cast(self.domain.dtype), self.domain)
+        return [with_constant_computed(own) for own in factors]
