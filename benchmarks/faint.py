@@ -38,6 +38,8 @@ def faint_events(o3, count, seed=1):
         # The centre is kept, so that some sample lies inside the reference population.
         near = np.r_[centre, random.choice(near[1:], _SAMPLES - 1, replace=False)]
         own = {name: columns[name][near] for name in (*MASS_REDSHIFT, *SPINS, "prior")}
+        # Candidates that shared their samples exactly would be refused as one, listed twice.
+        own["mass_1_source"] = own["mass_1_source"] * random.uniform(1, 1.001, _SAMPLES)
         yield Event(
             f"F{index:06d}", Samples.from_columns(own), p_astro=1e-4 * 300 ** random.random()
         )
