@@ -38,8 +38,6 @@ logger = logging.getLogger(__name__)
 
 # The prior draws at which a model is tried before a run.
 _TRIAL_DRAWS = 192
-# The posterior draws that show which candidates are faint.
-_POOLING_DRAWS = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -200,7 +198,7 @@ class Inputs:
             return study, None
         sums = first_sums(pooled(study))
         points, chains = locate(Position(sums), self.settings, None)
-        return pooled(study, sums, points[:_POOLING_DRAWS]), chains
+        return pooled(study, sums, points), chains
 
     def _unpooled_study(self) -> Study:
         settings, found = self.settings, self.exact.selection

@@ -15,6 +15,7 @@ from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper
 from flowpop.sums.base import Check, Sums
 from flowpop.sums.neural_pdet import NeuralPDet
+from flowpop.sums.pools import pooled_again
 from flowpop.sums.study import Study
 
 # The sets of a p_det emulator's points have this many each. Bins need more than a smooth model.
@@ -71,4 +72,4 @@ class BinnedSums(Sums):
 
     def refined(self, points: Tensor, check: Check) -> Sums:
         way = None if check.refutes_pdet else self.way
-        return self.of(self.study, way, self.guide, self.level + 1)
+        return self.of(pooled_again(self, points), way, self.guide, self.level + 1)

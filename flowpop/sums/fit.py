@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.cosmology import Array
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.integrand import Integrand
-from flowpop.integrals.reduction import Guide, reduce_to_tolerance
+from flowpop.integrals.reduction import Guide, reduce_to_tolerance, thinned
 from flowpop.integrals.tables import Tables
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.priors import Hyper
@@ -38,9 +38,16 @@ left for less than slower sums would cost."""
 _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
+# The samples of each event that are among the probes.
+_SAMPLES = 128
 
 Probes = list[tuple[Integrand, Array]]
 """The thinned events and the thinned VT, as `TableFitter` takes them."""
+
+
+def event_probe(study: Study) -> tuple[Integrand, Array]:
+    """The first of the `Probes`."""
+    return thinned(study.exact.events.integrand, _SAMPLES), study.exact.p_astro.cpu().numpy()
 
 
 class Fit:

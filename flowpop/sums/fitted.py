@@ -11,9 +11,10 @@ from flowpop.files import fingerprint
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper
 from flowpop.sums.base import Check, Sums
-from flowpop.sums.fit import Fit, Probes
+from flowpop.sums.fit import Fit, Probes, event_probe
 from flowpop.sums.guarded import GuardedLikelihood
 from flowpop.sums.guide import corrective_guide
+from flowpop.sums.pools import pooled_again
 from flowpop.sums.selection import FittedVT, Selection
 
 _STAGE = "Fitting the fast sums"
@@ -73,7 +74,9 @@ class FittedSums(Sums):
     @torch.no_grad()
     def refined(self, points: Tensor, check: Check) -> Sums:
         guide = corrective_guide(self.posterior, points, check)
-        return self.of(self.way.after(self.vt, check), self.probes, points, guide, self.level + 1)
+        way = replace(self.way.after(self.vt, check), study=pooled_again(self, points))
+        probes = [event_probe(way.study), self.probes[1]]
+        return self.of(way, probes, points, guide, self.level + 1)
 
     @cached_property
     def everywhere(self) -> Likelihood:

@@ -1,9 +1,12 @@
 r"""Pooling faint candidates, so that a run's cost follows the signals and not the candidates.
 
 Up to a constant, a candidate adds $\ln(1 + x_i)$ to ln L, with $x_i$ its odds of being a signal.
-If those are small, many candidates together add nearly $K \ln(1 + \sum x_i / K)$. With $K =
-(\sum x_i)^2 / \sum x_i^2$ that is right to second order. And $\sum x_i$ is a single sum over all of
-their samples, for which a few thousand can stand.
+If those are small, many candidates together add nearly $K \ln(1 + \sum c_i x_i / K)$. That is a
+single sum over all of their samples, for which a few thousand can stand.
+
+Let $p_i$ be a candidate's p_astro under the posterior, and $K = (\sum p_i)^2 / \sum p_i^2$. With
+$c_i = (1 - p_i) / (1 - \sum p_i / K)$, the pool has the right slope in every $x_i$ there, and the
+right curvature if they all change alike.
 
 So a run treats a pool like one event. The certificate then restores every candidate's own term.
 """
@@ -33,6 +36,8 @@ _FAINT_ODDS = 0.1
 _FIRST_ROWS, _ROWS = 256, 4096
 # This share of them is picked evenly within each candidate, for the sake of the posterior's tails.
 _EVEN_SHARE = 0.2
+# The posterior draws at which each candidate's odds are measured.
+_DRAWS = 32
 # The number of `Pools.some`.
 _COMPARED = 512
 
@@ -50,7 +55,7 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
         study: An analysis with no pools.
         first: Sums that have located its posterior. Without them, the pools are rough ones, of the
             candidates that are faint under the reference population.
-        points: Some dozens of points of that posterior, on the unit cube.
+        points: Shuffled points of that posterior, on the unit cube.
     """
     whole, rows = study.exact, study.exact.events.integrand
     p_astro, owners = whole.p_astro.cpu().numpy(), rows.owners
@@ -60,7 +65,7 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
     factors = np.where(p_astro < 1, odds, 0) * np.exp(rows.log_scale - _array(whole.log_reference))
     importance = _shares(np.sign(rows.weights), owners)
     if first and points is not None:
-        draws = first.posterior.hyper(points)
+        draws = first.posterior.hyper(points[:_DRAWS])
         parts = factors[owners] * _mean_summands(first.full.events.on(rows), draws)
         odds = np.where(p_astro < 1, np.bincount(owners, parts, len(odds)), np.inf)
         importance = _EVEN_SHARE * importance + (1 - _EVEN_SHARE) * _shares(parts, owners)
@@ -77,14 +82,16 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
     def summed(values: Array) -> np.ndarray:
         return np.bincount(pool, values[faint])
 
-    counts = summed(odds) ** 2 / summed(odds**2)
+    chances = 1 - 1 / (1 + odds)
+    counts = summed(chances) ** 2 / summed(chances**2)
+    factors[faint] *= (1 - chances[faint]) / (1 - summed(chances) / counts)[pool]
     importance *= np.where(odds < _FAINT_ODDS, odds, 0)[owners]
     most = _ROWS if first else _FIRST_ROWS
     sets = _merged(rows, single, faint, pool, importance, factors, most)
     draws_behind = summed(odds) ** 2 / summed(odds**2 / rows.draws).clip(min=1e-300)
     sets = replace(sets, draws=np.r_[rows.draws[single], draws_behind])
 
-    # With these, `Likelihood.combine` gives Σ ln(1 − p) + K ln(1 + Σx / K).
+    # With these, `Likelihood.combine` gives Σ ln(1 − p) + K ln(1 + Σcx / K).
     each = -np.expm1(summed(np.log1p(-np.where(p_astro < 1, p_astro, 0))) / counts)
     log_reference = np.log(counts * each / (1 - each))
     exact = replace(
@@ -107,7 +114,7 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
         exact=exact,
         key=fingerprint(study.key, entries, sets.rows),
         pools=Pools(
-            whole,
+            study,
             entries,
             len(single),
             [study.events[n] for n in some],
@@ -115,6 +122,12 @@ def pooled(study: Study, first: Sums | None = None, points: Tensor | None = None
             1 / chance,
         ),
     )
+
+
+def pooled_again(sums: Sums, points: Tensor) -> Study:
+    """The study of `sums`, with any pools made anew for a posterior that is now at `points`."""
+    pools = sums.study.pools
+    return pooled(pools.unpooled, sums, points) if pools else sums.study
 
 
 def _array(tensor: Tensor) -> Array:
@@ -149,7 +162,7 @@ def _merged(
     factors: Array,
     most: int,
 ) -> Integrand:
-    """The `single` sets whole, and then for each pool up to `most` rows whose sum is its Σx.
+    """The `single` sets whole, and then for each pool up to `most` rows whose sum is its Σcx.
 
     Args:
         rows: Every candidate's samples.

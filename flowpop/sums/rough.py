@@ -16,14 +16,14 @@ from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper, as_hyper
 from flowpop.posterior import Posterior
 from flowpop.sums.base import Sums
-from flowpop.sums.fit import Probes
+from flowpop.sums.fit import Probes, event_probe
 from flowpop.sums.fitted import FittedSums
 from flowpop.sums.guide import guide_around
 from flowpop.sums.selection import Selection
 from flowpop.sums.study import Study, ceiling
 
-# The rows that are kept for each event: of its samples, and of the injections.
-_SAMPLES, _INJECTIONS = 128, 96
+# The injections that are kept for each event.
+_INJECTIONS = 96
 # Small catalogues keep as many injections as one of this many events would.
 _LEAST_EVENTS = 40
 # They are picked from at most this many, which bounds the time for weighing them.
@@ -50,8 +50,8 @@ class RoughSums(Sums):
     @classmethod
     def of(cls, study: Study, way: Selection) -> "RoughSums":
         """Thin the samples and the injections, and choose tables that suit the prior."""
-        exact, p_astro = study.exact, study.exact.p_astro.cpu().numpy()
-        events, draws = thinned(exact.events.integrand, _SAMPLES), study.prior.sample(24)
+        exact, draws = study.exact, study.prior.sample(24)
+        events, p_astro = event_probe(study)
         found = _thinned_injections(study, draws, _INJECTIONS * max(len(p_astro), _LEAST_EVENTS))
         probes = [(events, p_astro), (found, np.array([-max(p_astro.sum(), 1)]))]
         fitter = TableFitter(probes, draws, study.device)

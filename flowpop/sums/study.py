@@ -35,7 +35,7 @@ class Pools(NamedTuple):
     """How the events of a `Study` stand for its candidates, if the faint ones are pooled.
 
     Attributes:
-        whole: The exact likelihood, with a term for every candidate.
+        unpooled: The analysis with a term for every candidate.
         entries: For each candidate, the index of the event or the pool that holds it.
         single: How many of the events are single candidates. They come before the pools.
         some: Some hundreds of the pooled candidates, which stand for all where halves are compared.
@@ -43,7 +43,7 @@ class Pools(NamedTuple):
         multiples: How many candidates each of them stands for.
     """
 
-    whole: Likelihood
+    unpooled: "Study"
     entries: Indices
     single: int
     some: list[Event]
@@ -98,12 +98,12 @@ class Study:
     @property
     def ceiling(self) -> float:
         """The limit under which a run starts, so that it sees what a lower one would remove."""
-        return max(ceiling(self.exact.p_astro.sum().item()), 2 * (self.stated_limit or 0))
+        return max(ceiling(self.whole.p_astro.sum().item()), 2 * (self.stated_limit or 0))
 
     @property
     def whole(self) -> Likelihood:
         """`exact`, with a term for every candidate even if they are pooled."""
-        return self.pools.whole if self.pools else self.exact
+        return self.pools.unpooled.exact if self.pools else self.exact
 
     @property
     def model(self) -> PopulationModel:

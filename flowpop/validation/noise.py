@@ -28,7 +28,7 @@ def tested_for_noise(certificate: Certificate, survey: Survey, wide: Survey) -> 
     if certificate.status == "failed" or not (certificate.is_cut or noise.excess > 1):
         return replace(certificate, verdict=f"{certificate.verdict} {facts}")
     medians = survey.medians(limit)[0] if survey.worth(limit) else {}
-    remedy = find_remedy(wide if certificate.is_cut else survey, medians)
+    remedy = find_remedy(wide if certificate.is_cut else survey, wide, medians)
     verdict = f"{_reason(survey, limit, certificate.is_cut)} {facts} {in_words(remedy)}"
     return replace(certificate, status="noise_limited", verdict=verdict, remedy=remedy)
 

@@ -22,24 +22,25 @@ _NOTABLE_SHIFT = 0.25
 _MOST_NAMED = 3
 
 
-def find_remedy(wide: Survey, medians: dict[str, float]) -> Remedy:
+def find_remedy(survey: Survey, wide: Survey, medians: dict[str, float]) -> Remedy:
     """What would free a run that is noise-limited.
 
     Args:
-        wide: Its draws under the ceiling, or under a limit that removes little.
+        survey: Its draws under the ceiling, or under a limit that removes little.
+        wide: Its draws under the ceiling. Only these show what a limit removes.
         medians: Its own medians.
     """
     study, ceiling, free = wide.sums.study, wide.sums.limit, wide.free_limit
-    if wide.worth(ceiling) < LEAST_DRAWS:
+    if survey.worth(ceiling) < LEAST_DRAWS:
         return Remedy(ceiling, None, None, None, None, False)
 
     def clears(samples: float, injections: float) -> bool:
         """Whether so many times the samples and the injections would be enough."""
         removed = wide.removed(study.stated_limit or ceiling, samples, injections)
-        excess = wide.noise(ceiling, samples, injections).excess
+        excess = survey.noise(ceiling, samples, injections).excess
         return removed <= _MARGIN * MAX_REMOVED_FRACTION and excess <= _MARGIN
 
-    noise, (freed, widths) = wide.noise(free), wide.medians(free)
+    noise, (freed, widths) = survey.noise(free), survey.medians(free)
     is_pressed = wide.removed(ceiling) > MAX_REMOVED_FRACTION
     may_use_pdet = study.selection != "auto" and wide.sums.selection != "neural_pdet"
     may_use_pdet &= could_use_pdet(study) and not study.model.has_isotropic_spins

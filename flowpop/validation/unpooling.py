@@ -22,19 +22,23 @@ class Unpooled:
 
     def __init__(self, sums: Sums) -> None:
         assert sums.study.pools
-        self._pools, self._pooled = sums.study.pools, sums.full.events
+        self._pools, self._whole, self._pooled = (
+            sums.study.pools,
+            sums.study.whole,
+            sums.full.events,
+        )
 
     @cached_property
     def events(self) -> SampleSum:
         """The integrator."""
-        return self._pooled.on(self._pools.whole.events.integrand)
+        return self._pooled.on(self._whole.events.integrand)
 
     def terms(self, hyper: Hyper) -> Iterator[Terms]:
         """`Likelihood.of_events` at consecutive batches of `hyper`."""
         for batch in batches(hyper, _DRAWS_AT_ONCE):
             with full_precision():
                 events = self.events(batch)
-            yield self._pools.whole.of_events(events, batch["rate"])
+            yield self._whole.of_events(events, batch["rate"])
 
     def restored(self, terms: Terms, hyper: Hyper, job: Job) -> Terms:
         """The pooled `terms` at `hyper`, with each pool's replaced by the sums of its members'."""

@@ -45,15 +45,24 @@ def test_the_limit_and_the_advice_for_a_known_spread_of_variances(analysis, monk
     draws = made_up(strict, torch.linspace(0, 2.5, 1000).double())
     assert draws.removed(1) == pytest.approx(0.6, abs=0.002)
     assert draws.free_limit == 3
-    remedy = find_remedy(draws, draws.medians(1)[0])
+    remedy = find_remedy(draws, draws, draws.medians(1)[0])
     assert (remedy.max_variance, remedy.more_injections, remedy.more_samples) == (3, 3, None)
     assert not remedy.is_lower_bound
 
 
 def test_a_posterior_that_reaches_the_ceiling_is_advised_no_limit(analysis, monkeypatch):
     with_changes(monkeypatch, lambda hyper: torch.zeros(len(hyper["rate"]), 2).double())
-    remedy = find_remedy(made_up(analysis, torch.linspace(0, 16, 1000).double()), {})
+    draws = made_up(analysis, torch.linspace(0, 16, 1000).double())
+    remedy = find_remedy(draws, draws, {})
     assert remedy.max_variance is None and remedy.is_lower_bound
+
+
+def test_draws_under_a_lowered_limit_do_not_pass_for_those_under_the_ceiling(analysis, monkeypatch):
+    with_changes(monkeypatch, lambda hyper: torch.zeros(len(hyper["rate"]), 2).double())
+    wide, own = (made_up(analysis, torch.linspace(0, 2.5, 1000).double()) for _ in range(2))
+    own.sums.limit = 3.0
+    remedy = find_remedy(own, wide, {})
+    assert remedy.searched_up_to == 16 and not remedy.is_lower_bound
 
 
 def test_the_noise_of_a_known_tilt(analysis, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import flowpop
+from flowpop.analysis import loop
 from flowpop.results import tables
 from flowpop.results.cross_validation import leave_one_out_score
 from flowpop.simulation.posteriors import draw_posterior
@@ -42,6 +43,24 @@ def test_the_sampler_sees_few_terms_which_add_up_to_those_of_all(crowded, pooled
     assert errors.std() < 0.02
     assert torch.allclose(few.p_astro.sum(1), whole.p_astro.sum(1), rtol=0.01)
     assert torch.allclose(few.variance, whole.variance, rtol=0.1)
+
+
+def test_refined_sums_have_pools_with_the_right_slopes_where_the_particles_are(
+    crowded, monkeypatch
+):
+    monkeypatch.setattr("flowpop.sums.pools._ROWS", 40 * FAINT)
+    sums, prior = crowded.choice(), crowded.prior
+    centre = loop.locate(loop.Position(sums), crowded.settings, None)[0].mean(0)
+    centre[prior.sampled.index("rate")] += 0.3
+    steps = torch.randn(512, prior.dimension, generator=torch.Generator().manual_seed(0))
+    points = centre + 1e-4 * steps.to(centre)
+    refined, hyper = sums.refined(points, sums.check(points)), prior.transform(points[:32])
+    whole = crowded.exact.terms(hyper).log_likelihood
+    before, after = (
+        (one.study.exact.terms(hyper).log_likelihood - whole).std() / whole.std()
+        for one in (sums, refined)
+    )
+    assert after < 1e-5 < before
 
 
 def test_the_certificate_restores_every_candidate(crowded, pooled, monkeypatch):
