@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from scipy.linalg import qr
 
 from flowpop.cosmology import Array
 
@@ -64,12 +63,20 @@ def _most_unlike(rows: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
 
     Rows that were alike would need large weights to mix the others, which would magnify errors.
     """
-    # Random projections keep the rows' lengths and angles, and make the pivoted QR quick.
+    # Random projections keep the rows' lengths and angles, and make the search quick.
     projection = torch.randn(
         rows.shape[1], 3 * _BLOCK, generator=torch.Generator().manual_seed(int(free.sum()))
     )
-    pivots = qr((rows @ projection)[free].numpy().T, mode="r", pivoting=True)[1]
-    return free.nonzero()[pivots[:_BLOCK], 0]
+    left, picked = rows @ projection, []
+    # SciPy has a pivoted QR, but its threads would then compete with torch's.
+    for _ in range(_BLOCK):
+        picked.append(longest := left.norm(dim=1).masked_fill(~free, -1).argmax())
+        direction = torch.nn.functional.normalize(left[longest], dim=0)
+        left, free = (
+            left.addr(left @ direction, direction, alpha=-1),
+            free.index_fill(0, longest, 0),
+        )
+    return torch.stack(picked)
 
 
 def _orthonormal(rows: torch.Tensor, tolerance: float) -> tuple[torch.Tensor, Array]:
