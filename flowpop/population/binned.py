@@ -154,10 +154,10 @@ class Binned(Component):
     def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
         """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
         widths = domain.constant(self.lattice.widths("mass_1_source"))
-        heights = widths.cumsum(0) - widths * (1 - domain.unit_nodes)
-        power = (beta + 1)[:, None, None]
-        power = torch.where(power.abs() < 1e-9, 1e-9, power)
-        return (-torch.expm1(-power * heights) / power * domain.unit_weights).sum(1)
+        widths, power = widths.double(), beta.double()[:, None] + 1
+        power = torch.where(power.abs() < 1e-6, 1e-6, power)
+        at_start = torch.exp(-power * (widths.cumsum(0) - widths))
+        return (1 + at_start * torch.expm1(-power * widths) / (power * widths)) / power
 
     def _factor(self, table: Tensor, domain: Domain) -> BinnedFactor:
         table, lattice = table.flatten(1).T.to(domain.dtype), self._read

@@ -10,9 +10,9 @@ from flowpop.devices import full_precision
 from flowpop.files import fingerprint
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper
-from flowpop.sums.base import Check, Sums
+from flowpop.sums.base import CHECKED_POINTS, Check, Sums
 from flowpop.sums.fit import Fit, Probes, event_probe
-from flowpop.sums.guarded import GuardedLikelihood
+from flowpop.sums.guarded import GuardedLikelihood, GuardedPeaks
 from flowpop.sums.guide import corrective_guide
 from flowpop.sums.pools import pooled_again
 from flowpop.sums.selection import FittedVT, Selection
@@ -52,7 +52,7 @@ class FittedSums(Sums):
         study.progress(_STAGE, 1.0)
         weights = vt.emulator.network.state_dict().values() if vt.emulator else ()
         arrays = (tensor.cpu().numpy() for tensor in (points, *weights))
-        return cls(
+        sums = cls(
             study=study,
             selection=vt.name,
             fast=replace(exact, events=fast, selection=vt.fast, trained_box=vt.box or {}),
@@ -70,6 +70,12 @@ class FittedSums(Sums):
             far=replace(exact, events=full if fit.reduced else fast, selection=vt.far),
             probes=probes,
         )
+        # Sums that have failed once may have false peaks. A GPU would wait to learn which points to
+        # guard, and can afford the further refinements that it may then need.
+        if level and fit.reduced and study.device.type == "cpu":
+            draws = sums.posterior.hyper(points[:CHECKED_POINTS])
+            return replace(sums, fast=GuardedPeaks.of(sums.fast, sums.far, draws))
+        return sums
 
     @torch.no_grad()
     def refined(self, points: Tensor, check: Check) -> Sums:

@@ -1,4 +1,4 @@
-"""The fast likelihood as users get it: accurate everywhere, and with useful gradients."""
+"""Fast likelihoods that go back to every sample where they must, and have useful gradients."""
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -14,6 +14,8 @@ from flowpop.population.summaries.steps import step_parameters
 
 # A finite difference across a step of the density reaches this share of the parameter's value.
 _REACH = 0.04
+# The share of a posterior's points that `GuardedPeaks` leaves to the reduced sums.
+_QUIET_SHARE = 0.95
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,11 +64,9 @@ class GuardedLikelihood(Likelihood):
 
     def _near_or_far(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         events, selection = super().integrals(hyper)
-        if self.far.events is self.events:
+        if self.far.events is self.events or (is_near := self.is_near(events, selection)).all():
             return events, selection
-        rows = (~self.is_near(events, selection)).nonzero()[:, 0]
-        if not len(rows):
-            return events, selection
+        rows = (~is_near).nonzero()[:, 0]
         far_events, far_selection = self.far.integrals(select(hyper, rows))
         return events.with_rows(rows, far_events), selection.with_rows(rows, far_selection)
 
@@ -84,16 +84,36 @@ class GuardedLikelihood(Likelihood):
         low, high = self.prior.box[name]
         reach = (_REACH * hyper[name].abs()).clamp(min=0.01 * (high - low))
         below, above = (hyper[name] - reach).clamp(min=low), (hyper[name] + reach).clamp(max=high)
-        pairs = zip(*(self._near_or_far({**hyper, name: x}) for x in (below, above)), strict=True)
-        return [
-            ((upper.log_value - lower.log_value) / (above - below)[:, None]).nan_to_num(0, 0, 0)
-            for lower, upper in pairs
-        ]
+        both = {n: torch.cat([x, x]) for n, x in hyper.items()} | {name: torch.cat([below, above])}
+        pairs = (own.log_value.chunk(2) for own in self._near_or_far(both))
+        return [((up - down) / (above - below)[:, None]).nan_to_num(0, 0, 0) for down, up in pairs]
+
+
+class GuardedPeaks(GuardedLikelihood):
+    """A sampler's likelihood, which uses every sample where reduced sums could make a false peak.
+
+    A narrow feature of the population rests on a few of their rows. Where those happen to favour
+    it, ln L is far too high, and chains seek such places out. They show by their high variance.
+    """
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedPeaks":
+        """Combine `near` with `far`, for the posterior of which `guide` holds some draws."""
+        fit, noise = _fit_and_noise(near, *near.integrals(guide))
+        bounds = fit.nan_to_num().min().item(), noise.nan_to_num().quantile(_QUIET_SHARE).item()
+        return cls(**_fields_of(near), far=far, least_fit=bounds[0], most_noise=bounds[1])
+
+    def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
+        """Which points have an ordinary variance, or too low an ln L to be a peak, (batch,)."""
+        fit, noise = _fit_and_noise(self, events, selection)
+        return (noise <= self.most_noise) | (fit < self.least_fit)
 
 
 def with_mean_slopes(likelihood: Likelihood) -> Likelihood:
     """`likelihood`, with the mean slope as its gradient in any parameter that moves a hard edge."""
-    if not step_parameters(likelihood.model, likelihood.prior):
+    has_steps = step_parameters(likelihood.model, likelihood.prior)
+    if isinstance(likelihood, GuardedLikelihood) or not has_steps:
         return likelihood
     return GuardedLikelihood(**_fields_of(likelihood), far=likelihood)
 
