@@ -93,7 +93,8 @@ class GuardedPeaks(GuardedLikelihood):
     """A sampler's likelihood, which uses every sample where reduced sums could make a false peak.
 
     A narrow feature of the population rests on a few of their rows. Where those happen to favour
-    it, ln L is far too high, and chains seek such places out. They show by their high variance.
+    it, ln L is far too high, and chains seek such places out. Most show by a high variance,
+    and the certificate finds the others.
     """
 
     @classmethod

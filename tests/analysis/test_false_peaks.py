@@ -1,0 +1,48 @@
+"""Refined sums go back to every sample where a narrow feature rests on a few of their rows."""
+
+import pytest
+import torch
+
+from flowpop.analysis import loop
+from flowpop.likelihood import Likelihood
+from flowpop.population.priors import select
+from flowpop.sums.problem import problem_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def refined(analysis):
+    """Sums that were fitted to a peak of some width, and points at which it is very narrow."""
+    priors = analysis.priors | {"sigpp": {"uniform": [0, 10]}}
+    own = analysis.replace(priors=priors, inference={"selection": "grid"}, device="cpu")
+    sums = own.choice()
+    points = loop.locate(loop.Position(sums), own.settings, None)[0]
+    column = own.prior.sampled.index("sigpp")
+    points = points[points[:, column] > 0.2]
+    narrow = points[:256].clone()
+    narrow[:, column] = torch.linspace(0.02, 0.1, len(narrow))
+    return sums.refined(points, sums.check(points)), points, narrow
+
+
+@torch.no_grad()
+def test_noisy_points_get_the_sums_over_every_sample_and_usual_ones_do_not(refined):
+    sums, points, narrow = refined
+    hyper, fast = sums.posterior.hyper(narrow), sums.fast
+    true, integrals = sums.exact.terms(hyper).log_likelihood, Likelihood.integrals(fast, hyper)
+    reduced = fast.combine(*integrals, hyper["rate"]).log_likelihood
+    guarded = sums.posterior.evaluate(narrow).terms.log_likelihood
+    is_noisy = ~fast.is_near(*integrals)
+    assert (guarded - true)[is_noisy].abs().max() < 0.05
+    assert (reduced - true)[is_noisy].abs().max() > 0.2
+
+    usual = select(sums.posterior.hyper(points), slice(512))
+    assert fast.is_near(*Likelihood.integrals(fast, usual)).double().mean() > 0.9
+
+
+@torch.no_grad()
+def test_single_points_are_guarded_as_batches_are(refined):
+    sums, points, narrow = refined
+    some, single = torch.cat([points[:8], narrow[::16]]), problem_of(sums).single()
+    found = torch.cat([single(point[None]).reshape(1) for point in some])
+    torch.testing.assert_close(found, sums.posterior(some), rtol=0, atol=0.01)
