@@ -216,7 +216,7 @@ FAULTS = [
     ),
     *noticed_by(
         BINNED, "test_bins_with_a_redshift_axis_are_one_joint_rate",
-        ("Bins: the normalisation of q^β", BINS, "-torch.expm1(-power * heights)", "heights**0"),
+        ("Bins: the normalisation of q^β", BINS, "(1 + at_start * torch", "(1 + 0 * torch"),
         ("Bins: the rate at z = 0", BINS, "volumes)[..., :1]", "volumes)[..., -1:]"),
     ),
     *noticed_by(
