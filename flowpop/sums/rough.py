@@ -81,7 +81,19 @@ class RoughSums(Sums):
     @cached_property
     def posterior(self) -> Posterior:
         """Only the SMC samples it, so it need not be smooth."""
-        return Posterior(replace(self.fast, max_variance=self.limit), self.slack)
+        return _Wary(replace(self.fast, max_variance=self.limit), self.slack)
+
+
+class _Wary(Posterior):
+    """A posterior that allows for the noise of thinned sums, from half of the limit on.
+
+    Noise of variance v in ln L raises the mean of L by exp(v / 2). For hundreds of events that
+    would gather every particle on one false peak, from which they could hardly anneal away.
+    """
+
+    def penalty(self, variance: Tensor) -> Tensor:
+        limit = self.likelihood.max_variance
+        return super().penalty(variance) + (variance.clamp(limit / 2, limit) - limit / 2) / 2
 
 
 def _thinned_injections(study: Study, draws: Hyper, count: int) -> Integrand:

@@ -1,11 +1,13 @@
-"""Refined sums go back to every sample where a narrow feature rests on a few of their rows."""
+"""Sums over a few rows must not lead the chains to peaks that only those rows have."""
 
+import numpy as np
 import pytest
 import torch
 
 from flowpop.analysis import loop
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import select
+from flowpop.sums.choice import first_sums
 from flowpop.sums.problem import problem_of
 
 pytestmark = pytest.mark.slow
@@ -46,3 +48,14 @@ def test_single_points_are_guarded_as_batches_are(refined):
     some, single = torch.cat([points[:8], narrow[::16]]), problem_of(sums).single()
     found = torch.cat([single(point[None]).reshape(1) for point in some])
     torch.testing.assert_close(found, sums.posterior(some), rtol=0, atol=0.01)
+
+
+def test_the_rough_pass_gains_nothing_on_average_from_a_high_variance(analysis):
+    rough = first_sums(analysis.study)
+    variance = rough.limit * torch.tensor([0.1, 0.5, 0.75, 1.0]).double()
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(100))
+    # The mean of L under normal noise in ln L, less the penalty.
+    gains = (weights @ (nodes[:, None] * variance.sqrt()).exp()).log()
+    gains -= rough.posterior.penalty(variance)
+    assert rough.posterior.penalty(variance)[:2].tolist() == [0, 0]
+    assert gains[2:].tolist() == pytest.approx([gains[1].item()] * 2)
