@@ -88,7 +88,7 @@ def test_the_result_has_every_candidate_and_stays_readable(crowded, pooled, tmp_
     pooled.save(tmp_path)
     assert "base64" in (tmp_path / "report.html").read_text()
     result = flowpop.Result.load(tmp_path)
-    events, rows = result.events, result.posterior.index.to_numpy()[:128]
+    events, rows = result.events, result.posterior.index.to_numpy()
     assert list(events["name"]) == crowded.names
     exact = crowded.exact.terms(result.hyper(rows)).p_astro.mean(0).cpu().numpy()
     assert events["p_astro"].to_numpy() == pytest.approx(exact, rel=0.25, abs=1e-4)
