@@ -84,10 +84,28 @@ def compiled(function: Callable[..., None]) -> Callable[..., None]:
     return keep_on_disk(njit(nogil=True, fastmath=FAST)(function))
 
 
+@njit(inline="always", fastmath=FAST)
+def _add_taps(
+    total: Any, table: Any, index: Any, weight: Any, row: int, part: int, first: int, last: int
+) -> None:
+    for tap in range(first, last):
+        node, share = np.uint32(index[row, part, tap]), weight[row, part, tap]
+        for lane in range(LANES):
+            total[lane] += share * table[node, lane]
+
+
 @njit(fastmath=FAST, error_model="numpy")
 def _add_rows(
-    table: Any, index: Any, weight: Any, offset: Any, extra: Any, square_weight: Any, out: Any
+    table: Any,
+    index: Any,
+    weight: Any,
+    shared: int,
+    offset: Any,
+    extra: Any,
+    square_weight: Any,
+    out: Any,
 ) -> None:
+    common = carray(stack_space(), LANES)
     exponent, value = carray(stack_space(), LANES), carray(stack_space(), LANES)
     total, squares = carray(stack_space(), LANES), carray(stack_space(), LANES)
     for lane in range(LANES):
@@ -95,13 +113,13 @@ def _add_rows(
     parts = index.shape[1]
     for row in range(index.shape[0]):
         counted = square_weight[row]
+        for lane in range(LANES):
+            common[lane] = 0
+        _add_taps(common, table, index, weight, row, 0, 0, shared)
         for part in range(parts):
             for lane in range(LANES):
-                exponent[lane] = offset[row, part]
-            for tap in range(index.shape[2]):
-                node, share = np.uint32(index[row, part, tap]), weight[row, part, tap]
-                for lane in range(LANES):
-                    exponent[lane] += share * table[node, lane]
+                exponent[lane] = common[lane] + offset[row, part]
+            _add_taps(exponent, table, index, weight, row, part, shared, index.shape[2])
             if extra.shape[0]:
                 for lane in range(LANES):
                     exponent[lane] += extra[row, part, lane]
@@ -131,6 +149,7 @@ def sum_segments(
     index: Any,
     weight: Any,
     offset: Any,
+    shared: int,
     extra: Any,
     square_weight: Any,
     starts: Any,
@@ -145,6 +164,7 @@ def sum_segments(
         index: The nodes that each row reads, (rows, terms, taps).
         weight: Their weights, likewise.
         offset: The logarithm of each row's weight, (rows, terms).
+        shared: How many of the first taps are the same for all terms.
         extra: Logarithms of untabulated factors, (blocks, rows or 0, terms, lanes).
         square_weight: What each row counts for in Σw², (rows,).
         starts: The first row of each segment, and then the number of rows.
@@ -158,6 +178,7 @@ def sum_segments(
             tables[block],
             index[first:last],
             weight[first:last],
+            shared,
             offset[first:last],
             extra[block][first:last],
             square_weight[first:last],

@@ -13,7 +13,6 @@ tables.py). Here its redshift and masses depend on the point (see population/exp
 import math
 from collections.abc import Mapping
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -42,7 +41,6 @@ class MovingTables(Tables):
     both masses get no table, and are evaluated at each sample.
 
     Attributes:
-        starts: The index of each table's first node.
         merged: The coarse tables of smooth factors that are added into the fine table of the same
             mass. Adding them once is much cheaper than reading two tables for every sample.
     """
@@ -61,8 +59,6 @@ class MovingTables(Tables):
         super().__init__(layout, finer, domain)
         redshifts = self.region.nodes("redshift", *even(_REDSHIFT_NODES))
         self._redshifts = domain.tensor(redshifts)[:, None]
-        sizes = [math.prod(counts) for counts in self.counts.values()]
-        self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
         self.merged = {}
         for group, counts in self.counts.items():
             sharp = group._replace(smooth=False)

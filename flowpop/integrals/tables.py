@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -120,6 +121,7 @@ class Tables:
     Attributes:
         region: What the nodes span: the population's masses, and the samples' redshifts.
         counts: The number of nodes along each axis of each table.
+        starts: The index of each table's first node.
         key: Equal for two sets of tables exactly when they are the same.
     """
 
@@ -130,6 +132,8 @@ class Tables:
         self.model = model = layout.model
         self.region = replace(model.reach, redshift_max=model.covered.redshift_max)
         self.counts = {group: tuple(map(len, own)) for group, own in knots.items()}
+        sizes = map(math.prod, self.counts.values())
+        self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
         arrays = (axis.numpy() for own in knots.values() for axis in own)
         self.key = fingerprint(repr(self.counts), domain.fineness, *arrays)
         self._nodes = {
@@ -173,7 +177,7 @@ class Tables:
                 undefined = undefined | ~(corners >= 0).any(1).all(0)
             table = finite_log(values).expand(*counts, batch)
             for axis, count in enumerate(counts):
-                if len(counts) > 1 and (group.smooth or not group.axes[axis].endswith("_source")):
+                if not group.axes[axis].endswith("_source") or (group.smooth and len(counts) > 1):
                     table = without_sag(table, axis)
                 if count >= _FINE and not group.smooth:
                     table = with_fair_steps(table, axis, self._steep_falls[group][axis])
@@ -185,15 +189,14 @@ class Tables:
     def taps(self, sources: Mapping[str, Tensor], term: Term) -> tuple[Tensor, Tensor]:
         """The table rows that each source reads for a `term`, and their weights.
 
-        Each such pair is called a tap, as in a digital filter. Both are (sources, taps).
+        Each such pair is called a tap, as in a digital filter. Both are (sources, taps). Those
+        that all terms of a sub-population share come first.
         """
-        rows, weights, first_row = [], [], 0
-        for group, counts in self.counts.items():
-            if term.has(group):
-                index, weight = self._interpolation(sources, group)
-                rows += [first_row + one for one in index]
-                weights += weight
-            first_row += math.prod(counts)
+        rows, weights = [], []
+        for group in sorted(filter(term.has, self.counts), key=lambda own: bool(own.addend)):
+            index, weight = self._interpolation(sources, group)
+            rows += [self.starts[group] + one for one in index]
+            weights += weight
         return torch.stack(rows, dim=1), torch.stack(weights, dim=1)
 
     def _interpolation(

@@ -38,6 +38,9 @@ left for less than slower sums would cost."""
 _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
 # The reduced injections have a band of mass for every two events, and at least this many.
 _LEAST_BANDS = 36
+# Sums over this many rows take about three times as long as reduced ones, since the tables are most
+# of the work. So if reduced sums fail once, the next ones keep every row.
+_FEW_ROWS = 2**18
 # The samples of each event that are among the probes.
 _SAMPLES = 128
 
@@ -59,16 +62,20 @@ class Fit:
         points: Points of the unit cube that cover the posterior.
         guide: The hyper-parameters around them at which the sums must be accurate.
         level: Which of the `EFFORTS` to make. From 1 on, rare errors are limited too.
-        reduced: Whether the fast sums may run over a few rows that stand for all.
+        local: Whether the fast sums need hold only near the guide.
+
+    Attributes:
+        reduced: Whether they run over a few rows that stand for all.
     """
 
     def __init__(
-        self, study: Study, probes: Probes, points: Tensor, guide: Hyper, level: int, reduced: bool
+        self, study: Study, probes: Probes, points: Tensor, guide: Hyper, level: int, local: bool
     ) -> None:
         self.points, self.guide, self.effort, self._probes = points, guide, EFFORTS[level], probes
-        self.reduced = reduced and self.effort.error is not None
         self._fitter = TableFitter(probes, guide, study.device, careful=level > 0)
         self._rows = len(study.exact.events.integrand) + len(study.found.integrand)
+        self.local = local and self.effort.error is not None
+        self.reduced = self.local and not (level and self._rows <= _FEW_ROWS)
         self._batches: Guide | None = None
 
     def full(self, integrand: Integrand) -> Tabulated:
@@ -99,12 +106,12 @@ class Fit:
     def _full_tables(self) -> Tables:
         # A judge must differ from what it judges, even if that too sums over every row.
         return self._tables(
-            *_FINE_TABLES, self.effort.times * (1 if self.reduced else 2), self._rows
+            *_FINE_TABLES, self.effort.times * (1 if self.local else 2), self._rows
         )
 
     @cached_property
     def _fast_tables(self) -> Tables:
-        if not self.reduced:
+        if not self.local:
             return self._tables(*_FINE_TABLES, self.effort.times, self._rows)
         rows = 2 * sum(len(probe) for probe, _ in self._probes)
         return self._tables(*_COARSE_TABLES, self.effort.times, rows, local=True)

@@ -67,7 +67,7 @@ class FittedSums(Sums):
             slack=vt.slack,
             way=way,
             vt=vt,
-            far=replace(exact, events=full if fit.reduced else fast, selection=vt.far),
+            far=replace(exact, events=full if fit.local else fast, selection=vt.far),
             probes=probes,
         )
         # Sums that have failed once may have false peaks. A GPU would wait to learn which points to

@@ -66,5 +66,5 @@ class InjectionSum(Selection):
     def fitted(self, fit: Fit) -> FittedVT:
         full = fit.full(self.study.found.integrand)
         fast = fit.fast_vt(full)
-        name, far = ("grid", full) if fit.reduced else ("separable", fast)
+        name, far = ("grid", full) if fit.local else ("separable", fast)
         return FittedVT(name, fast, full, self.study.found, far, full)
