@@ -30,6 +30,9 @@ from flowpop.population.summaries.drawing import AdaptiveBins, Coordinates, Spin
 # A quadrature's points adapt to the population in this many rounds. Each round uses this many
 # points and this many sets of hyper-parameters.
 _ROUNDS, _ROUND_POINTS, _ROUND_POPULATIONS = 4, 2**13, 64
+# These shares of them do not adapt, along the masses, the redshift and the four spins. Events have
+# samples at every spin. A narrow peak on some of those, between the points, would cost no VT.
+_EVEN_SHARES = 3 * [0.0] + 4 * [0.5]
 # The networks take this many sources at a time.
 _CHUNK = 4096
 
@@ -188,6 +191,7 @@ class PDetEmulator:
             shares = np.bincount(rows.rows, row_shares(rows, few).sum(1), _ROUND_POINTS)
             if shares.any():
                 bins = bins.adapted(unit, shares.astype(float))
+        bins = bins.evened(_EVEN_SHARES)
         drawn = [detected(bins, count, _ROUNDS + seed)[0] for seed in range(sets)]
         scale, first = self.card["analysis_time_yr"] / count, drawn[0].coordinates
 

@@ -1,8 +1,8 @@
 """Choosing how many nodes each table needs, by measuring the error that it makes in ln L."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial, reduce
 from operator import add
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from flowpop.cosmology import Array
-from flowpop.integrals.groups import Group, Layout
+from flowpop.integrals.groups import Group, Layout, has_no_small_table
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
 from flowpop.integrals.moving import MovingTables
@@ -37,8 +37,8 @@ _SHARE_FOR_RARE, _MOST_RARE_ERROR = 0.4, 2.0
 # An error that the events and VT share cancels near the posterior, but not in VT itself or at
 # another rate. So an error in ln VT also counts on its own, at this many nats for each unit.
 _NATS_FOR_LOG_VT = 10
-# The most nodes in a table of two coordinates.
-_MOST_IN_TWO_AXES = 70_000
+# The most nodes in a table of two coordinates, and in one of a sum, whose terms can have their own.
+_MOST_IN_TWO_AXES, _MOST_FOR_A_SUM = 70_000, 5000
 # A table of two axes is far quicker than its factors, so it may pass its tolerance by this much.
 _LENIENCY = 4
 # The relative error allowed in the integral that normalises a user's function.
@@ -55,6 +55,7 @@ class TableFitter:
         guide: Points of the region where the tables must hold.
         device: Where the tables are fitted and used.
         careful: Also limit the errors that only a few points in a hundred have. It takes longer.
+        splits: As for `Layout`.
     """
 
     @torch.no_grad()
@@ -64,7 +65,9 @@ class TableFitter:
         guide: Hyper,
         device: torch.device,
         careful: bool = False,
+        splits: Callable[[Factor], bool] = has_no_small_table,
     ) -> None:
+        self._arguments = probes, guide, device, careful
         probes = [_affordable(*probe) for probe in probes]
         self.model, self.device = probes[0][0].model, device
         guide = as_hyper(select(guide, slice(_POINTS)), device)
@@ -82,7 +85,8 @@ class TableFitter:
         for key in probes[0][0].bases:
             columns[key] = torch.cat([probe.bases[key] for probe, _ in probes]).to(device)
         factors = self.model.factors(single, self.domain)
-        self.layout = Layout(self.model, guide, split=_has_positive_terms(factors, columns))
+        self._can_split = _has_positive_terms(factors, columns)
+        self.layout = Layout(self.model, guide, splits if self._can_split else lambda _: False)
         self.groups = self.layout.grouped(factors)
         self._few_groups = self.layout.groups(select(single, slice(self._few)), self.domain)
         shape = len(columns["redshift"]), self.points
@@ -160,14 +164,23 @@ class TableFitter:
                 knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
             free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
             # A table of two axes gets as many nodes as there are samples only if half will not do.
-            in_two = [min(count, _MOST_IN_TWO_AXES) for count in (samples / 2, samples)]
+            is_sum = self._can_split and any(len(one.terms) > 1 for one in self.groups[group])
+            limit = _MOST_FOR_A_SUM if is_sum else _MOST_IN_TWO_AXES
+            in_two = [min(count, limit) for count in (samples / 2, samples)]
             for most in [max(samples, 257)] if len(knots) == 1 else in_two:
                 best = self._refined(group, tuple(knots), free, tolerance, mass_nodes, most)
                 is_fair = len(knots) == 1 or self._error(group, best) <= _LENIENCY * tolerance
                 if (is_fair and math.prod(map(len, best)) <= most) or group.axes == ("redshift",):
                     chosen[group] = best
                     break
+            if is_sum and group not in chosen:
+                return self._in_terms.tables(tolerance, mass_nodes, samples, local=local)
         return (MovingTables if self.model.frame else Tables)(self.layout, chosen, self.domain)
+
+    @cached_property
+    def _in_terms(self) -> "TableFitter":
+        """A fitter that gives tables to the terms of every sum."""
+        return TableFitter(*self._arguments, splits=lambda _: True)
 
     def _placed(self, group: Group, along: int, tolerance: float) -> Tensor:
         """Knots along a mass, placed for the table's slice through the samples' medians."""

@@ -5,7 +5,7 @@ factors is itself a sum. Each term is a product of *groups*, and a group is what
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,21 +54,31 @@ Groups = dict[Group, list[Factor]]
 """The factors of each group."""
 
 
+def has_no_small_table(factor: Factor) -> bool:
+    """Whether it has a mass or many axes. If not, one table is usually quicker than its `terms`."""
+    return len(factor.axes) > 2 or any(axis.endswith("_source") for axis in factor.axes)
+
+
 class Layout:
     """The groups and terms of a model.
 
     Args:
         model: The population.
         hyper: Any valid batch of its parameters.
-        split: Whether a factor that has `terms` is replaced by them.
+        splits: Says whether a factor that has `terms` is replaced by them.
 
     Attributes:
         terms: All terms, in the order of the sub-populations.
         has_fixed: Whether any group is fixed.
     """
 
-    def __init__(self, model: PopulationModel, hyper: Hyper, split: bool = True) -> None:
-        self.model, self.split, self._point = model, split, as_hyper(select(hyper, slice(1)))
+    def __init__(
+        self,
+        model: PopulationModel,
+        hyper: Hyper,
+        splits: Callable[[Factor], bool] = has_no_small_table,
+    ) -> None:
+        self.model, self.splits, self._point = model, splits, as_hyper(select(hyper, slice(1)))
         sums: dict[tuple[int, int], dict[Addend, None]] = {}
         groups = self.groups(self._point, Domain(model.support))
         self.has_fixed = any(group.fixed for group in groups)
@@ -91,7 +101,7 @@ class Layout:
         for index, own in enumerate(factors):
             common: list[Factor] = []
             for position, factor in enumerate(own):
-                terms = (self.split and factor.terms) or [[factor]]
+                terms = (self.splits(factor) and factor.terms) or [[factor]]
                 if len(terms) == 1:
                     common += terms[0]
                 for number, term in enumerate(terms if len(terms) > 1 else ()):

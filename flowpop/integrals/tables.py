@@ -177,7 +177,7 @@ class Tables:
                 undefined = undefined | ~(corners >= 0).any(1).all(0)
             table = finite_log(values).expand(*counts, batch)
             for axis, count in enumerate(counts):
-                if not group.axes[axis].endswith("_source") or (group.smooth and len(counts) > 1):
+                if len(counts) > 1 and (group.smooth or not group.axes[axis].endswith("_source")):
                     table = without_sag(table, axis)
                 if count >= _FINE and not group.smooth:
                     table = with_fair_steps(table, axis, self._steep_falls[group][axis])

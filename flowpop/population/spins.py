@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flowpop.errors import InputError
-from flowpop.population.component import Component, Factor
+from flowpop.population.component import Component, Factor, summed
 from flowpop.population.coordinates import Support
 from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper, Prior, Uniform
@@ -54,12 +54,15 @@ def _tilt_factor(
         lowest: The name of the parameter above which the cosines are normalised. None means −1.
     """
 
-    def tilts(first: Tensor, second: Tensor) -> Tensor:
-        share, low = hyper["xi_spin"], hyper[lowest].clamp(max=0.999) if lowest else -1.0
-        one, other = (truncated_normal(*shape(body), low, 1.0) for body in (1, 2))
-        return torch.addcmul((1 - share) / (1 - low) ** 2, share * one(first), other(second))
+    def low() -> Tensor | float:
+        return hyper[lowest].clamp(max=0.999) if lowest else -1.0
 
-    return Factor(("cos_tilt_1", "cos_tilt_2"), tilts)
+    def normal(body: int) -> Factor:
+        return Factor((f"cos_tilt_{body}",), lambda x: truncated_normal(*shape(body), low(), 1)(x))
+
+    # A table of both tilts could not follow a narrow peak, but one of each can.
+    isotropic = Factor((), lambda: (1 - hyper["xi_spin"]) / (1 - low()) ** 2)
+    return summed([[isotropic], [Factor((), lambda: hyper["xi_spin"]), normal(1), normal(2)]])
 
 
 class DefaultGWTC3(Component):

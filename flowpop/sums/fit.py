@@ -37,7 +37,7 @@ left for less than slower sums would cost."""
 # each table may make, in nats, and the least cells along a mass.
 _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
 # The reduced injections have a band of mass for every two events, and at least this many.
-_LEAST_BANDS = 36
+_LEAST_BANDS = 72
 # Sums over this many rows take about three times as long as reduced ones, since the tables are most
 # of the work. So if reduced sums fail once, the next ones keep every row.
 _FEW_ROWS = 2**18
@@ -105,9 +105,7 @@ class Fit:
     @cached_property
     def _full_tables(self) -> Tables:
         # A judge must differ from what it judges, even if that too sums over every row.
-        return self._tables(
-            *_FINE_TABLES, self.effort.times * (1 if self.local else 2), self._rows
-        )
+        return self._tables(*_FINE_TABLES, self.effort.times * (1 if self.local else 2), self._rows)
 
     @cached_property
     def _fast_tables(self) -> Tables:

@@ -222,3 +222,17 @@ def test_the_shipped_emulator_gives_o3s_volume_with_no_injections(shared):
     hyper = {name: [point["hyper"][name] for point in points] for name in points[0]["hyper"]}
     volumes = PDetEmulator.load("o3_pdet").vt(MODEL, hyper)
     np.testing.assert_allclose(volumes, [point["vt"] for point in points], rtol=0.025)
+
+
+def test_points_that_gather_for_one_population_still_count_a_narrow_peak_of_spins_elsewhere():
+    emulator = PDetEmulator.load("gwtc3_pdet")
+    model = PopulationModel(spin="gwtc4_default")
+    spins = {"mu_chi": 0.3, "sigma_chi": 0.3, "xi_spin": 1.0}
+    aligned = as_hyper(O3_LIKE | spins | {"mu_spin": 1.0, "sigma_spin": 0.3})
+    narrow = as_hyper(O3_LIKE | spins | {"mu_spin": np.linspace(-0.9, -0.5, 9), "sigma_spin": 0.03})
+    quadrature = emulator.quadrature(model, aligned)
+    found = integrate(
+        PDetSums(Direct(quadrature.integrand, torch.device("cpu")), quadrature), narrow
+    )
+    ratios = found.log_value[:, 0].exp() / emulator.vt(model, narrow)
+    assert ratios.min() > 0.2

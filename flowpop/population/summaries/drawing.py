@@ -1,6 +1,6 @@
 """Drawing random sources from a population model, by rejection sampling from its density."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,6 +74,13 @@ class AdaptiveBins:
             cumulative = np.concatenate([[0], np.cumsum(np.sqrt(shares * _BINS + 0.01))])
             moved.append(np.interp(np.linspace(0, cumulative[-1], _BINS + 1), cumulative, edges))
         return AdaptiveBins(np.array(moved))
+
+    def evened(self, shares: Sequence[float]) -> "AdaptiveBins":
+        """The proposal, with each axis mixed with the uniform one in these `shares`."""
+        levels = np.linspace(0, 1, _BINS + 1)
+        below = levels + np.array(shares)[:, None] * (self.edges - levels)
+        pairs = zip(below, self.edges, strict=True)
+        return AdaptiveBins(np.array([np.interp(levels, own, edges) for own, edges in pairs]))
 
 
 @dataclass(frozen=True)
