@@ -9,40 +9,53 @@ from common import Figure
 from scipy.spatial import KDTree
 from whole_runs import PEER_CALLS
 
+from flowpop import PDetEmulator
 from flowpop.data.native import write_injections, write_posteriors
-from flowpop.data.samples import MASS_REDSHIFT, SPINS, Event, Samples
+from flowpop.data.samples import MASS_REDSHIFT, Event
 from flowpop.data.tables import write_table
-from flowpop.integrals.integrator import Batch
-from flowpop.population.priors import as_hyper
+from flowpop.emulators.quadrature import Proposal
 from flowpop.simulation.run import O3_LIKE
 
-_SAMPLES, _NEIGHBOURS = 200, 400
+_SAMPLES, _DRAWN, _MOST_IN_CELL = 200, 2**23, 20_000
 _VALUES = {name: x for name, x in O3_LIKE.items() if not isinstance(x, str)}
+
+
+def _cells(node):
+    """The rows in each leaf of a `KDTree`."""
+    if isinstance(node, KDTree.leafnode):
+        return [node.idx]
+    return _cells(node.less) + _cells(node.greater)
+
+
+def _found_sources(model, random):
+    """Millions of sources that O3 would find, as `Samples` whose prior is that of their draw."""
+    emulator = PDetEmulator.load("o3_pdet")
+    drawn = Proposal.of(emulator.card, model.covered).place(random.random((7, _DRAWN)))
+    return drawn.select(random.random(_DRAWN) < emulator(drawn.coordinates).numpy())
 
 
 def faint_events(o3, count, seed=1):
     """Candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03.
 
-    They must be like the sources that O3 finds. Otherwise the population moves to where they are
-    all signals, and none is faint. So the data of each say only that it lies near a found source,
-    and its samples are some of the found injections there.
+    Together they hold hundreds of signals, so they must be true draws of what O3 finds of that
+    population. Any bias, or any sample that thousands share, would move the posterior to where they
+    are no longer faint. So a great many found sources are cut into cells, and a candidate's data
+    say only in which cell its source lies.
     """
-    random, found = np.random.default_rng(seed), o3.injections.samples
-    rows, batch = o3.exact.selection.integrand, Batch(as_hyper(_VALUES, o3.exact.device))
-    chances = np.bincount(rows.rows, o3.exact.selection.all_summands(batch)[:, 0].cpu(), len(found))
+    random = np.random.default_rng(seed)
+    found = _found_sources(o3.model, random)
+    chances = o3.model.density(found.coordinates, _VALUES)[:, 0].numpy() / found.prior
     places = np.log([found[name] for name in MASS_REDSHIFT]).T
-    places /= places.std(0)
-    tree, columns = KDTree(places), found.columns()
-    for index, centre in enumerate(random.choice(len(found), count, p=chances / chances.sum())):
-        near = tree.query(places[centre], _NEIGHBOURS)[1]
-        # The centre is kept, so that some sample lies inside the reference population.
-        near = np.r_[centre, random.choice(near[1:], _SAMPLES - 1, replace=False)]
-        own = {name: columns[name][near] for name in (*MASS_REDSHIFT, *SPINS, "prior")}
-        # Candidates that shared their samples exactly would be refused as one, listed twice.
-        own["mass_1_source"] = own["mass_1_source"] * random.uniform(1, 1.001, _SAMPLES)
-        yield Event(
-            f"F{index:06d}", Samples.from_columns(own), p_astro=1e-4 * 300 ** random.random()
-        )
+    cells = _cells(KDTree(places / places.std(0), _MOST_IN_CELL).tree)
+    cell_of = np.empty(len(found), int)
+    for index, cell in enumerate(cells):
+        cell_of[cell] = index
+    for index, source in enumerate(random.choice(len(found), count, p=chances / chances.sum())):
+        # The source is kept, so that some sample lies inside the reference population.
+        own = found.select(np.r_[source, random.choice(cells[cell_of[source]], _SAMPLES - 1)])
+        # Candidates that shared some samples exactly would be refused as one, listed twice.
+        own["mass_1_source"][:] *= random.uniform(1, 1.001, _SAMPLES)
+        yield Event(f"F{index:06d}", own, p_astro=1e-4 * 300 ** random.random())
 
 
 def written(bench, candidates):

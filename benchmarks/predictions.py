@@ -1,6 +1,5 @@
 """What follows from a result: its predictions, its leave-one-out score and its predictive check."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -51,7 +50,7 @@ def leave_one_out(bench):
         events = [event for n, event in enumerate(analysis.data.events) if n != index]
         rerun = analysis.replace(events=events, inference={"seed": 2}).run()
         hyper = as_hyper(rerun.hyper(rerun.posterior.index.to_numpy()), sums.device)
-        own = integrate(sums.on(only_event(sums.integrand, index)), hyper)
+        own = integrate(sums.on(sums.integrand.of_sets(np.array([index]))), hyper)
         values = (own.log_value[:, 0].exp() * hyper["rate"]).cpu().numpy()
         term, name = np.log(values.mean()), analysis.names[index]
         error = np.hypot(
@@ -63,12 +62,6 @@ def leave_one_out(bench):
             )
         yield Figure(f"{name}: its term less the rerun's, nats", found.terms[index] - term)
         yield Figure("That, in standard errors", (found.terms[index] - term) / error, -3, 3)
-
-
-def only_event(integrand, index):
-    rows = np.arange(*integrand.starts[index : index + 2])
-    own = integrand.take(rows, np.ones(len(rows)), np.array([0, len(rows)]))
-    return replace(own, log_scale=own.log_scale[[index]], draws=own.draws[[index]])
 
 
 def predictive_check(bench, runs=20):

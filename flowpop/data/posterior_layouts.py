@@ -120,10 +120,13 @@ def _choose(present: list[str], labels: Sequence[str], file: DataFile) -> str:
     raise UnclearLabel(file, present, labels)
 
 
+def _analyses(file: DataFile) -> Mapping[str, Any]:
+    """The top-level nodes, if they are few enough to be analyses of one event, and not events."""
+    return file.root if len(file.root) <= 100 else {}
+
+
 def _pesummary_labels(file: DataFile) -> list[str]:
-    if not file.root or len(file.root) > 100:  # So many groups must be events.
-        return []
-    groups = {name: node for name, node in file.root.items() if isinstance(node, h5py.Group)}
+    groups = {name: node for name, node in _analyses(file).items() if isinstance(node, h5py.Group)}
     return [name for name, group in groups.items() if "posterior_samples" in group]
 
 
@@ -159,7 +162,7 @@ def _gwtc1_labels(file: DataFile) -> list[str]:
     # The datasets `prior` and `*_prior` have the same fields, and hold draws of the prior.
     return [
         name
-        for name in file.root
+        for name in _analyses(file)
         if "prior" not in name.lower() or name.lower().endswith("posterior")
         if file.hdf5 and file.hdf5.get(name, getclass=True) is h5py.Dataset
         if "m1_detector_frame_Msun" in (file.root[name].dtype.names or ())

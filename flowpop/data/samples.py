@@ -127,7 +127,7 @@ class Samples:
     def check(self, source: str) -> None:
         """Raise an `InputError` about `source` if a column is missing, short or out of range."""
         columns = self.columns()
-        for name in (*MASS_REDSHIFT, *(SPINS if self.has_spins else ()), *columns):
+        for name in dict.fromkeys((*MASS_REDSHIFT, *(SPINS if self.has_spins else ()), *columns)):
             if name in _ALLOWED:
                 checked_column(columns, name, _ALLOWED[name], source)
         if len({len(array) for array in columns.values()}) > 1:

@@ -101,7 +101,7 @@ class Integrand:
             weights *= (samples.weight / samples.prior)[:, None]
             kept = np.flatnonzero(weights.any(1))
             kept = kept[np.argsort(sort_key(samples.coordinates)[kept], kind="stable")]
-            padded = np.pad(kept, (0, -len(kept) % GRAIN), mode="edge") if len(kept) else kept
+            padded = np.concatenate([kept, kept[-1:].repeat(-len(kept) % GRAIN)])
             totals.append(weights.sum())
             parts.append(weights[padded] / (totals[-1] or 1))
             parts[-1][len(kept) :] = 0

@@ -36,7 +36,7 @@ left for less than slower sums would cost."""
 # For the tables of the reduced sums, and those of the sums over all samples: the error in ln L that
 # each table may make, in nats, and the least cells along a mass.
 _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
-# The reduced injections have a band of mass for every two events, and at least this many.
+# The reduced injections have a band of mass for every two signals, and at least this many.
 _LEAST_BANDS = 72
 # Sums over this many rows take about three times as long as reduced ones, since the tables are most
 # of the work. So if reduced sums fail once, the next ones keep every row.
@@ -91,7 +91,7 @@ class Fit:
         """The fast form of `full` sums whose sets add up to VT."""
         (_, p_astro), (_, sensitivity) = self._probes
         sets = full.integrand.set_count
-        bands = max(len(p_astro) // 2, _LEAST_BANDS) // sets
+        bands = max(round(p_astro.sum() / 2), _LEAST_BANDS) // sets
         return self._fast(full, np.full(sets, sensitivity[0] / sets), bands)
 
     def _fast(self, full: Tabulated, sensitivity: Array, bands: int) -> Tabulated:

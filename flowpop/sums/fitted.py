@@ -81,7 +81,7 @@ class FittedSums(Sums):
     def refined(self, points: Tensor, check: Check) -> Sums:
         guide = corrective_guide(self.posterior, points, check)
         way = replace(self.way.after(self.vt, check), study=pooled_again(self, points))
-        probes = [event_probe(way.study), self.probes[1]]
+        probes = [event_probe(way.study), self.probes[1]] if way.study.pools else self.probes
         return self.of(way, probes, points, guide, self.level + 1)
 
     @cached_property

@@ -14,8 +14,6 @@ from flowpop.population.summaries.steps import step_parameters
 
 # A finite difference across a step of the density reaches this share of the parameter's value.
 _REACH = 0.04
-# The share of a posterior's points that `GuardedPeaks` leaves to the reduced sums.
-_QUIET_SHARE = 0.95
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,13 +33,16 @@ class GuardedLikelihood(Likelihood):
     least_fit: float = -torch.inf
     most_noise: float = torch.inf
 
+    # Those two bounds, as quantiles of the fitted points.
+    _QUANTILES = 0.1, 0.9
+
     @classmethod
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
         """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
-        fit, noise = _fit_and_noise(near, *near.integrals(guide))
-        bounds = fit.nan_to_num().quantile(0.1).item(), noise.nan_to_num().quantile(0.9).item()
-        return cls(**_fields_of(near), far=far, least_fit=bounds[0], most_noise=bounds[1])
+        pairs = zip(_fit_and_noise(near, *near.integrals(guide)), cls._QUANTILES, strict=True)
+        fit, noise = (values.nan_to_num().quantile(level).item() for values, level in pairs)
+        return cls(**_fields_of(near), far=far, least_fit=fit, most_noise=noise)
 
     def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         moving = [name for name, x in hyper.items() if x.requires_grad and torch.is_grad_enabled()]
@@ -97,13 +98,7 @@ class GuardedPeaks(GuardedLikelihood):
     and the certificate finds the others.
     """
 
-    @classmethod
-    @torch.no_grad()
-    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedPeaks":
-        """Combine `near` with `far`, for the posterior of which `guide` holds some draws."""
-        fit, noise = _fit_and_noise(near, *near.integrals(guide))
-        bounds = fit.nan_to_num().min().item(), noise.nan_to_num().quantile(_QUIET_SHARE).item()
-        return cls(**_fields_of(near), far=far, least_fit=bounds[0], most_noise=bounds[1])
+    _QUANTILES = 0.0, 0.95
 
     def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
         """Which points have an ordinary variance, or too low an ln L to be a peak, (batch,)."""

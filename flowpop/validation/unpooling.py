@@ -1,13 +1,12 @@
 """Every candidate's own term of ln L, in a run that pooled the faint ones."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from flowpop.devices import full_precision
-from flowpop.integrals.integrator import SampleSum, batches
+from flowpop.integrals.integrator import batches
 from flowpop.integrals.resumable import Job
 from flowpop.likelihood import Terms
 from flowpop.population.priors import Hyper, batch_size
@@ -22,16 +21,8 @@ class Unpooled:
 
     def __init__(self, sums: Sums) -> None:
         assert sums.study.pools
-        self._pools, self._whole, self._pooled = (
-            sums.study.pools,
-            sums.study.whole,
-            sums.full.events,
-        )
-
-    @cached_property
-    def events(self) -> SampleSum:
-        """The integrator."""
-        return self._pooled.on(self._whole.events.integrand)
+        self._pools, self._whole = sums.study.pools, sums.study.whole
+        self.events = sums.full.events.on(self._whole.events.integrand)
 
     def terms(self, hyper: Hyper) -> Iterator[Terms]:
         """`Likelihood.of_events` at consecutive batches of `hyper`."""

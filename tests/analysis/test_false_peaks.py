@@ -7,6 +7,7 @@ import torch
 from flowpop.analysis import loop
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import select
+from flowpop.sums import fit
 from flowpop.sums.choice import first_sums
 from flowpop.sums.problem import problem_of
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def refined(analysis):
+def first(analysis):
     """Sums that were fitted to a peak of some width, and points at which it is very narrow."""
     priors = analysis.priors | {"sigpp": {"uniform": [0, 10]}}
     own = analysis.replace(priors=priors, inference={"selection": "grid"}, device="cpu")
@@ -24,7 +25,27 @@ def refined(analysis):
     points = points[points[:, column] > 0.2]
     narrow = points[:256].clone()
     narrow[:, column] = torch.linspace(0.02, 0.1, len(narrow))
-    return sums.refined(points, sums.check(points)), points, narrow
+    return sums, points, narrow
+
+
+@pytest.fixture(scope="module")
+def refined(first):
+    """The same after a refinement, as if there were too many rows to keep them all."""
+    sums, points, narrow = first
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fit, "_FEW_ROWS", 0)
+        return sums.refined(points, sums.check(points)), points, narrow
+
+
+@torch.no_grad()
+def test_a_small_data_set_keeps_every_row_once_its_reduced_sums_have_failed(first):
+    sums, _, narrow = first
+    finer = sums.refined(narrow, sums.check(narrow))
+    assert len(finer.fast.events.integrand) == len(sums.exact.events.integrand)
+    hyper = sums.posterior.hyper(narrow)
+    true = sums.exact.terms(hyper).log_likelihood
+    before, after = ((x.fast.terms(hyper).log_likelihood - true).abs().max() for x in (sums, finer))
+    assert after < before / 3
 
 
 @torch.no_grad()

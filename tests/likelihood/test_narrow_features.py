@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import flowpop
+from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.groups import Layout
 from flowpop.integrals.integrand import Integrand, SampleSet
 from flowpop.integrals.integrator import integrate
@@ -14,6 +15,7 @@ from flowpop.integrals.tabulated import Tabulated
 from flowpop.population.domain import Domain
 from flowpop.population.priors import as_hyper, select
 from flowpop.simulation.run import O3_LIKE
+from flowpop.sums.fit import event_probe
 
 
 def tables_of(model, hyper, nodes):
@@ -58,3 +60,18 @@ def test_a_few_peaks_that_the_tables_miss_do_not_bend_the_fitted_weights():
         integrate(full.on(reduced.integrand), guide).log_value - integrate(full, guide).log_value
     )
     assert errors[:6].abs().max().item() == pytest.approx(0, abs=0.1)
+
+
+@pytest.mark.parametrize(("width", "terms"), [(1.0, 1), (0.03, 2)])
+def test_the_tilts_have_one_table_unless_their_peak_is_too_narrow_for_it(analysis, width, terms):
+    own = analysis.replace(spin="gwtc4_default", device="cpu")
+    spins = {"mu_chi": 0.3, "sigma_chi": 0.3, "xi_spin": 0.6, "sigma_spin": width}
+    guide = as_hyper(O3_LIKE | spins | {"mu_spin": np.linspace(-0.5, 0.9, 64)})
+    exact = own.exact.events
+    probes = [event_probe(own.study), (own.study.found.integrand, -np.ones(1))]
+    tables = TableFitter(probes, guide, exact.device).tables(0.01, 1025, 10**6)
+    assert len(tables.layout.terms) == terms
+    found, true = (
+        integrate(x, guide).log_value for x in (Tabulated(exact.integrand, tables), exact)
+    )
+    assert (found - true).sum(1).std() < 0.05

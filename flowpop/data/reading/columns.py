@@ -83,7 +83,7 @@ def refuse_lookalikes(present: Collection[str], optional: Collection[str], sourc
         source: What the message calls the table.
     """
     others = {_letters(name): name for name in sorted(set(present) - set(optional))}
-    for wanted in [name for name in optional if name not in present]:
+    for wanted in [name for name in optional if others and name not in present]:
         target = _letters(wanted)
         close = get_close_matches(target, others, cutoff=0.8)
         for short, name in others.items():

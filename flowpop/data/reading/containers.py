@@ -21,7 +21,7 @@ import numpy as np
 import pandas as pd
 
 from flowpop.data.reading.columns import NamedColumns, as_text, within_memory
-from flowpop.data.reading.hdf5 import Columns, open_hdf5
+from flowpop.data.reading.hdf5 import Attributes, Columns, open_hdf5
 from flowpop.data.tables import read_header, read_table
 from flowpop.errors import InputError, listing
 from flowpop.files import require_file
@@ -108,7 +108,7 @@ class DataFile:
     @cached_property
     def attributes(self) -> Mapping[str, Any]:
         """The attributes of an HDF5 file's root."""
-        return {} if self.hdf5 is None else self.hdf5.attrs
+        return {} if self.hdf5 is None else Attributes(self.hdf5)
 
     def table_at(self, key: str) -> Table:
         """The HDF5 group or compound dataset at the path `key`. The root's key is ""."""
@@ -123,8 +123,8 @@ class DataFile:
                 f"{self.path} was written by pandas with format='table', which keeps the columns' "
                 "names in a pickle. Write it with format='fixed', or with to_parquet."
             )
-        # Attributes are read only when asked for, since h5py cannot read every kind.
-        return Table(columns, ChainMap(node.attrs, node.file.attrs))
+        attributes: list[Any] = [Attributes(node), self.attributes]
+        return Table(columns, ChainMap(*attributes))
 
     @cached_property
     def tables(self) -> dict[str, Table]:

@@ -58,6 +58,19 @@ def _open(path: Path) -> h5py.File:
     return h5py.File(path, "r", locking=True)
 
 
+class Attributes(NamedColumns):
+    """The attributes of an HDF5 `node`. Each is read when asked for, as h5py cannot read all."""
+
+    def __init__(self, node: h5py.Group | h5py.Dataset) -> None:
+        self._stored = node.attrs
+        super().__init__(self._stored)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise KeyError(name)
+        return self._stored[name]
+
+
 class Columns(NamedColumns):
     """The columns of an HDF5 table, each read from disk when it is asked for.
 
@@ -72,24 +85,24 @@ class Columns(NamedColumns):
         self._fields: dict[str, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if (values := self._floats(name)) is not None:
+        if (values := self._doubles(name)) is not None:
             return values
         dataset = self._dataset(name)
         self.preload([name])
         return self._fields[name] if dataset is self.node else dataset[()]
 
-    def _floats(self, name: str) -> np.ndarray | None:
-        """A group's column of floats, or else None. For a short one this is far quicker."""
+    def _doubles(self, name: str) -> np.ndarray | None:
+        """A group's column of doubles, or else None. For a short one this is far quicker."""
         if not isinstance(self.node, h5py.Group) or name not in self._names:
             return None
         stored = h5py.h5o.open(self.node.id, name.encode())
         if not isinstance(stored, h5py.h5d.DatasetID):
             return None
-        shape, dtype = stored.shape, stored.dtype
-        if not shape or len(shape) != 1 or shape[0] > MAX_ROWS or dtype.kind != "f":
+        shape, is_double = stored.shape, stored.get_type() == h5py.h5t.NATIVE_DOUBLE
+        if not (is_double and shape and len(shape) == 1 and shape[0] <= MAX_ROWS):
             return None
-        values = np.empty(shape, dtype)
-        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        values = np.empty(shape)
+        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values, h5py.h5t.NATIVE_DOUBLE)
         return values
 
     def preload(self, names: Iterable[str]) -> None:
