@@ -34,8 +34,8 @@ def _found_sources(model, random):
     return drawn.select(random.random(_DRAWN) < emulator(drawn.coordinates).numpy())
 
 
-def faint_events(o3, count, seed=1):
-    """Candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03.
+def faint_events(o3, count, scale, seed=1):
+    """Candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03, times `scale`.
 
     Together they hold hundreds of signals, so they must be true draws of what O3 finds of that
     population. Any bias, or any sample that thousands share, would move the posterior to where they
@@ -55,14 +55,14 @@ def faint_events(o3, count, seed=1):
         own = found.select(np.r_[source, random.choice(cells[cell_of[source]], _SAMPLES - 1)])
         # Candidates that shared some samples exactly would be refused as one, listed twice.
         own["mass_1_source"][:] *= random.uniform(1, 1.001, _SAMPLES)
-        yield Event(f"F{index:06d}", own, p_astro=1e-4 * 300 ** random.random())
+        yield Event(f"F{index:06d}", own, p_astro=scale * 1e-4 * 300 ** random.random())
 
 
-def written(bench, candidates):
+def written(bench, candidates, scale=1.0):
     """The configuration of O3's events, and as many faint ones as make so many `candidates`."""
     path, o3 = bench.configuration("o3"), bench.analysis()
     events = [replace(event, p_astro=1.0) for event in o3.events]
-    events += faint_events(o3, candidates - len(events))
+    events += faint_events(o3, candidates - len(events), scale)
     table = pd.DataFrame([{"name": event.name, "p_astro": event.p_astro} for event in events])
     # A threshold that admits more signals also finds more injections, but O3's are cut at 1 yr. A
     # longer time stands for that. Without it the rate would rise until no candidate was faint.
@@ -80,10 +80,10 @@ def written(bench, candidates):
     return path
 
 
-def _run(bench, candidates):
+def _run(bench, candidates, scale=1.0):
     bench.empty_cache()
-    run, label = bench.command("run", written(bench, candidates)), f"{candidates:,} candidates"
-    result = run.result
+    run = bench.command("run", written(bench, candidates, scale))
+    result, label = run.result, f"{candidates:,} candidates"
     # The candidates are not a real search's, so only the cost and the agreement with the exact
     # likelihood mean anything.
     yield Figure(f"{label}: ESS fraction", result.certificate.ess_fraction, least=0.9)
@@ -100,10 +100,15 @@ def faint(bench):
     return run
 
 
-def faint_at_the_limit(bench):
+def faint_at_the_limit(bench, scale=1.0):
     small = yield from faint(bench)
-    large = yield from _run(bench, 100_000)
+    large = yield from _run(bench, 100_000, scale)
     yield Figure(
         "Five times as many: the time, as a multiple", large.seconds / small.seconds, most=5
     )
     yield Figure("Five times as many: the memory", large.gigabytes / small.gigabytes, most=5)
+
+
+def fainter_at_the_limit(bench):
+    """As at a lower threshold, which admits far more noise but hardly more signals."""
+    yield from faint_at_the_limit(bench, scale=0.2)

@@ -11,6 +11,9 @@ from flowpop.population.priors import LogUniform, select
 
 # Past the variance limit, the density falls as this power of the variance: by e for each 1%.
 _STEEPNESS = 100.0
+# With hundreds of signals, noise in ln L would outgrow that. So the fall is also at least this many
+# times the growth of the noise's standard deviation.
+_DEVIATIONS = 10.0
 # For a smooth posterior: the standard deviation of its fall in ln(variance), and how many times
 # wider than the posterior the rate is drawn.
 _SMOOTH_FALL, _SMOOTH_WIDENING = 0.1, 6.0
@@ -106,7 +109,8 @@ class Posterior:
     def penalty(self, variance: Tensor) -> Tensor:
         """What is taken off ln L where its variance is this."""
         excess = (variance / self._limit).clamp(min=1).log()
-        return 0.5 * (excess / _SMOOTH_FALL).square() if self._smooth else _STEEPNESS * excess
+        fall = 0.5 * (excess / _SMOOTH_FALL).square() if self._smooth else _STEEPNESS * excess
+        return fall.maximum(_DEVIATIONS * self._limit**0.5 * (excess / 2).expm1())
 
     def _rate(self, unit: Tensor, log_vt: Tensor, prior: LogUniform) -> tuple[Tensor, Tensor]:
         """R, with ln R from a Cauchy distribution cut to the prior, and ln(prior / Cauchy)."""

@@ -1,5 +1,7 @@
 """Sums over a few rows must not lead the chains to peaks that only those rows have."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from flowpop.analysis import loop
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import select
+from flowpop.posterior import Posterior
 from flowpop.sums import fit
 from flowpop.sums.choice import first_sums
 from flowpop.sums.problem import problem_of
@@ -80,3 +83,11 @@ def test_the_rough_pass_gains_nothing_on_average_from_a_high_variance(analysis):
     gains -= rough.posterior.penalty(variance)
     assert rough.posterior.penalty(variance)[:2].tolist() == [0, 0]
     assert gains[2:].tolist() == pytest.approx([gains[1].item()] * 2)
+
+
+@pytest.mark.parametrize("limit", [1, 20, 150, 1000])
+def test_no_noise_past_the_limit_is_worth_its_penalty(analysis, limit):
+    posterior = Posterior(replace(analysis.exact, max_variance=limit))
+    variance = limit * torch.logspace(0.01, 4, 50).double()
+    # A sampler finds peaks of noise that are several standard deviations high.
+    assert (posterior.penalty(variance) > 6 * (variance.sqrt() - limit**0.5)).all()
