@@ -163,9 +163,9 @@ class TableFitter:
             if is_placed:
                 knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
             free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
-            # A table of two axes gets as many nodes as there are samples only if half will not do.
-            is_sum = self._can_split and any(len(one.terms) > 1 for one in self.groups[group])
+            is_sum = any(map(self._could_be_split, self.groups[group]))
             limit = _MOST_FOR_A_SUM if is_sum else _MOST_IN_TWO_AXES
+            # A table of two axes gets as many nodes as there are samples only if half will not do.
             in_two = [min(count, limit) for count in (samples / 2, samples)]
             for most in [max(samples, 257)] if len(knots) == 1 else in_two:
                 best = self._refined(group, tuple(knots), free, tolerance, mass_nodes, most)
@@ -176,6 +176,10 @@ class TableFitter:
             if is_sum and group not in chosen:
                 return self._in_terms.tables(tolerance, mass_nodes, samples, local=local)
         return (MovingTables if self.model.frame else Tables)(self.layout, chosen, self.domain)
+
+    def _could_be_split(self, factor: Factor) -> bool:
+        """Whether it is a sum that this fitter keeps whole by choice."""
+        return self._can_split and len(factor.terms) > 1 and not self.layout.splits(factor)
 
     @cached_property
     def _in_terms(self) -> "TableFitter":

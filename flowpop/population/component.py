@@ -49,7 +49,7 @@ class Factor:
         smooth: True if the factor has no step or narrow peak, so that a coarser table may do.
         basis: The same factor as a `Basis`, if it has one.
         terms: The same factor as a sum of products of simpler ones, none of them negative. Tables
-            then hold those.
+            hold those wherever a small one cannot hold the whole.
         fixed: True if no hyper-parameter changes it, so that it is evaluated once at each sample.
         normalises: True if it has axes and yet holds an integral that the parameters change. Under
             a trend it is then interpolated, as a normalising constant is.

@@ -75,3 +75,13 @@ def test_the_tilts_have_one_table_unless_their_peak_is_too_narrow_for_it(analysi
         integrate(x, guide).log_value for x in (Tabulated(exact.integrand, tables), exact)
     )
     assert (found - true).sum(1).std() < 0.05
+
+
+def test_narrow_tilts_on_one_side_of_a_step_get_tables_too(analysis):
+    step = {"sigma_spin": {"with": "mass_1_source", "shape": "step", "at": "edge"}}
+    own = analysis.replace(spin="gwtc4_default", trends=step, device="cpu")
+    guide = own.prior.sample(16)
+    guide["sigma_spin"] = torch.full_like(guide["sigma_spin"], 0.02)
+    probes = [event_probe(own.study), (own.study.found.integrand, -np.ones(1))]
+    tables = TableFitter(probes, guide, own.exact.device).tables(0.01, 1025, 10**6)
+    assert len(tables.layout.terms) == 2
