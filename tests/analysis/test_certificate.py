@@ -102,6 +102,7 @@ def test_reduced_sums_that_stay_wrong_give_way_to_the_sums_over_every_sample(ana
         return Faulty(sums, lambda h: 8 * h["beta"], surest(analysis)) if is_events else sums
 
     monkeypatch.setattr(fit, "reduce_to_tolerance", wrong)
+    monkeypatch.setattr(fit, "_FEW_ROWS", 0)  # Or the first refinement would keep every row.
     fresh = analysis.replace(inference={"selection": "grid"})
     failed = fresh.likelihood()
     result = fresh.run()

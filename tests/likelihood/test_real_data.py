@@ -43,7 +43,9 @@ def test_the_exact_likelihood(shared, device, suffix):
 )
 def test_the_posterior(shared, device, selection, emulator):
     expected = json.loads((shared / "reference/posteriors.json").read_text())["o3"]
-    result = load(shared, "o3", device, selection=selection).run()
+    # p_det lacks the noise of the reference's injections, which leaves less room for a sampler's.
+    smc = {"particles": 9600} if selection == "neural_pdet" else {}
+    result = load(shared, "o3", device, selection=selection, smc=smc).run()
     assert result.provenance["emulator"] == emulator
     assert result.certificate.passed
     assert result.certificate.ess_fraction >= 0.95
