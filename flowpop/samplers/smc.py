@@ -40,8 +40,6 @@ logger = logging.getLogger(__name__)
 
 # The state is saved each time that the calls have grown by this factor.
 _GROWTH_TO_SAVE = 1.1
-# On a long way between milestones, the chains pause each time that their calls have grown so much.
-_GROWTH_TO_PAUSE = 1.5
 # A surrogate learns again each time that the steps at a temperature have grown by this factor.
 _GROWTH_TO_TRAIN = 5
 # Each chain gives this many draws if it mixes well, and a restart has this many times the chains.
@@ -115,8 +113,6 @@ class SMC(Section):
     def advance(self, problem: Problem, chains: Chains | None = None) -> Chains:
         """Run to the next milestone: the posterior is reached, the populations agree, or the end.
 
-        Where that takes long, it returns on the way too, so that the caller can check the draws.
-
         Args:
             problem: The likelihood on the unit cube.
             chains: Where to start, if not from the prior. If they sample another likelihood with
@@ -147,22 +143,18 @@ class SMC(Section):
         key = fingerprint(problem.key, State._fields, origin, *settings)
         task = start.task if start and not is_new else Task.ANNEAL
         milestone = next((one for one in (Task.SEARCH, Task.MIX) if one > task), Task.DONE)
-        pause = _GROWTH_TO_PAUSE * start.calls if start and not is_new else math.inf
-
-        def has_arrived(state: State) -> bool:
-            return state.task >= milestone or (state.beta == 1 and state.calls >= pause)
 
         state = State.load(path, key, problem.device)
         if not (state and self._is_of(likelihood, state)):
             state = annealing.from_previous(start, likelihood) if start and is_new else start
             state = state or self._from_prior(likelihood, _stream(problem, "prior"))
         likelihood.calls, next_save = state.calls, 0.0
-        while not has_arrived(state):
+        while state.task < milestone:
             likelihood.has_previous = state.has_previous
             report = partial(_report, problem, likelihood, state)
             state = self._next(state, likelihood, _stream(problem, state.calls), report)
             state = state._replace(calls=likelihood.calls)
-            if path and is_first_rank() and (has_arrived(state) or state.calls >= next_save):
+            if path and is_first_rank() and (state.task >= milestone or state.calls >= next_save):
                 state.save(path, key)
                 next_save = _GROWTH_TO_SAVE * state.calls
         return state

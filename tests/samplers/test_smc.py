@@ -19,7 +19,7 @@ from samplers.sampler_targets import (
 from scipy.stats import chi2, multivariate_t
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from flowpop.samplers import estimates, smc
+from flowpop.samplers import estimates
 from flowpop.samplers.base import Problem
 from flowpop.samplers.hamiltonian import Dynamics, SinhMap
 from flowpop.samplers.mixture import DEGREES, Mixture, fit
@@ -75,18 +75,6 @@ def test_slow_chains_return_more_points_that_are_worth_what_is_stated(device):
     draws = SMC(particles=3000, moves="pcn").sample(known.problem(device))
     assert_matches(draws, known)
     assert len(draws.points) == 6000 and draws.effective_size >= 2400
-
-
-def test_chains_pause_on_a_long_way_and_end_with_the_same_draws(device, monkeypatch):
-    problem, sampler = correlated(6, width=0.08).problem(device), SMC(particles=500)
-    monkeypatch.setattr(smc, "_GROWTH_TO_PAUSE", math.inf)
-    direct = sampler.sample(problem)
-    monkeypatch.setattr(smc, "_GROWTH_TO_PAUSE", 1.01)
-    stops = [sampler.advance(problem)]
-    while not stops[-1].finished:
-        stops.append(sampler.advance(problem, stops[-1]))
-    assert len(stops) > 5
-    assert_identical(stops[-1].draws, direct)
 
 
 def test_the_first_milestone_is_cheap_and_covers_the_posterior(device):
