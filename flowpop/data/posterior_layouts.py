@@ -162,10 +162,9 @@ def _gwtc1_labels(file: DataFile) -> list[str]:
     # The datasets `prior` and `*_prior` have the same fields, and hold draws of the prior.
     return [
         name
-        for name in _analyses(file)
+        for name, node in _analyses(file).items()
         if "prior" not in name.lower() or name.lower().endswith("posterior")
-        if file.hdf5 and file.hdf5.get(name, getclass=True) is h5py.Dataset
-        if "m1_detector_frame_Msun" in (file.root[name].dtype.names or ())
+        if isinstance(node, h5py.Dataset) and "m1_detector_frame_Msun" in (node.dtype.names or ())
     ]
 
 

@@ -1,7 +1,7 @@
 """Choosing how many nodes each table needs, by measuring the error that it makes in ln L."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial, reduce
 from operator import add
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from flowpop.cosmology import Array
-from flowpop.integrals.groups import Group, Layout, has_no_small_table
+from flowpop.integrals.groups import Group, Layout
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
 from flowpop.integrals.moving import MovingTables
@@ -54,8 +54,8 @@ class TableFitter:
             last is the selection's.
         guide: Points of the region where the tables must hold.
         device: Where the tables are fitted and used.
-        careful: Also limit the errors that only a few points in a hundred have. It takes longer.
-        splits: As for `Layout`.
+        careful: Also limit the errors that only a few points in a hundred have, and give tables
+            to the terms of every sum. Both the fit and the tables then take longer.
     """
 
     @torch.no_grad()
@@ -65,9 +65,8 @@ class TableFitter:
         guide: Hyper,
         device: torch.device,
         careful: bool = False,
-        splits: Callable[[Factor], bool] = has_no_small_table,
     ) -> None:
-        self._arguments = probes, guide, device, careful
+        self._arguments = probes, guide, device
         probes = [_affordable(*probe) for probe in probes]
         self.model, self.device = probes[0][0].model, device
         guide = as_hyper(select(guide, slice(_POINTS)), device)
@@ -85,8 +84,11 @@ class TableFitter:
         for key in probes[0][0].bases:
             columns[key] = torch.cat([probe.bases[key] for probe, _ in probes]).to(device)
         factors = self.model.factors(single, self.domain)
-        self._can_split = _has_positive_terms(factors, columns)
-        self.layout = Layout(self.model, guide, splits if self._can_split else lambda _: False)
+        can_split = _has_positive_terms(factors, columns)
+        self._is_whole_by_choice = lambda one: can_split and not careful and _is_small_sum(one)
+        self.layout = Layout(
+            self.model, guide, lambda one: can_split and not self._is_whole_by_choice(one)
+        )
         self.groups = self.layout.grouped(factors)
         self._few_groups = self.layout.groups(select(single, slice(self._few)), self.domain)
         shape = len(columns["redshift"]), self.points
@@ -163,7 +165,7 @@ class TableFitter:
             if is_placed:
                 knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
             free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
-            is_sum = any(map(self._could_be_split, self.groups[group]))
+            is_sum = any(map(self._is_whole_by_choice, self.groups[group]))
             limit = _MOST_FOR_A_SUM if is_sum else _MOST_IN_TWO_AXES
             # A table of two axes gets as many nodes as there are samples only if half will not do.
             in_two = [min(count, limit) for count in (samples / 2, samples)]
@@ -174,17 +176,12 @@ class TableFitter:
                     chosen[group] = best
                     break
             if is_sum and group not in chosen:
-                return self._in_terms.tables(tolerance, mass_nodes, samples, local=local)
+                return self._careful.tables(tolerance, mass_nodes, samples, local=local)
         return (MovingTables if self.model.frame else Tables)(self.layout, chosen, self.domain)
 
-    def _could_be_split(self, factor: Factor) -> bool:
-        """Whether it is a sum that this fitter keeps whole by choice."""
-        return self._can_split and len(factor.terms) > 1 and not self.layout.splits(factor)
-
     @cached_property
-    def _in_terms(self) -> "TableFitter":
-        """A fitter that gives tables to the terms of every sum."""
-        return TableFitter(*self._arguments, splits=lambda _: True)
+    def _careful(self) -> "TableFitter":
+        return TableFitter(*self._arguments, careful=True)
 
     def _placed(self, group: Group, along: int, tolerance: float) -> Tensor:
         """Knots along a mass, placed for the table's slice through the samples' medians."""
@@ -233,6 +230,12 @@ def _affordable(probe: Integrand, pull: Array) -> tuple[Integrand, Array]:
     count = _MOST_ROWS * probe.set_count // len(probe)
     sets, chance, _ = pick_rows(abs(pull), np.array([0, probe.set_count]), count, pad_to=1)
     return probe.of_sets(sets), pull[sets] / chance
+
+
+def _is_small_sum(factor: Factor) -> bool:
+    """Whether one small table could hold this sum. That is quicker than a table for each term."""
+    has_mass = any(axis.endswith("_source") for axis in factor.axes)
+    return len(factor.terms) > 1 and len(factor.axes) <= 2 and not has_mass
 
 
 def _has_positive_terms(factors: list[list[Factor]], columns: Mapping[str, Tensor]) -> bool:

@@ -54,11 +54,6 @@ Groups = dict[Group, list[Factor]]
 """The factors of each group."""
 
 
-def has_no_small_table(factor: Factor) -> bool:
-    """Whether it has a mass or many axes. If not, one table is usually quicker than its `terms`."""
-    return len(factor.axes) > 2 or any(axis.endswith("_source") for axis in factor.axes)
-
-
 class Layout:
     """The groups and terms of a model.
 
@@ -73,12 +68,9 @@ class Layout:
     """
 
     def __init__(
-        self,
-        model: PopulationModel,
-        hyper: Hyper,
-        splits: Callable[[Factor], bool] = has_no_small_table,
+        self, model: PopulationModel, hyper: Hyper, splits: Callable[[Factor], bool] = lambda _: True
     ) -> None:
-        self.model, self.splits, self._point = model, splits, as_hyper(select(hyper, slice(1)))
+        self.model, self._splits, self._point = model, splits, as_hyper(select(hyper, slice(1)))
         sums: dict[tuple[int, int], dict[Addend, None]] = {}
         groups = self.groups(self._point, Domain(model.support))
         self.has_fixed = any(group.fixed for group in groups)
@@ -101,7 +93,7 @@ class Layout:
         for index, own in enumerate(factors):
             common: list[Factor] = []
             for position, factor in enumerate(own):
-                terms = (self.splits(factor) and factor.terms) or [[factor]]
+                terms = (self._splits(factor) and factor.terms) or [[factor]]
                 if len(terms) == 1:
                     common += terms[0]
                 for number, term in enumerate(terms if len(terms) > 1 else ()):

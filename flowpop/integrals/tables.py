@@ -186,6 +186,13 @@ class Tables:
         rest = [[f for g in left if term.has(g) for f in groups[g]] for term in self.layout.terms]
         return TableValues(torch.cat(logs), rest, undefined)
 
+    @cached_property
+    def shared_taps(self) -> int:
+        """How many of the first `taps` are the same for all terms."""
+        shared = [g for g in self.counts if all(term.has(g) for term in self.layout.terms)]
+        nowhere = {axis: torch.zeros(0, dtype=torch.float64) for g in shared for axis in g.axes}
+        return sum(len(self._interpolation(nowhere, group)[0]) for group in shared)
+
     def taps(self, sources: Mapping[str, Tensor], term: Term) -> tuple[Tensor, Tensor]:
         """The table rows that each source reads for a `term`, and their weights.
 

@@ -1,7 +1,6 @@
 """Sums over samples in single precision, with the model read from tables."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -98,12 +97,6 @@ class Tabulated(SampleSum):
                 weight[rows, part, : nodes.shape[1]] = shares
         return index, weight
 
-    @cached_property
-    def _shared_taps(self) -> int:
-        """How many of the first taps are the same for all terms."""
-        is_same = (self._index == self._index[:, :1]) & (self._weight == self._weight[:, :1])
-        return int(is_same.flatten(0, 1).all(0).cumprod(0).sum())
-
     def _values(self, batch: Batch) -> TableValues:
         return batch.once(self.tables.key, lambda: self.tables(batch.cast(torch.float32)))
 
@@ -179,7 +172,7 @@ class Tabulated(SampleSum):
                 len(tables) * (len(cuts) - 1),
                 tables,
                 *(x[rows].numpy() for x in (self._index, self._weight, self._offset)),
-                self._shared_taps,
+                self.tables.shared_taps,
                 extra,
                 self._square_weights[rows, 0].numpy(),
                 cuts - rows.start,

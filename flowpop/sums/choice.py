@@ -85,4 +85,4 @@ def _selection(study: Study, name: str) -> Selection:
     # however many were found. So "auto" takes an emulator only if a good one is already at hand.
     if name == "auto" and (emulator := stored_vt(study, only_if_faster=True)):
         return NeuralVT(study, emulator)
-    return InjectionSum(study, reduced=name != "separable")
+    return InjectionSum(study, local=name != "separable")

@@ -39,7 +39,8 @@ _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
 # The reduced injections have a band of mass for every two signals, and at least this many.
 _LEAST_BANDS = 72
 # Sums over this many rows take about three times as long as reduced ones, since the tables are most
-# of the work. So if reduced sums fail once, the next ones keep every row.
+# of the work. So if reduced sums fail once, the next ones keep every row. With more rows that would
+# be too slow, and reduced sums are guarded instead.
 _FEW_ROWS = 2**18
 # The samples of each event that are among the probes.
 _SAMPLES = 128
@@ -61,11 +62,11 @@ class Fit:
         probes: The rows on which the tables' errors are measured.
         points: Points of the unit cube that cover the posterior.
         guide: The hyper-parameters around them at which the sums must be accurate.
-        level: Which of the `EFFORTS` to make. From 1 on, rare errors are limited too.
+        level: Which of the `EFFORTS` to make. From 1 on, the tables are careful ones.
         local: Whether the fast sums need hold only near the guide.
 
     Attributes:
-        reduced: Whether they run over a few rows that stand for all.
+        needs_guard: Whether they run over a few rows that stand for very many.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Fit:
         self._fitter = TableFitter(probes, guide, study.device, careful=level > 0)
         self._rows = len(study.exact.events.integrand) + len(study.found.integrand)
         self.local = local and self.effort.error is not None
-        self.reduced = self.local and not (level and self._rows <= _FEW_ROWS)
+        self.needs_guard = self.local and self._rows > _FEW_ROWS
+        self._reduces = self.needs_guard or (self.local and not level)
         self._batches: Guide | None = None
 
     def full(self, integrand: Integrand) -> Tabulated:
@@ -97,7 +99,7 @@ class Fit:
     def _fast(self, full: Tabulated, sensitivity: Array, bands: int) -> Tabulated:
         error, times = self.effort
         tables = self._fast_tables
-        if not (self.reduced and error):
+        if not (self._reduces and error):
             return Tabulated(full.integrand, tables)
         self._batches = self._batches or Guide(self.guide, full.most_points)
         return reduce_to_tolerance(full, tables, self._batches, sensitivity, error, bands, times)

@@ -9,7 +9,7 @@ from torch import Tensor
 from flowpop.devices import full_precision
 from flowpop.files import fingerprint
 from flowpop.likelihood import Likelihood
-from flowpop.population.priors import Hyper
+from flowpop.population.priors import Hyper, select
 from flowpop.sums.base import CHECKED_POINTS, Check, Sums
 from flowpop.sums.fit import Fit, Probes, event_probe
 from flowpop.sums.guarded import GuardedLikelihood, GuardedPeaks
@@ -45,7 +45,7 @@ class FittedSums(Sums):
         """Fit the sums. The arguments are those of `Fit`, and the `way` to get VT."""
         study, exact = way.study, way.study.exact
         study.progress(_STAGE, 0.0)
-        fit = Fit(study, probes, points, guide, level, way.reduced)
+        fit = Fit(study, probes, points, guide, level, way.local)
         vt, full = way.fitted(fit), fit.full(exact.events.integrand)
         study.progress(_STAGE, 0.5)
         fast = fit.fast_events(full)
@@ -70,11 +70,10 @@ class FittedSums(Sums):
             far=replace(exact, events=full if fit.local else fast, selection=vt.far),
             probes=probes,
         )
-        # Sums that have failed once may have false peaks. A GPU would wait to learn which points to
-        # guard, and can afford the further refinements that it may then need.
-        if level and fit.reduced and study.device.type == "cpu":
-            draws = sums.posterior.hyper(points[:CHECKED_POINTS])
-            return replace(sums, fast=GuardedPeaks.of(sums.fast, sums.far, draws))
+        # A GPU would wait to learn which points to guard, and can afford more refinements instead.
+        if fit.needs_guard and study.device.type == "cpu":
+            some = select(guide, slice(CHECKED_POINTS))
+            return replace(sums, fast=GuardedPeaks.of(sums.fast, sums.far, some))
         return sums
 
     @torch.no_grad()

@@ -14,6 +14,9 @@ from flowpop.population.summaries.steps import step_parameters
 
 # A finite difference across a step of the density reaches this share of the parameter's value.
 _REACH = 0.04
+# A sampler uses reduced sums where their rms error is below this many nats. The certificate allows
+# 0.3 over the whole posterior.
+_TRUSTED_ERROR = 0.2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,16 +36,13 @@ class GuardedLikelihood(Likelihood):
     least_fit: float = -torch.inf
     most_noise: float = torch.inf
 
-    # Those two bounds, as quantiles of the fitted points.
-    _QUANTILES = 0.1, 0.9
-
     @classmethod
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
         """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
-        pairs = zip(_fit_and_noise(near, *near.integrals(guide)), cls._QUANTILES, strict=True)
-        fit, noise = (values.nan_to_num().quantile(level).item() for values, level in pairs)
-        return cls(**_fields_of(near), far=far, least_fit=fit, most_noise=noise)
+        fit, noise = (x.nan_to_num() for x in _fit_and_noise(near, *near.integrals(guide)))
+        least_fit, most_noise = fit.quantile(0.1).item(), noise.quantile(0.9).item()
+        return cls(**_fields_of(near), far=far, least_fit=least_fit, most_noise=most_noise)
 
     def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         moving = [name for name, x in hyper.items() if x.requires_grad and torch.is_grad_enabled()]
@@ -98,7 +98,23 @@ class GuardedPeaks(GuardedLikelihood):
     and the certificate finds the others.
     """
 
-    _QUANTILES = 0.0, 0.95
+    @classmethod
+    @torch.no_grad()
+    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedPeaks":
+        """Trust `near` up to the variance at which its error reaches `_TRUSTED_ERROR`.
+
+        That error grows about in proportion to the variance. Their ratio is measured against `far`,
+        at the noisiest quarter of the points `guide`.
+        """
+        (fit, noise), (true, _) = (_fit_and_noise(x, *x.integrals(guide)) for x in (near, far))
+        errors = (fit - true).nan_to_num()
+        ratios = ((errors - errors.median()).abs() / noise).nan_to_num()
+        # This quantile is one standard deviation, whatever the few worst points do.
+        ratio = ratios[noise.argsort()[3 * len(noise) // 4 :]].quantile(0.68)
+        least_fit, most_noise = true.nan_to_num().quantile(0.1), _TRUSTED_ERROR / ratio
+        return cls(
+            **_fields_of(near), far=far, least_fit=least_fit.item(), most_noise=most_noise.item()
+        )
 
     def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
         """Which points have an ordinary variance, or too low an ln L to be a peak, (batch,)."""

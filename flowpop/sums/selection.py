@@ -45,8 +45,8 @@ class Selection(ABC):
 
     study: Study
 
-    reduced = True
-    """Whether the sums may run over a few rows that stand for all."""
+    local = True
+    """Whether the fast sums need hold only near the posterior."""
 
     @abstractmethod
     def fitted(self, fit: Fit) -> FittedVT:
@@ -61,7 +61,7 @@ class Selection(ABC):
 class InjectionSum(Selection):
     """VT as the sum over the found injections."""
 
-    reduced: bool = True
+    local: bool = True
 
     def fitted(self, fit: Fit) -> FittedVT:
         full = fit.full(self.study.found.integrand)

@@ -11,7 +11,9 @@ from flowpop.likelihood import Likelihood
 from flowpop.population.priors import select
 from flowpop.posterior import Posterior
 from flowpop.sums import fit
+from flowpop.sums.base import scatter
 from flowpop.sums.choice import first_sums
+from flowpop.sums.guarded import GuardedPeaks
 from flowpop.sums.problem import problem_of
 
 pytestmark = pytest.mark.slow
@@ -31,13 +33,15 @@ def first(analysis):
     return sums, points, narrow
 
 
-@pytest.fixture(scope="module")
-def refined(first):
-    """The same after a refinement, as if there were too many rows to keep them all."""
+@pytest.fixture(scope="module", params=["first fit", "refined"])
+def guarded(first, request):
+    """The same as if there were too many rows to keep them all, before or after a refinement."""
     sums, points, narrow = first
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fit, "_FEW_ROWS", 0)
-        return sums.refined(points, sums.check(points)), points, narrow
+        if request.param == "refined":
+            return sums.refined(points, sums.check(points)), points, narrow
+        return first_sums(sums.study).fitted(points), points, narrow
 
 
 @torch.no_grad()
@@ -52,23 +56,36 @@ def test_a_small_data_set_keeps_every_row_once_its_reduced_sums_have_failed(firs
 
 
 @torch.no_grad()
-def test_noisy_points_get_the_sums_over_every_sample_and_usual_ones_do_not(refined):
-    sums, points, narrow = refined
+def test_noisy_points_get_the_sums_over_every_sample_and_usual_ones_do_not(guarded):
+    sums, points, narrow = guarded
     hyper, fast = sums.posterior.hyper(narrow), sums.fast
     true, integrals = sums.exact.terms(hyper).log_likelihood, Likelihood.integrals(fast, hyper)
     reduced = fast.combine(*integrals, hyper["rate"]).log_likelihood
-    guarded = sums.posterior.evaluate(narrow).terms.log_likelihood
+    sampled = sums.posterior.evaluate(narrow).terms.log_likelihood
     is_noisy = ~fast.is_near(*integrals)
-    assert (guarded - true)[is_noisy].abs().max() < 0.05
+    assert (sampled - true)[is_noisy].abs().max() < 0.05
     assert (reduced - true)[is_noisy].abs().max() > 0.2
 
     usual = select(sums.posterior.hyper(points), slice(512))
-    assert fast.is_near(*Likelihood.integrals(fast, usual)).double().mean() > 0.9
+    assert fast.is_near(*Likelihood.integrals(fast, usual)).double().mean() > 0.99
 
 
 @torch.no_grad()
-def test_single_points_are_guarded_as_batches_are(refined):
-    sums, points, narrow = refined
+def test_worse_reduced_sums_are_trusted_only_at_a_lower_variance(guarded):
+    sums, points, narrow = guarded
+    rough = first_sums(sums.study).full
+    worse = GuardedPeaks.of(rough, sums.far, select(sums.guide, slice(512)))
+    assert worse.most_noise < sums.fast.most_noise / 2
+
+    hyper = sums.posterior.hyper(torch.cat([points[:256], narrow]))
+    true = sums.exact.terms(hyper).log_likelihood
+    before, after = (scatter(x.terms(hyper).log_likelihood - true) for x in (rough, worse))
+    assert after < 0.2 < before
+
+
+@torch.no_grad()
+def test_single_points_are_guarded_as_batches_are(guarded):
+    sums, points, narrow = guarded
     some, single = torch.cat([points[:8], narrow[::16]]), problem_of(sums).single()
     found = torch.cat([single(point[None]).reshape(1) for point in some])
     torch.testing.assert_close(found, sums.posterior(some), rtol=0, atol=0.01)

@@ -62,14 +62,18 @@ def test_a_few_peaks_that_the_tables_miss_do_not_bend_the_fitted_weights():
     assert errors[:6].abs().max().item() == pytest.approx(0, abs=0.1)
 
 
-@pytest.mark.parametrize(("width", "terms"), [(1.0, 1), (0.03, 2)])
-def test_the_tilts_have_one_table_unless_their_peak_is_too_narrow_for_it(analysis, width, terms):
+@pytest.mark.parametrize(
+    ("width", "careful", "terms"), [(1.0, False, 1), (0.03, False, 2), (1.0, True, 2)]
+)
+def test_the_tilts_have_one_table_unless_their_peak_may_be_too_narrow_for_it(
+    analysis, width, careful, terms
+):
     own = analysis.replace(spin="gwtc4_default", device="cpu")
     spins = {"mu_chi": 0.3, "sigma_chi": 0.3, "xi_spin": 0.6, "sigma_spin": width}
     guide = as_hyper(O3_LIKE | spins | {"mu_spin": np.linspace(-0.5, 0.9, 64)})
     exact = own.exact.events
     probes = [event_probe(own.study), (own.study.found.integrand, -np.ones(1))]
-    tables = TableFitter(probes, guide, exact.device).tables(0.01, 1025, 10**6)
+    tables = TableFitter(probes, guide, exact.device, careful).tables(0.01, 1025, 10**6)
     assert len(tables.layout.terms) == terms
     found, true = (
         integrate(x, guide).log_value for x in (Tabulated(exact.integrand, tables), exact)
