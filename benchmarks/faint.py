@@ -16,7 +16,7 @@ from flowpop.data.tables import write_table
 from flowpop.emulators.quadrature import Proposal
 from flowpop.simulation.run import O3_LIKE
 
-_SAMPLES, _DRAWN, _MOST_IN_CELL = 200, 2**23, 20_000
+_SAMPLES, _TRIALS, _DRAWN, _MOST_IN_CELL = 200, [2**19] * 3, 2**23, 20_000
 _VALUES = {name: x for name, x in O3_LIKE.items() if not isinstance(x, str)}
 
 
@@ -27,11 +27,23 @@ def _cells(node):
     return _cells(node.less) + _cells(node.greater)
 
 
+def _weights(model, sources):
+    return model.density(sources.coordinates, _VALUES)[:, 0].numpy() / sources.prior
+
+
 def _found_sources(model, random):
-    """Millions of sources that O3 would find, as `Samples` whose prior is that of their draw."""
+    """Millions of sources that O3 would find, as `Samples` whose prior is that of their draw.
+
+    All candidates share them, so their noise adds up like that of injections. To keep it low, they
+    are drawn where the population is.
+    """
     emulator = PDetEmulator.load("o3_pdet")
-    drawn = Proposal.of(emulator.card, model.covered).place(random.random((7, _DRAWN)))
-    return drawn.select(random.random(_DRAWN) < emulator(drawn.coordinates).numpy())
+    proposal = Proposal.of(emulator.card, model.covered)
+    for count in (*_TRIALS, _DRAWN):
+        drawn = proposal.place(random.random((7, count)))
+        found = drawn.select(random.random(count) < emulator(drawn.coordinates).numpy())
+        proposal = proposal.adapted(found, _weights(model, found))
+    return found
 
 
 def faint_events(o3, count, scale, seed=1):
@@ -44,7 +56,7 @@ def faint_events(o3, count, scale, seed=1):
     """
     random = np.random.default_rng(seed)
     found = _found_sources(o3.model, random)
-    chances = o3.model.density(found.coordinates, _VALUES)[:, 0].numpy() / found.prior
+    chances = _weights(o3.model, found)
     places = np.log([found[name] for name in MASS_REDSHIFT]).T
     cells = _cells(KDTree(places / places.std(0), _MOST_IN_CELL).tree)
     cell_of = np.empty(len(found), int)
@@ -53,8 +65,8 @@ def faint_events(o3, count, scale, seed=1):
     for index, source in enumerate(random.choice(len(found), count, p=chances / chances.sum())):
         # The source is kept, so that some sample lies inside the reference population.
         own = found.select(np.r_[source, random.choice(cells[cell_of[source]], _SAMPLES - 1)])
-        # Candidates that shared some samples exactly would be refused as one, listed twice.
-        own["mass_1_source"][:] *= random.uniform(1, 1.001, _SAMPLES)
+        # Real candidates share no samples. A dozen with the same one would make a sharp peak of L.
+        own["mass_1_source"][1:] *= random.lognormal(0, 0.01, _SAMPLES - 1)
         yield Event(f"F{index:06d}", own, p_astro=scale * 1e-4 * 300 ** random.random())
 
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flowpop.devices import full_precision
 from flowpop.errors import InputError
-from flowpop.integrals.integrator import Integrals, Integrator, SampleSum, batches, joined
+from flowpop.integrals.integrator import Integrals, Integrator, SampleSum, integrate_all
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Box, Hyper, JointPrior, Values, as_hyper
 
@@ -131,10 +130,8 @@ class Likelihood:
 
     def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         """The events' integrals and the selection's, at unit rate. `hyper` must be complete."""
-        most_points = min(self.events.most_points, self.selection.most_points)
-        with full_precision():
-            pairs = [(self.events(b), self.selection(b)) for b in batches(hyper, most_points)]
-        return joined([events for events, _ in pairs]), joined([vt for _, vt in pairs])
+        events, selection = integrate_all([self.events, self.selection], hyper)
+        return events, selection
 
     def defined_integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         """`integrals`, but an `InputError` is raised where a user's model makes them NaN."""

@@ -178,10 +178,11 @@ def _parts(likelihood: Likelihood, points: Tensor) -> tuple[Tensor, Tensor, Tens
     the reduced sums may merely have dropped its few samples that are inside.
     """
     hyper = as_parameters(likelihood.prior, points)
-    integrals = Likelihood.integrals(likelihood, hyper)
-    terms = likelihood.combine(*integrals, hyper["rate"])
-    holds = torch.ones_like(points[:, 0], dtype=torch.bool)
     if isinstance(likelihood, GuardedLikelihood):
-        holds = likelihood.is_near(*integrals)
+        events, selection, holds = likelihood.near(hyper)
+    else:
+        events, selection = likelihood.integrals(hyper)
+        holds = torch.ones_like(points[:, 0], dtype=torch.bool)
+    terms = likelihood.combine(events, selection, hyper["rate"])
     of_events = torch.where(terms.event_log_likelihood > -torch.inf, terms.event_variance, 0.0)
     return terms.log_likelihood, of_events.sum(1) + terms.limited_selection_variance, holds

@@ -68,7 +68,10 @@ class Layout:
     """
 
     def __init__(
-        self, model: PopulationModel, hyper: Hyper, splits: Callable[[Factor], bool] = lambda _: True
+        self,
+        model: PopulationModel,
+        hyper: Hyper,
+        splits: Callable[[Factor], bool] = lambda _: True,
     ) -> None:
         self.model, self._splits, self._point = model, splits, as_hyper(select(hyper, slice(1)))
         sums: dict[tuple[int, int], dict[Addend, None]] = {}

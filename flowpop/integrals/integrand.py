@@ -176,6 +176,10 @@ class Integrand:
         own = self.take(rows, np.ones(len(rows)), starts)
         return replace(own, log_scale=self.log_scale[sets], draws=self.draws[sets])
 
+    def on_its_own(self) -> "Integrand":
+        """Thinned rows with the variance that they would have if there had never been others."""
+        return replace(self, square_weights=np.ones_like(self.square_weights))
+
     def only(self, subpopulation: int) -> "Integrand":
         """The sums over one sub-population's part of the density."""
         return replace(self, blend=self.blend * (np.arange(self.blend.shape[1]) == subpopulation))

@@ -1,7 +1,7 @@
 """Integrators: they take hyper-parameters, and give integrals with their Monte Carlo variances."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from flowpop.devices import free_memory
+from flowpop.devices import free_memory, full_precision
 from flowpop.integrals.integrand import GRAIN, Indices, Integrand
 from flowpop.population.priors import Hyper, batch_size, select
 
@@ -88,6 +88,14 @@ def joined(parts: list[Integrals]) -> Integrals:
 def integrate(integrator: Integrator, hyper: Hyper) -> Integrals:
     """The integrals at any number of points."""
     return joined([integrator(batch) for batch in batches(hyper, integrator.most_points)])
+
+
+def integrate_all(integrators: Sequence[Integrator], hyper: Hyper) -> list[Integrals]:
+    """`integrate` for several integrators, which share their tables."""
+    most_points = min(one.most_points for one in integrators)
+    with full_precision():
+        parts = [[one(batch) for one in integrators] for batch in batches(hyper, most_points)]
+    return [joined(list(own)) for own in zip(*parts, strict=True)]
 
 
 class SampleSum(ABC):

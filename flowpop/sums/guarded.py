@@ -1,14 +1,14 @@
 """Fast likelihoods that go back to every sample where they must, and have useful gradients."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flowpop.integrals.integrator import Integrals
-from flowpop.likelihood import Likelihood
+from flowpop.integrals.integrator import Integrals, SampleSum, integrate_all
+from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper, select
 from flowpop.population.summaries.steps import step_parameters
 
@@ -40,7 +40,8 @@ class GuardedLikelihood(Likelihood):
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
         """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
-        fit, noise = (x.nan_to_num() for x in _fit_and_noise(near, *near.integrals(guide)))
+        terms = _explaining(near, *near.integrals(guide))
+        fit, noise = terms.log_likelihood.nan_to_num(), terms.variance.nan_to_num()
         least_fit, most_noise = fit.quantile(0.1).item(), noise.quantile(0.9).item()
         return cls(**_fields_of(near), far=far, least_fit=least_fit, most_noise=most_noise)
 
@@ -58,14 +59,18 @@ class GuardedLikelihood(Likelihood):
             )
         return events, selection
 
-    def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
-        """Which points lie in the fitted region, going by the reduced sums' integrals, (batch,)."""
-        fit, noise = _fit_and_noise(self, events, selection)
-        return (fit >= self.least_fit) & (noise <= self.most_noise)
+    def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:
+        """The reduced sums' integrals, and the points at which they hold, (batch,)."""
+        events, selection = super().integrals(hyper)
+        terms = _explaining(self, events, selection)
+        holds = (terms.log_likelihood >= self.least_fit) & (terms.variance <= self.most_noise)
+        return events, selection, holds
 
     def _near_or_far(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
-        events, selection = super().integrals(hyper)
-        if self.far.events is self.events or (is_near := self.is_near(events, selection)).all():
+        if self.far.events is self.events:
+            return super().integrals(hyper)
+        events, selection, is_near = self.near(hyper)
+        if is_near.all():
             return events, selection
         rows = (~is_near).nonzero()[:, 0]
         far_events, far_selection = self.far.integrals(select(hyper, rows))
@@ -90,13 +95,20 @@ class GuardedLikelihood(Likelihood):
         return [((up - down) / (above - below)[:, None]).nan_to_num(0, 0, 0) for down, up in pairs]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class GuardedPeaks(GuardedLikelihood):
     """A sampler's likelihood, which uses every sample where reduced sums could make a false peak.
 
     A narrow feature of the population rests on a few of their rows. Where those happen to favour
-    it, ln L is far too high, and chains seek such places out. Most show by a high variance,
-    and the certificate finds the others.
+    it, ln L is far too high, and chains seek such places out. The variance that the reduced sums
+    report does not show that, since it imitates that of all the rows. So here `most_noise` bounds
+    the variance that the events' few rows have on their own.
+
+    Attributes:
+        own: The reduced sums of the events, with that variance.
     """
+
+    own: SampleSum = field(kw_only=True)
 
     @classmethod
     @torch.no_grad()
@@ -106,20 +118,27 @@ class GuardedPeaks(GuardedLikelihood):
         That error grows about in proportion to the variance. Their ratio is measured against `far`,
         at the noisiest quarter of the points `guide`.
         """
-        (fit, noise), (true, _) = (_fit_and_noise(x, *x.integrals(guide)) for x in (near, far))
+        own = near.events.on(near.events.integrand.on_its_own())
+        guard = cls(**_fields_of(near), far=far, own=own)
+        fit, noise = guard._reduced(guide)[2:]
+        true = _explaining(far, *far.integrals(guide)).log_likelihood
         errors = (fit - true).nan_to_num()
         ratios = ((errors - errors.median()).abs() / noise).nan_to_num()
         # This quantile is one standard deviation, whatever the few worst points do.
         ratio = ratios[noise.argsort()[3 * len(noise) // 4 :]].quantile(0.68)
         least_fit, most_noise = true.nan_to_num().quantile(0.1), _TRUSTED_ERROR / ratio
-        return cls(
-            **_fields_of(near), far=far, least_fit=least_fit.item(), most_noise=most_noise.item()
-        )
+        return replace(guard, least_fit=least_fit.item(), most_noise=most_noise.item())
 
-    def is_near(self, events: Integrals, selection: Integrals) -> Tensor:
-        """Which points have an ordinary variance, or too low an ln L to be a peak, (batch,)."""
-        fit, noise = _fit_and_noise(self, events, selection)
-        return (noise <= self.most_noise) | (fit < self.least_fit)
+    def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:
+        """They hold at an ordinary variance, or at too low an ln L to be a peak."""
+        events, selection, fit, noise = self._reduced(hyper)
+        return events, selection, (noise <= self.most_noise) | (fit < self.least_fit)
+
+    def _reduced(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor, Tensor]:
+        """The reduced sums' integrals, their ln L, and the variance of the rows on their own."""
+        events, selection, own = integrate_all([self.events, self.selection, self.own], hyper)
+        terms = _explaining(self, own, selection)
+        return events, selection, terms.log_likelihood, terms.event_variance.sum(1)
 
 
 def with_mean_slopes(likelihood: Likelihood) -> Likelihood:
@@ -134,11 +153,8 @@ def _fields_of(likelihood: Likelihood) -> dict[str, Any]:
     return {one.name: getattr(likelihood, one.name) for one in fields(Likelihood)}
 
 
-def _fit_and_noise(
-    likelihood: Likelihood, events: Integrals, selection: Integrals
-) -> tuple[Tensor, Tensor]:
-    """ln L and its variance, at the rate that explains the number of events."""
-    log_vt = selection.log_value[:, 0].detach()
-    rate = likelihood.p_astro.sum().clamp(min=1) * torch.exp(-log_vt)
-    terms = likelihood.combine(events, selection, rate)
-    return terms.log_likelihood.detach(), terms.variance.detach()
+def _explaining(likelihood: Likelihood, events: Integrals, selection: Integrals) -> Terms:
+    """The terms of ln L at the rate that explains the number of events, with no gradient."""
+    events, selection = (Integrals(*(x.detach() for x in own)) for own in (events, selection))
+    rate = likelihood.p_astro.sum().clamp(min=1) * torch.exp(-selection.log_value[:, 0])
+    return likelihood.combine(events, selection, rate)

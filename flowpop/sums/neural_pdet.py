@@ -1,5 +1,6 @@
 """VT from a p_det emulator: finding or training the network, and summing over it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from flowpop.sums.study import Study
 
 # Runs of every seed share one cached emulator, which must not depend on which came first.
 _SHARED_SEED = 1
+# An error in ln VT counts once for each signal. The emulator's is smooth, but the quadrature's is
+# rough enough to make false peaks. So each of its sets has at least this many points for a signal.
+_POINTS_PER_SIGNAL = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +53,10 @@ class NeuralPDet(Selection):
         return self.emulator.quadrature(self.study.model, guide, threshold, count)
 
     def fitted(self, fit: Fit) -> FittedVT:
-        study, count = self.study, self.emulator.quadrature_points * min(fit.effort.times, 2)
+        study = self.study
+        least = _POINTS_PER_SIGNAL * max(study.exact.p_astro.sum().item(), 1)
+        count = max(self.emulator.quadrature_points, 2 ** math.ceil(math.log2(least)))
+        count *= min(fit.effort.times, 2)
         points = self.quadrature(with_prior(fit.guide, study.prior, 96, 32), count)
         sums = fit.full(points.integrand)
         fast, full, exact = (

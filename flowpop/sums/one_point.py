@@ -15,6 +15,7 @@ from flowpop.integrals.integrator import SampleSum
 from flowpop.integrals.one_point import OnePoint
 from flowpop.integrals.tabulated import Tabulated
 from flowpop.likelihood import Likelihood
+from flowpop.sums.guarded import GuardedPeaks
 from flowpop.tracing.recorder import NotRecordable, Program, Recorder
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class AtOnePoint:
         elif isinstance(selection, SampleSum):
             selection = _for_one_point(selection, recorder)
         likelihood = replace(own, events=events, selection=selection)
+        if isinstance(likelihood, GuardedPeaks):
+            likelihood = replace(likelihood, own=_for_one_point(likelihood.own, recorder))
         try:
             with recorder:
                 outputs = [x[0] for x in self._function(likelihood, first)]

@@ -64,7 +64,7 @@ class RoughSums(Sums):
         return cls(
             study=study,
             selection="rough",
-            fast=likelihood(_on_their_own(events), _on_their_own(found)),
+            fast=likelihood(events.on_its_own(), found.on_its_own()),
             full=likelihood(events, found),
             exact=exact,
             detected=study.found,
@@ -107,8 +107,3 @@ def _thinned_injections(study: Study, draws: Hyper, count: int) -> Integrand:
     shares = (summands / summands.sum(0)).nan_to_num(0, 0, 0).clamp(min=0).mean(1).cpu().numpy()
     even = np.sign(found.integrand.weights)
     return thinned(found.integrand, count, shares + even / even.sum())
-
-
-def _on_their_own(rows: Integrand) -> Integrand:
-    """Thinned `rows`, as if there had never been any others."""
-    return replace(rows, square_weights=np.ones_like(rows.square_weights))

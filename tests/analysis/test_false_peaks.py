@@ -1,17 +1,17 @@
 """Sums over a few rows must not lead the chains to peaks that only those rows have."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 
 from flowpop.analysis import loop
-from flowpop.likelihood import Likelihood
+from flowpop.integrals.integrator import Batch
 from flowpop.population.priors import select
 from flowpop.posterior import Posterior
 from flowpop.sums import fit
-from flowpop.sums.base import scatter
 from flowpop.sums.choice import first_sums
 from flowpop.sums.guarded import GuardedPeaks
 from flowpop.sums.problem import problem_of
@@ -56,37 +56,54 @@ def test_a_small_data_set_keeps_every_row_once_its_reduced_sums_have_failed(firs
 
 
 @torch.no_grad()
-def test_noisy_points_get_the_sums_over_every_sample_and_usual_ones_do_not(guarded):
-    sums, points, narrow = guarded
-    hyper, fast = sums.posterior.hyper(narrow), sums.fast
-    true, integrals = sums.exact.terms(hyper).log_likelihood, Likelihood.integrals(fast, hyper)
-    reduced = fast.combine(*integrals, hyper["rate"]).log_likelihood
-    sampled = sums.posterior.evaluate(narrow).terms.log_likelihood
-    is_noisy = ~fast.is_near(*integrals)
-    assert (sampled - true)[is_noisy].abs().max() < 0.05
-    assert (reduced - true)[is_noisy].abs().max() > 0.2
-
-    usual = select(sums.posterior.hyper(points), slice(512))
-    assert fast.is_near(*Likelihood.integrals(fast, usual)).double().mean() > 0.99
+def test_sums_of_many_rows_are_guarded_but_usual_points_do_not_need_it(guarded):
+    sums, points, _ = guarded
+    *_, is_near = sums.fast.near(sums.posterior.hyper(points[:512]))
+    assert is_near.double().mean() > 0.99
 
 
 @torch.no_grad()
-def test_worse_reduced_sums_are_trusted_only_at_a_lower_variance(guarded):
+def test_a_peak_on_one_row_is_guarded_though_the_reported_variance_hides_it(guarded):
+    sums, points, _ = guarded
+    rows = sums.fast.events.integrand
+    weights, squares = rows.weights.copy(), rows.square_weights.copy()
+    hyper = sums.posterior.hyper(points[:64])
+    heaviest = sums.fast.events.all_summands(Batch(hyper)).sum(1)
+    # In each of ten events, one row stands for so many that it makes the whole sum.
+    for first, last in pairwise(rows.starts[:11]):
+        row = first + heaviest[first:last].argmax().item()
+        weights[row], squares[row] = 1e4 * weights[row], 1e-8 * squares[row]
+    events = sums.fast.events.on(replace(rows, weights=weights, square_weights=squares))
+    own = events.on(events.integrand.on_its_own())
+    peaked = replace(sums.fast, events=events, own=own)
+    reduced, true = peaked.combine(*peaked.near(hyper)[:2], hyper["rate"]), sums.exact.terms(hyper)
+    assert (reduced.log_likelihood - true.log_likelihood).min() > 10
+    assert reduced.variance.median() < true.variance.median()
+    assert (peaked.terms(hyper).log_likelihood - true.log_likelihood).abs().max() < 0.05
+
+
+@torch.no_grad()
+def test_worse_sums_are_trusted_less_far_and_their_noisy_points_get_every_sample(guarded):
     sums, points, narrow = guarded
-    rough = first_sums(sums.study).full
-    worse = GuardedPeaks.of(rough, sums.far, select(sums.guide, slice(512)))
+    thinned = first_sums(sums.study).full
+    worse = GuardedPeaks.of(thinned, sums.far, select(sums.guide, slice(512)))
     assert worse.most_noise < sums.fast.most_noise / 2
 
     hyper = sums.posterior.hyper(torch.cat([points[:256], narrow]))
-    true = sums.exact.terms(hyper).log_likelihood
-    before, after = (scatter(x.terms(hyper).log_likelihood - true) for x in (rough, worse))
-    assert after < 0.2 < before
+    true, is_noisy = sums.exact.terms(hyper).log_likelihood, ~worse.near(hyper)[2]
+    before, after = (x.terms(hyper).log_likelihood - true for x in (thinned, worse))
+    assert 0 < is_noisy.double().mean() < 0.6
+    assert after[is_noisy].abs().max() < 0.05
+    assert before[is_noisy].abs().max() > 0.2
 
 
 @torch.no_grad()
 def test_single_points_are_guarded_as_batches_are(guarded):
     sums, points, narrow = guarded
-    some, single = torch.cat([points[:8], narrow[::16]]), problem_of(sums).single()
+    some = torch.cat([points[:8], narrow[::16]])
+    sums = replace(sums, fast=replace(sums.fast, most_noise=0.2))
+    assert 0.2 < sums.fast.near(sums.posterior.hyper(some))[2].double().mean() < 0.8
+    single = problem_of(sums).single()
     found = torch.cat([single(point[None]).reshape(1) for point in some])
     torch.testing.assert_close(found, sums.posterior(some), rtol=0, atol=0.01)
 
