@@ -46,8 +46,8 @@ def _found_sources(model, random):
     return found
 
 
-def faint_events(o3, count, scale, seed=1):
-    """Candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03, times `scale`.
+def faint_events(o3, count, seed=1):
+    """Candidates whose p_astro under `O3_LIKE` is log-uniform from 10⁻⁴ to 0.03.
 
     Together they hold hundreds of signals, so they must be true draws of what O3 finds of that
     population. Any bias, or any sample that thousands share, would move the posterior to where they
@@ -67,14 +67,14 @@ def faint_events(o3, count, scale, seed=1):
         own = found.select(np.r_[source, random.choice(cells[cell_of[source]], _SAMPLES - 1)])
         # Real candidates share no samples. A dozen with the same one would make a sharp peak of L.
         own["mass_1_source"][1:] *= random.lognormal(0, 0.01, _SAMPLES - 1)
-        yield Event(f"F{index:06d}", own, p_astro=scale * 1e-4 * 300 ** random.random())
+        yield Event(f"F{index:06d}", own, p_astro=1e-4 * 300 ** random.random())
 
 
-def written(bench, candidates, scale=1.0):
+def written(bench, candidates):
     """The configuration of O3's events, and as many faint ones as make so many `candidates`."""
     path, o3 = bench.configuration("o3"), bench.analysis()
     events = [replace(event, p_astro=1.0) for event in o3.events]
-    events += faint_events(o3, candidates - len(events), scale)
+    events += faint_events(o3, candidates - len(events))
     table = pd.DataFrame([{"name": event.name, "p_astro": event.p_astro} for event in events])
     # A threshold that admits more signals also finds more injections, but O3's are cut at 1 yr. A
     # longer time stands for that. Without it the rate would rise until no candidate was faint.
@@ -92,9 +92,9 @@ def written(bench, candidates, scale=1.0):
     return path
 
 
-def _run(bench, candidates, scale=1.0):
+def _run(bench, candidates):
     bench.empty_cache()
-    run = bench.command("run", written(bench, candidates, scale))
+    run = bench.command("run", written(bench, candidates))
     result, label = run.result, f"{candidates:,} candidates"
     # The candidates are not a real search's, so only the cost and the agreement with the exact
     # likelihood mean anything.
@@ -112,15 +112,10 @@ def faint(bench):
     return run
 
 
-def faint_at_the_limit(bench, scale=1.0):
+def faint_at_the_limit(bench):
     small = yield from faint(bench)
-    large = yield from _run(bench, 100_000, scale)
+    large = yield from _run(bench, 100_000)
     yield Figure(
         "Five times as many: the time, as a multiple", large.seconds / small.seconds, most=5
     )
     yield Figure("Five times as many: the memory", large.gigabytes / small.gigabytes, most=5)
-
-
-def fainter_at_the_limit(bench):
-    """As at a lower threshold, which admits far more noise but hardly more signals."""
-    yield from faint_at_the_limit(bench, scale=0.2)

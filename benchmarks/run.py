@@ -77,7 +77,7 @@ PARTS = {
         *(channels.closed_channels, channels.channel_cost),
         *(channels.public_channels, channels.five_channels),
         *(recovery.spins, recovery.spline),
-        *(faint.faint, faint.faint_at_the_limit, faint.fainter_at_the_limit),
+        *(faint.faint, faint.faint_at_the_limit),
         *(filling.filled_run, filling.filled_calibration, real_search.real_search),
         *(emulators.neural_vt, emulators.vt_cost),
         *(pdet.pdet, pdet.pdet_variance),

@@ -49,7 +49,7 @@ class BinnedTables(Tables):
         self, model: PopulationModel, hyper: Hyper, device: torch.device, refinement: int = 1
     ) -> None:
         self._binned, others = _split(model.factors(hyper, Domain(model.support)))
-        layout = Layout(model, hyper, splits=lambda _: False)
+        layout = Layout(model, hyper, splits="none")
         groups = [g for g in layout.grouped(others) if len(g.axes) in _NODES and not g.fixed]
         knots = {group: even(*(refinement * n for n in _counts(group))) for group in groups}
         super().__init__(layout, knots, Domain(model.support, torch.float32, device))

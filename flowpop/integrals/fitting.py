@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from flowpop.cosmology import Array
-from flowpop.integrals.groups import Group, Layout
+from flowpop.integrals.groups import Group, Layout, Splits
 from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.knots import BLOCKS, FINEST_CELLS, place_knots
 from flowpop.integrals.moving import MovingTables
@@ -84,11 +84,9 @@ class TableFitter:
         for key in probes[0][0].bases:
             columns[key] = torch.cat([probe.bases[key] for probe, _ in probes]).to(device)
         factors = self.model.factors(single, self.domain)
+        splits: Splits = "all" if careful else "large"
         can_split = _has_positive_terms(factors, columns)
-        self._is_whole_by_choice = lambda one: can_split and not careful and _is_small_sum(one)
-        self.layout = Layout(
-            self.model, guide, lambda one: can_split and not self._is_whole_by_choice(one)
-        )
+        self.layout = Layout(self.model, guide, splits if can_split else "none")
         self.groups = self.layout.grouped(factors)
         self._few_groups = self.layout.groups(select(single, slice(self._few)), self.domain)
         shape = len(columns["redshift"]), self.points
@@ -165,7 +163,7 @@ class TableFitter:
             if is_placed:
                 knots[masses[0]] = self._placed(group, masses[0], tolerance * _SHARE_FOR_EDGES)
             free = [n for n in range(len(knots)) if not (is_placed and n in masses)]
-            is_sum = any(map(self._is_whole_by_choice, self.groups[group]))
+            is_sum = any(map(self.layout.is_whole_by_choice, self.groups[group]))
             limit = _MOST_FOR_A_SUM if is_sum else _MOST_IN_TWO_AXES
             # A table of two axes gets as many nodes as there are samples only if half will not do.
             in_two = [min(count, limit) for count in (samples / 2, samples)]
@@ -230,12 +228,6 @@ def _affordable(probe: Integrand, pull: Array) -> tuple[Integrand, Array]:
     count = _MOST_ROWS * probe.set_count // len(probe)
     sets, chance, _ = pick_rows(abs(pull), np.array([0, probe.set_count]), count, pad_to=1)
     return probe.of_sets(sets), pull[sets] / chance
-
-
-def _is_small_sum(factor: Factor) -> bool:
-    """Whether one small table could hold this sum. That is quicker than a table for each term."""
-    has_mass = any(axis.endswith("_source") for axis in factor.axes)
-    return len(factor.terms) > 1 and len(factor.axes) <= 2 and not has_mass
 
 
 def _has_positive_terms(factors: list[list[Factor]], columns: Mapping[str, Tensor]) -> bool:

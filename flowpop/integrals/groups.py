@@ -5,8 +5,8 @@ factors is itself a sum. Each term is a product of *groups*, and a group is what
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from flowpop.population.component import Factor, product
 from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
 from flowpop.population.priors import Hyper, as_hyper, select
+
+Splits = Literal["all", "large", "none"]
 
 Addend = tuple[int, int]
 """The position of a factor among its sub-population's, and that of one of its `terms`."""
@@ -60,19 +62,15 @@ class Layout:
     Args:
         model: The population.
         hyper: Any valid batch of its parameters.
-        splits: Says whether a factor that has `terms` is replaced by them.
+        splits: Which of the factors that have `terms` are replaced by them. "large" leaves a sum
+            whole if one small table could hold it, which is quicker than a table for each term.
 
     Attributes:
         terms: All terms, in the order of the sub-populations.
         has_fixed: Whether any group is fixed.
     """
 
-    def __init__(
-        self,
-        model: PopulationModel,
-        hyper: Hyper,
-        splits: Callable[[Factor], bool] = lambda _: True,
-    ) -> None:
+    def __init__(self, model: PopulationModel, hyper: Hyper, splits: Splits = "large") -> None:
         self.model, self._splits, self._point = model, splits, as_hyper(select(hyper, slice(1)))
         sums: dict[tuple[int, int], dict[Addend, None]] = {}
         groups = self.groups(self._point, Domain(model.support))
@@ -86,6 +84,12 @@ class Layout:
             for addends in itertools.product(*(x for (n, _), x in sums.items() if n == index))
         ]
 
+    def is_whole_by_choice(self, factor: Factor) -> bool:
+        """Whether it is a sum that could be split, but is left whole since it is small."""
+        has_mass = any(axis.endswith("_source") for axis in factor.axes)
+        is_small_sum = len(factor.terms) > 1 and len(factor.axes) <= 2 and not has_mass
+        return is_small_sum and self._splits == "large"
+
     def groups(self, hyper: Hyper, domain: Domain) -> Groups:
         """The model's factors at `hyper`, by group."""
         return self.grouped(self.model.factors(hyper, domain))
@@ -96,7 +100,8 @@ class Layout:
         for index, own in enumerate(factors):
             common: list[Factor] = []
             for position, factor in enumerate(own):
-                terms = (self._splits(factor) and factor.terms) or [[factor]]
+                is_whole = self._splits == "none" or self.is_whole_by_choice(factor)
+                terms = factor.terms if factor.terms and not is_whole else [[factor]]
                 if len(terms) == 1:
                     common += terms[0]
                 for number, term in enumerate(terms if len(terms) > 1 else ()):

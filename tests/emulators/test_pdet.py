@@ -20,6 +20,8 @@ from flowpop.posterior import Posterior
 from flowpop.simulation import detector, noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
 from flowpop.simulation.signals import FoundSignals
+from flowpop.sums.choice import first_sums
+from flowpop.sums.fit import Fit
 from flowpop.sums.one_point import AtOnePoint
 
 MODEL = PopulationModel()
@@ -130,6 +132,21 @@ def test_other_thresholds_and_campaigns_are_refused(emulator, analysis):
     other = replace(analysis.injections, analysis_time_yr=0.29)
     with pytest.raises(InputError, match="other injections"):
         analysis.replace(injections=other, inference={"checkpoint": emulator.source}).likelihood()
+
+
+@pytest.mark.slow
+def test_the_quadrature_grows_with_the_number_of_signals(emulator, analysis):
+    study = analysis.replace(inference={"checkpoint": emulator.source}).study
+    rough, points = first_sums(study), study.prior.sample_cube(256).to(study.device)
+    fit = Fit(study, rough.probes, points, rough.posterior.hyper(points), 3, True)
+
+    def rows(signals):
+        p_astro = study.exact.p_astro * signals / study.exact.p_astro.sum()
+        way = replace(rough.way, study=replace(study, exact=replace(study.exact, p_astro=p_astro)))
+        return len(way.fitted(fit).detected.integrand)
+
+    assert rows(2) == rows(20)
+    assert rows(emulator.quadrature_points / 40) == pytest.approx(4 * rows(20), rel=0.01)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The fast sums where a population has features that are narrower than a table's cells."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from flowpop.integrals.integrator import integrate
 from flowpop.integrals.reduction import Guide, Reduction
 from flowpop.integrals.tables import Tables, even
 from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.component import Factor, summed
 from flowpop.population.domain import Domain
 from flowpop.population.priors import as_hyper, select
 from flowpop.simulation.run import O3_LIKE
@@ -75,6 +78,8 @@ def test_the_tilts_have_one_table_unless_their_peak_may_be_too_narrow_for_it(
     probes = [event_probe(own.study), (own.study.found.integrand, -np.ones(1))]
     tables = TableFitter(probes, guide, exact.device, careful).tables(0.01, 1025, 10**6)
     assert len(tables.layout.terms) == terms
+    # A `Target` holds its tables, and is sent to other processes.
+    assert pickle.loads(pickle.dumps(tables)).key == tables.key
     found, true = (
         integrate(x, guide).log_value for x in (Tabulated(exact.integrand, tables), exact)
     )
@@ -89,3 +94,15 @@ def test_narrow_tilts_on_one_side_of_a_step_get_tables_too(analysis):
     probes = [event_probe(own.study), (own.study.found.integrand, -np.ones(1))]
     tables = TableFitter(probes, guide, own.exact.device).tables(0.01, 1025, 10**6)
     assert len(tables.layout.terms) == 2
+
+
+def test_only_a_small_sum_is_left_whole_and_never_a_product(analysis):
+    model = analysis.model
+    layout = Layout(model, analysis.prior.sample(1))
+    tilts = [Factor((f"cos_tilt_{body}",), torch.ones_like) for body in (1, 2)]
+    axes = {
+        name: {group.axes for group in layout.grouped([[summed(terms)]])} - {("redshift",)}
+        for name, terms in {"product": [tilts], "sum": [tilts, tilts]}.items()
+    }
+    assert axes["product"] == {("cos_tilt_1",), ("cos_tilt_2",)}
+    assert axes["sum"] == {("cos_tilt_1", "cos_tilt_2")}
