@@ -147,6 +147,9 @@ def join_ranks() -> tuple[int, int]:
     if not dist.is_initialized():
         if not under_torchrun():
             return 0, 1
+        # Training imports this module, whose default arguments would then hold the group for ever.
+        import torch.distributed.nn
+
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(_leave_ranks)
     return dist.get_rank(), dist.get_world_size()

@@ -68,10 +68,15 @@ def test_the_commands_save_checkpoints_and_keep_finished_ones(simulated_folder, 
 
 
 _RANK = """
-import sys, torch
+import atexit, pathlib, sys, torch
 from flowpop.devices import join_ranks
 from flowpop.learning.fit import Schedule, fit
 from flowpop.learning.mlp import MLP
+
+@atexit.register  # The first to be registered is the last to run.
+def list_threads():
+    names = (path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+    pathlib.Path(f"{sys.argv[1]}/threads_{rank}.txt").write_text("".join(names))
 
 rank, _ = join_ranks()
 network = MLP([1, 1])
@@ -89,3 +94,5 @@ def test_two_processes_share_their_gradients(tmp_path):
     subprocess.run([*launch, tmp_path / "rank.py", tmp_path], check=True, timeout=200)
     first, second = (float((tmp_path / f"{rank}.txt").read_text()) for rank in (0, 1))
     assert first == second == pytest.approx(0.5, abs=0.01)
+    # A thread of the group that outlives Python can abort the process.
+    assert all("gloo" not in (tmp_path / f"threads_{rank}.txt").read_text() for rank in (0, 1))
