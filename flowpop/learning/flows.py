@@ -108,6 +108,7 @@ class ChainFlow(nn.Module):
         self, dimensions: int, conditions: int, members: int, width: int, pieces: int, seed: int = 0
     ) -> None:
         super().__init__()
+        self.conditions = conditions
         self.register_buffer("histograms", torch.ones(members, dimensions, CELLS))
         self.links = nn.ModuleList(
             MLP([conditions + 2 * axis, width, width, 3 * pieces + 1], members, seed * 8 + axis)
@@ -142,11 +143,7 @@ class ChainFlow(nn.Module):
         total = torch.zeros_like(flat[..., 0])
         for axis in range(len(self.links)) if axes is None else axes:
             shape = self._shape(points[..., :axis], flat[..., :axis], conditions, members)
-            if torch.is_grad_enabled():
-                total = total + _fine_spline(flat[..., axis], *shape)[1]
-            else:
-                total = total + _slope(flat[..., axis], *shape).log()
-            total = total + heights[..., axis].log()
+            total = total + (_slope(flat[..., axis], *shape) * heights[..., axis]).log()
         return total
 
     @torch.no_grad()
@@ -165,8 +162,9 @@ class ChainFlow(nn.Module):
         return points
 
     def dependence(self) -> Tensor:
-        """The summed sizes of the weights on each input. As a penalty, it is the group lasso."""
-        return torch.cat([link.layers[0][:, :-1].norm(dim=2) for link in self.links], 1).sum()
+        """The summed sizes of the weights on each condition. As a penalty, it is a group lasso."""
+        weights = [link.layers[0][:, : self.conditions] for link in self.links]
+        return torch.cat(weights, 1).norm(dim=2).sum()
 
     def _histograms(self, members: slice) -> tuple[Tensor, Tensor]:
         """The histograms, and their integrals up to the start of each cell."""
@@ -268,13 +266,13 @@ class ConditionalFlow(nn.Module):
 def _slope(points: Tensor, log_widths: Tensor, log_heights: Tensor, slopes: Tensor) -> Tensor:
     """The slope of `_fine_spline`: Eq. 5 of Durkan et al., arXiv:1906.04032.
 
-    A run needs only this, at millions of points. With the pieces along the first axis and no
+    A density needs only this, at millions of points. With the pieces along the first axis and no
     values to find, it takes a fifth of the time that nflows does.
     """
     sizes = torch.stack([log_widths.movedim(-1, 0), log_heights.movedim(-1, 0)]).contiguous()
-    widths, heights = sizes.softmax(1).mul_(1 - _LEAST * sizes.shape[1]).add_(_LEAST)
+    widths, heights = sizes.softmax(1).mul(1 - _LEAST * sizes.shape[1]).add_(_LEAST)
     ends = widths.cumsum(0)
-    piece = (points - ends[:-1]).sign_().clamp_(min=0).sum(0, keepdim=True).long()
+    piece = (points - ends[:-1]).detach().sign_().clamp_(min=0).sum(0, keepdim=True).long()
     end, width, height = (x.gather(0, piece)[0] for x in (ends, widths, heights))
     first, last = softplus(slopes.movedim(-1, 0).gather(0, torch.cat([piece, piece + 1]))) + _LEAST
     left, mean = ((end - points) / width).clamp(0, 1), height / width

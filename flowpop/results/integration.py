@@ -36,9 +36,8 @@ _TRIAL_DRAWS, _TRIAL_POINTS, _ADAPTATIONS, _CELLS = 12, 2**12, 2, 64
 _TEMPERING, _EVEN_SHARE = 0.7, 0.1
 # ln q is this power of a uniform number, which crowds the points towards q = 1.
 _CROWDING = 5
-# `RegionRate.along` integrates over one other coordinate with this many nodes, and over several
-# with this many points.
-_EVEN_NODES, _MOVED_POINTS = 64, 2**11
+# `RegionRate.along` integrates over one other coordinate with this many nodes.
+_EVEN_NODES = 64
 # A rate has enough points when two doublings move it by less than this share, at each trial draw.
 _TOLERANCE, _FEWEST_POINTS, _MOST_POINTS = 2.5e-3, 2**12, 2**20
 LEFT_OVER = _TOLERANCE / 2
@@ -191,11 +190,11 @@ class RegionRate:
         count = len(points.weights)
         return self.sums(points, hyper, [np.arange(count)], count)[0, 0]
 
-    def along(self, axis: str, positions: Array, hyper: Hyper) -> Array:
+    def along(self, axis: str, positions: Array, hyper: Hyper, count: int) -> Array:
         """The density in one of `own_spins` up to a factor for each draw, as (positions, draws).
 
-        Every point is moved to each of the `positions` along `axis` in turn, so that even a few
-        points give a smooth curve. With both effective spins, `possible` must be None.
+        Each of `count` points is moved to all of the `positions` along `axis`, so that even a few
+        give a smooth curve. With both effective spins, `possible` must be None.
         """
         # The coordinates that share a factor with `axis`, and those that share one with them.
         factors = self._factors(self.trial, Domain(self.model.support, device=hyper["rate"].device))
@@ -213,7 +212,7 @@ class RegionRate:
             nodes = {other: np.interp(unit, (0, 1), ends(other)) for other in linked}
             sources = nodes | moved | {"redshift": np.array(self.region.redshift[:1])}
             return point_sums(linked_factors, self.model, Points(sources, np.ones(1)), hyper)
-        others, weights = self.points(_MOVED_POINTS)
+        others, weights = self.points(count)
         sources = {**others, **moved}
         weights = weights * are_possible(sources) if self._spins == EFFECTIVE_SPINS else weights
         return self.sums(Points(sources, weights), hyper, coarse=True)

@@ -25,6 +25,8 @@ SPIN_AXES = ("a_1", "cos_tilt_1", "chi_eff", "a_2", "cos_tilt_2", "chi_p")
 
 # A spin curve has this many bins, and is summed from this many points for this many draws.
 _CURVE_BINS, _CURVE_POINTS, _CURVE_DRAWS = 80, 2**15, 150
+# A point that is moved along a whole curve does the work of this many in a histogram.
+_POINTS_PER_MOVED = 16
 # A derived coordinate's histogram is smoothed over this share of its standard deviation.
 _SMOOTHING = 0.25
 # The same for a map, whose bins are counted along one side.
@@ -91,7 +93,8 @@ def spin_curves(
         own = rate
         if not rate.own_spins or basis == EFFECTIVE_SPINS:
             own = RegionRate(model, rate.index, Region(), hyper, basis, possible=None)
-        shapes = {a: own.along(a, curves[a], hyper) for a in axes if a in own.own_spins}
+        moved = count // _POINTS_PER_MOVED
+        shapes = {a: own.along(a, curves[a], hyper, moved) for a in axes if a in own.own_spins}
         if derived := [axis for axis in axes if axis not in shapes]:
             points = rate.points(count)
             bins = [_bins(points, axis, edges[axis]) for axis in derived]

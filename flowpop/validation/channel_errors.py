@@ -26,7 +26,7 @@ from flowpop.validation.certificate import Finding
 # The rows that are kept of each event and of the detected sources, and the draws that choose them.
 _EVENT_ROWS, _DETECTED_ROWS, _CHOOSING_DRAWS = 256, 16384, 16
 # The sums are taken over about this many pairs of a row and a draw at once.
-_PAIRS = 2**19
+_PAIRS = 2**18
 # A median's shift is taken as the mean shift of these quantiles, which has less noise.
 _LEVELS = np.linspace(0.4, 0.6, 21)
 # A shift of less than this many posterior deviations is not worth a remark.
@@ -70,12 +70,13 @@ class ChannelSums:
         """The share of each event's sum that comes from where a channel has next to no rows."""
         events, few = self.events, select(hyper, slice(_CHOOSING_DRAWS))
         model, domain, columns = _placed(events, few)
+        single = {name: domain.tensor(values) for name, values in few.items()}
         summands = torch.cat(list(_summands(events, few)), 2)
         in_tail = torch.zeros_like(summands, dtype=torch.bool)
         for index, parts in enumerate(model.subpopulations.values()):
             if isinstance(channel := parts["mass"].component, Channel):
                 own = (p for p in model.parts if p.component is channel and p.role != "redshift")
-                density = product([f for p in own for f in p.factors(few, domain)], columns)
+                density = product([f for p in own for f in p.factors(single, domain)], columns)
                 in_tail[index] = (density * columns["mass_1_source"]).log() < channel.card.tail
         tail, whole = (
             np.bincount(events.owners, x.sum((0, 2)).cpu().numpy(), events.set_count)
@@ -87,7 +88,7 @@ class ChannelSums:
 def _placed(
     integrand: Integrand, hyper: Hyper
 ) -> tuple[PopulationModel, Domain, dict[str, Tensor]]:
-    domain = Domain(integrand.model.support, device=hyper["rate"].device)
+    domain = Domain(integrand.model.support, torch.float32, hyper["rate"].device)
     columns = {name: domain.tensor(x)[:, None] for name, x in integrand.sources.items()}
     return (
         integrand.model,
@@ -102,7 +103,8 @@ def _summands(integrand: Integrand, hyper: Hyper) -> Iterator[Tensor]:
     weights = domain.tensor(integrand.weights * integrand.blend.T)[..., None]
     for batch in batches(hyper, max(_PAIRS // len(integrand), 1)):
         shape = len(integrand), batch_size(batch)
-        values = [product(own, columns).expand(shape) for own in model.factors(batch, domain)]
+        factors = model.factors(batch.cast(domain.dtype), domain)
+        values = [product(own, columns).expand(shape) for own in factors]
         yield torch.stack(values).mul_(weights)
 
 
@@ -111,13 +113,13 @@ def _sums(integrand: Integrand, hyper: Hyper) -> Array:
     for values in _summands(integrand, hyper):
         empty = values.new_zeros(len(values), integrand.set_count, values.shape[2])
         parts.append(empty.index_add_(1, owners, values))
-    return torch.cat(parts, 2).cpu().numpy()
+    return torch.cat(parts, 2).cpu().double().numpy()
 
 
 def _important(integrand: Integrand, count: int, hyper: Hyper) -> Integrand:
     """About `count` rows of each set. Half follow the whole sum, and half each part of it alike."""
     means = sum(values.sum(2) for values in _summands(integrand, hyper))
-    parts, owners = torch.as_tensor(means).cpu().numpy(), integrand.owners
+    parts, owners = torch.as_tensor(means).cpu().double().numpy(), integrand.owners
 
     def shares(values: Array) -> Array:
         return values / np.bincount(owners, values).clip(min=1e-300)[owners]

@@ -13,11 +13,12 @@ from mocks import command
 from scipy.stats import kstest
 
 from flowpop import ChannelEmulator, Cosmology, InputError, PopulationModel
-from flowpop.learning.flows import ChainFlow
+from flowpop.learning.flows import ChainFlow, _fine_spline, _slope
 from flowpop.learning.shipped import shipped
 from flowpop.population.coordinates import Support
 from flowpop.population.summaries.rates import evolution
 from flowpop.population.synthesis import training
+from flowpop.population.synthesis.batches import Batches, emphasis_on_tails
 from flowpop.population.synthesis.settings import SynthesisSettings
 
 BRIEF = {"steps": 5, "resamples": 2, "width": 8}
@@ -49,11 +50,33 @@ def test_any_flow_is_normalised_and_draws_from_its_own_density():
     with torch.no_grad():
         density = flow(points, conditions).exp()
     assert density.mean(1).tolist() == pytest.approx([1, 1], abs=0.01)
-    # With gradients, the slopes are those of nflows itself.
-    assert torch.allclose(flow(points, conditions).exp(), density, rtol=0.02)
     means = (density[..., None] * points).mean(1)
     assert torch.allclose(flow.sample(points, conditions).mean(1), means, atol=0.01)
     assert (means - 0.5).abs().max() > 0.02
+
+
+def test_a_splines_slope_and_its_gradients_are_those_of_nflows():
+    like = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
+    points = torch.rand(500, **like)
+    shape = [torch.randn(500, count, **like, requires_grad=True) for count in (6, 6, 7)]
+    own, known = _slope(points, *shape).log(), _fine_spline(points, *shape)[1]
+    torch.testing.assert_close(own, known)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), shape) for x in (own, known)))
+
+
+def test_rows_in_the_tails_are_drawn_more_often_and_count_for_less():
+    random, card = np.random.default_rng(0), card_of(learnt(mergers(), mass_blur=0))
+    card = card.model_copy(update={"effective_rows": 20_000})
+    values = np.sort(random.normal(3, 0.3, (20_000, 2)))[:, ::-1].copy()
+    chances = random.uniform(1, 2, 20_000)
+    emphasis = emphasis_on_tails(card, values, chances)
+    batches = Batches(card, values, values, np.tile(chances, (2, 1)), emphasis, torch.device("cpu"))
+    _, drawn, weights = batches.draw(200_000, torch.Generator().manual_seed(0))
+    edge = np.quantile(values[:, 0], 0.999)
+    share, is_heavy = np.average(values[:, 0] > edge, weights=chances), drawn[..., 0] > edge
+    assert is_heavy.float().mean() > 10 * share
+    assert (weights * is_heavy).mean() == pytest.approx(share, rel=0.06)
+    assert weights.mean() == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.slow

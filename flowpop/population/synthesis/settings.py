@@ -17,7 +17,7 @@ class SynthesisSettings(MergerTable):
             15/N, up to that width.
         spin_blur: The same in χ_eff.
         resamples: How many further flows are trained on resampled rows, to measure the errors.
-        steps: The length of the training. By default it grows with the table, from 200 to 2,400.
+        steps: The length of the training. By default it grows with the table, from 200 to 4,000.
         width: The size of the networks' hidden layers.
         pieces: The number of pieces in each spline.
         seed: The seed of the training. It does not follow a run's seed, so runs share their flows.

@@ -20,7 +20,7 @@ from flowpop.progress import Progress, silent
 logger = logging.getLogger(__name__)
 
 # Part of the cache's key. Raise it when the same table would be trained differently.
-_RECIPE = 1
+_RECIPE = 2
 
 
 @dataclass(frozen=True)

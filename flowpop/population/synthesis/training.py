@@ -1,8 +1,8 @@
 """Training a channel's flows on a table. All members of the ensemble take their steps together."""
 
 import math
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from flowpop.learning.fit import Schedule, fit
 from flowpop.learning.flows import CELLS
 from flowpop.population.coordinates import Support
 from flowpop.population.synthesis.assessment import Draws, assessed
-from flowpop.population.synthesis.box import blurred, to_box
+from flowpop.population.synthesis.batches import Batches, emphasis_on_tails
 from flowpop.population.synthesis.emulator import (
     CENTRAL,
     FIRST_RESAMPLED,
@@ -34,9 +34,9 @@ from flowpop.weights import kish_size
 
 _BATCH, _LEARNING_RATE = 256, 0.012
 # By default a training sees each row about this often, within these numbers of steps.
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 24, 200, 2400
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 40, 200, 4000
 # Events lie at low redshift, where a table has few rows, so a dependence that is only noise does
-# much harm. Each input of a network costs this many times the noise of the table's mean gradient.
+# much harm. Each condition costs a network this many times the noise of the table's mean gradient.
 _LASSO = 0.5
 # One merger in this many is kept out of the training.
 _HELD_OUT = 10
@@ -89,16 +89,20 @@ def train_channel(
     for member, multiple in enumerate(multiples):
         emulator.evolution[member] = torch.from_numpy(evolution(rows.weights * multiple))
     redshift = 2 * emulator.redshift_condition(torch.from_numpy(rows.redshift)) - 1
-    batches = _Batches(card, rows.values, np.column_stack([redshift, conditions]), device)
-    flow, below = emulator.flow.to(device), batches.cumulative(seen)
-    generator = torch.Generator(device).manual_seed(settings.seed)
-    flow.histograms.copy_(_histograms(batches.draw(below, _HISTOGRAM_DRAWS, generator)[0], card))
+    batches_with = partial(
+        Batches, card, rows.values, np.column_stack([redshift, conditions]), seen, device=device
+    )
+    flow, generator = emulator.flow.to(device), torch.Generator(device).manual_seed(settings.seed)
+    points, *_ = batches_with(np.ones_like(chances)).draw(_HISTOGRAM_DRAWS, generator)
+    flow.histograms.copy_(_histograms(points, card))
+    batches = batches_with(emphasis_on_tails(card, rows.values, chances))
     # With the same start and the same batches, only the blur tells these two members apart.
     for weights in flow.parameters():
         weights.data[HALF_BLUR] = weights.data[CENTRAL]
 
     def loss(generator: torch.Generator) -> Tensor:
-        logs = flow(*batches.draw(below, _BATCH, generator))
+        points, given, weights = batches.draw(_BATCH, generator)
+        logs = flow(points, given) * weights
         return _LASSO / card.effective_rows**0.5 * flow.dependence() - logs.mean(1).sum()
 
     steps = np.clip(_EPOCHS * card.effective_rows // _BATCH, _FEWEST_STEPS, _MOST_STEPS)
@@ -114,31 +118,6 @@ def train_channel(
     )
     draws = Draws(rows, chances, is_held, middles, random)
     return assessed(emulator.cpu(), draws)
-
-
-class _Batches:
-    """Draws blurred rows for every member at once."""
-
-    def __init__(self, card: Card, values: Array, conditions: Array, device: torch.device) -> None:
-        self._card, self._device = card, device
-        self._values, self._conditions, self._blur = (
-            torch.tensor(x).float().to(device) for x in (values, conditions, card.blur)
-        )
-
-    def cumulative(self, chances: Array) -> Tensor:
-        below = chances.cumsum(1)
-        return torch.from_numpy(below / below[:, -1:]).to(self._device)
-
-    def draw(self, below: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Points of the unit box and their conditions, each (members, count, ...)."""
-        shape = len(below), count
-        like: dict[str, Any] = {"generator": generator, "device": self._device}
-        levels = torch.rand(shape, dtype=below.dtype, **like)
-        shifts = self._blur * torch.randn(*shape, self._values.shape[1], **like)
-        levels[HALF_BLUR], shifts[HALF_BLUR] = levels[CENTRAL], shifts[CENTRAL] / 2
-        rows, support = torch.searchsorted(below, levels), self._card.support
-        points, _ = to_box(support, blurred(support, self._values[rows], shifts))
-        return points, self._conditions[rows]
 
 
 def _histograms(points: Tensor, card: Card) -> Tensor:
