@@ -37,6 +37,10 @@ class Quadrature:
     guide: Hyper
     errors: Callable[[Indices], Tensor]
 
+    def first_half(self) -> Integrand:
+        """Half of the sets."""
+        return self.integrand.of_sets(np.arange(self.integrand.set_count // 2))
+
     @cached_property
     @torch.no_grad()
     def probe(self) -> tuple[Integrand, Tensor]:
@@ -76,17 +80,17 @@ def _shares(summands: Tensor) -> Tensor:
 class PDetSums:
     """The selection's integrator for a p_det emulator.
 
-    VT is the mean over the quadrature's sets. Its variance has two parts: the emulator's own error,
+    VT is the mean over the sets of `sums`. Its variance has two parts: the emulator's own error,
     and the error of that mean, which the scatter between the sets shows. For reduced sums that
     scatter also holds the reduction's error, so it marks the places where they do not hold.
 
     Args:
-        sums: The sums over `quadrature.integrand`, or reduced sums that stand for them.
+        sums: The sums over some sets of `quadrature`, or reduced sums that stand for them.
         quadrature: The points.
     """
 
     def __init__(self, sums: SampleSum, quadrature: Quadrature) -> None:
-        self.sums, self.quadrature, self.most_points = sums, quadrature, sums.most_points
+        self.sums, self.most_points = sums, sums.most_points
         self._integrator: Integrator = sums
         probe, errors = quadrature.probe
         self._probe, self._errors = sums.on(probe), errors.float().to(sums.device)

@@ -10,6 +10,7 @@ from flowpop.files import fingerprint
 from flowpop.integrals.binned_tables import BinnedTables, BinnedTabulated
 from flowpop.integrals.collapsed import Collapsed, can_collapse
 from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrand import Integrand
 from flowpop.integrals.integrator import SampleSum
 from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper
@@ -38,23 +39,24 @@ class BinnedSums(Sums):
         """The sums after so many refinements. An emulator's points gather at the `guide`."""
         exact, example, times = study.exact, study.prior.sample(1), 2**level
         points = way and way.quadrature(guide, _PDET_POINTS)
-        integrands = exact.events.integrand, (points or study.found).integrand
+        events, judging = exact.events.integrand, (points or study.found).integrand
+        own = points.first_half() if points else judging
 
-        def tabulated(times: int) -> list[SampleSum]:
+        def tabulated(vt: Integrand, times: int) -> list[SampleSum]:
             tables = BinnedTables(study.model, example, study.device, times)
-            return [BinnedTabulated(own, tables) for own in integrands]
+            return [BinnedTabulated(rows, tables) for rows in (events, vt)]
 
         def likelihood(events: SampleSum, vt: SampleSum) -> Likelihood:
             return replace(exact, events=events, selection=PDetSums(vt, points) if points else vt)
 
         fast: list[SampleSum]
-        if can_collapse(integrands[0], example):
-            fast = [Collapsed(own, example, study.device, times) for own in integrands]
-            full = tabulated(times)
+        if can_collapse(events, example):
+            fast = [Collapsed(rows, example, study.device, times) for rows in (events, own)]
+            full = tabulated(judging, times)
         else:
-            fast, full = tabulated(times), tabulated(2 * times)
+            fast, full = tabulated(own, times), tabulated(judging, 2 * times)
         if points:
-            exact = likelihood(exact.events, Direct(points.integrand, study.device))
+            exact = likelihood(exact.events, Direct(judging, study.device))
         return cls(
             study=study,
             selection="neural_pdet" if way else "binned",
@@ -62,7 +64,7 @@ class BinnedSums(Sums):
             full=likelihood(*full),
             exact=exact,
             detected=full[1],
-            key=fingerprint(study.key, "binned", level, integrands[1].weights),
+            key=fingerprint(study.key, "binned", level, own.weights),
             limit=study.ceiling,
             level=level,
             guide=guide,
@@ -70,6 +72,9 @@ class BinnedSums(Sums):
             way=way,
         )
 
+    @torch.no_grad()
     def refined(self, points: Tensor, check: Check) -> Sums:
-        way = None if check.refutes_pdet else self.way
+        way = (
+            None if check.refutes_pdet else self.way and self.way.finer(self.fast.selection, check)
+        )
         return self.of(pooled_again(self, points), way, self.guide, self.level + 1)

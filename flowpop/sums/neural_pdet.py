@@ -1,7 +1,7 @@
 """VT from a p_det emulator: finding or training the network, and summing over it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flowpop.emulators.library import Training, find
@@ -9,8 +9,9 @@ from flowpop.emulators.pdet import PDetEmulator
 from flowpop.emulators.pdet_sums import PDetSums, Quadrature
 from flowpop.emulators.pdet_training import FEWEST_FOUND, thresholds, train_pdet
 from flowpop.integrals.direct import Direct
+from flowpop.integrals.integrator import Integrator, integrate
 from flowpop.population.priors import Hyper
-from flowpop.sums.base import Check
+from flowpop.sums.base import MOST_ERROR, Check, scatter
 from flowpop.sums.fit import Fit
 from flowpop.sums.guide import with_prior
 from flowpop.sums.selection import FittedVT, InjectionSum, Selection
@@ -21,6 +22,8 @@ _SHARED_SEED = 1
 # An error in ln VT counts once for each signal. The emulator's is smooth, but the quadrature's is
 # rough enough to make false peaks. So each of its sets has at least this many points for a signal.
 _POINTS_PER_SIGNAL = 128
+# The independent sets of points. A sampler gets half of them.
+_SETS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +31,16 @@ class NeuralPDet(Selection):
     """VT as a sum of p_det over quasi-random points.
 
     Its judges use the emulator too. Reweighting to the injection sum would bring back the noise
-    that the emulator removes, so the certificate tests it against that sum instead.
+    that the emulator removes, so the certificate tests it against that sum instead. But the judges
+    have twice the points, since chains seek out the places where the sampler's give too low a VT.
+
+    Attributes:
+        emulator: The network.
+        times: Multiplies the number of points.
     """
 
     emulator: PDetEmulator
+    times: int = 1
 
     @classmethod
     def of(cls, study: Study) -> "NeuralPDet":
@@ -48,26 +57,31 @@ class NeuralPDet(Selection):
         return cls(study, emulator)
 
     def quadrature(self, guide: Hyper, count: int) -> Quadrature:
-        """Sets of `count` points, which gather where the `guide` is detected."""
-        threshold = self.study.injections.ifar_threshold_yr
-        return self.emulator.quadrature(self.study.model, guide, threshold, count)
+        """Sets of `times` × `count` points, which gather where the `guide` is detected."""
+        model, threshold = self.study.model, self.study.injections.ifar_threshold_yr
+        return self.emulator.quadrature(model, guide, threshold, self.times * count, _SETS)
 
     def fitted(self, fit: Fit) -> FittedVT:
         study = self.study
         least = _POINTS_PER_SIGNAL * max(study.exact.p_astro.sum().item(), 1)
         count = max(self.emulator.quadrature_points, 2 ** math.ceil(math.log2(least)))
-        count *= min(fit.effort.times, 2)
         points = self.quadrature(with_prior(fit.guide, study.prior, 96, 32), count)
-        sums = fit.full(points.integrand)
-        fast, full, exact = (
-            PDetSums(own, points)
-            for own in (fit.fast_vt(sums), sums, Direct(points.integrand, study.device))
+        own, judging = fit.full(points.first_half()), fit.full(points.integrand)
+        fast, full, exact, far = (
+            PDetSums(sums, points)
+            for sums in (fit.fast_vt(own), judging, Direct(points.integrand, study.device), own)
         )
-        return FittedVT("neural_pdet", fast, full, exact, full, sums, self.emulator)
+        return FittedVT("neural_pdet", fast, full, exact, far, judging, self.emulator)
 
     def after(self, vt: FittedVT, check: Check) -> Selection:
         """The sum itself takes over if it refutes the emulator."""
-        return InjectionSum(self.study) if check.refutes_pdet else self
+        return InjectionSum(self.study) if check.refutes_pdet else self.finer(vt.far, check)
+
+    def finer(self, vt: Integrator, check: Check) -> "NeuralPDet":
+        """With twice the points, if the `vt` of all the sampler's differs much from the judge's."""
+        log_vt = integrate(vt, check.fast.hyper).log_value[:, 0]
+        errors = (check.true.expected * (log_vt - check.true.log_vt)).nan_to_num()
+        return replace(self, times=2 * self.times) if scatter(errors) > MOST_ERROR / 2 else self
 
 
 def could_use_pdet(study: Study) -> bool:

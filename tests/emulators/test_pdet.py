@@ -10,6 +10,7 @@ from mocks import SMALL
 from scipy import stats
 
 from flowpop import InputError, PDetEmulator, PopulationModel
+from flowpop.analysis.loop import Position, locate
 from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.pdet_training import PDetSettings, train_pdet
 from flowpop.integrals.direct import Direct
@@ -20,6 +21,7 @@ from flowpop.posterior import Posterior
 from flowpop.simulation import detector, noise
 from flowpop.simulation.run import O3_LIKE, RunSettings, simulate_catalog
 from flowpop.simulation.signals import FoundSignals
+from flowpop.sums import neural_pdet
 from flowpop.sums.choice import first_sums
 from flowpop.sums.fit import Fit
 from flowpop.sums.one_point import AtOnePoint
@@ -147,6 +149,23 @@ def test_the_quadrature_grows_with_the_number_of_signals(emulator, analysis):
 
     assert rows(2) == rows(20)
     assert rows(emulator.quadrature_points / 40) == pytest.approx(4 * rows(20), rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "is_good"), [(2**5, False), (2**15, True)])
+def test_the_check_sees_the_quadratures_error_and_a_refinement_adds_points(
+    emulator, analysis, monkeypatch, count, is_good
+):
+    monkeypatch.setattr(neural_pdet, "_POINTS_PER_SIGNAL", 1)
+    rough = first_sums(analysis.replace(inference={"checkpoint": emulator.source}).study)
+    own = replace(emulator, card=emulator.card | {"quadrature_points": count})
+    rough = replace(rough, way=replace(rough.way, emulator=own))
+    points, _ = locate(Position(rough), analysis.settings, None)
+    sums = rough.fitted(points)
+    check = sums.check(points)
+    assert check.good == is_good
+    growth = len(sums.refined(points, check).detected.integrand) / len(sums.detected.integrand)
+    assert growth == pytest.approx(1 if is_good else 2, rel=0.05)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import lambertw, xlogy
 
 from flowpop.cosmology import Array
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
@@ -125,16 +126,29 @@ class SpinMap:
         centred = 2 * unit[0] - 1
         total, slope = (1 + ratio) * (0.4 + 0.6 * centred**2) * centred, 0.8 + 3.6 * centred**2
         low, high = np.maximum((total - 1) / ratio, -1), np.minimum((total + 1) / ratio, 1)
-        second = low + (high - low) * unit[1]
+        # An isotropic spin's aligned part x has the density −ln |x|, its "depth".
+        start, end = _depth_integral(low), _depth_integral(high)
+        second = _with_depth_integral(start + (end - start) * unit[1])
         aligned = np.stack([total - ratio * second, second])
         # Given its aligned part, an isotropic spin's magnitude is uniform in its logarithm.
         depth = -np.log(np.abs(aligned).clip(1e-12, 1))
         power = 3 if self.by_precession else 1
         magnitudes = np.exp(-depth * (1 - unit[2:] ** power))
         spins = *(self.max_spin * magnitudes), *(aligned / magnitudes).clip(-1, 1)
-        volume = self.max_spin**2 * (1 + ratio) * slope * (high - low) * depth.prod(0)
+        volume = self.max_spin**2 * (1 + ratio) * slope * (end - start) * depth[0]
         volume *= (power * unit[2:] ** (power - 1)).prod(0)
         return dict(zip(SPINS, spins, strict=True)), volume + 1e-300
+
+
+def _depth_integral(aligned: Array) -> Array:
+    """The integral of −ln |x| from 0 to `aligned`."""
+    return aligned - xlogy(aligned, np.abs(aligned))
+
+
+def _with_depth_integral(values: Array) -> Array:
+    """The inverse of `_depth_integral`."""
+    branch = lambertw(-np.abs(values).clip(1e-300, 1 - 1e-12) / np.e, -1).real
+    return np.sign(values) * np.exp(1 + branch)
 
 
 def draw_sources(
