@@ -14,10 +14,9 @@ from flowpop.population.summaries.steps import step_parameters
 
 # A finite difference across a step of the density reaches this share of the parameter's value.
 _REACH = 0.04
-# A sampler uses reduced sums where most of their errors are below this many nats. That is an rms of
-# 0.3, which the certificate would allow over the whole posterior.
+# A sampler uses reduced sums where their rms error is below this many nats. The certificate allows
+# 0.3 over the whole posterior.
 _TRUSTED_ERROR = 0.2
-_NOISIEST = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,20 +113,20 @@ class GuardedPeaks(GuardedLikelihood):
     @classmethod
     @torch.no_grad()
     def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedPeaks":
-        """Trust `near` up to the variance past which most of its errors exceed `_TRUSTED_ERROR`.
+        """Trust `near` up to the variance at which its error reaches `_TRUSTED_ERROR`.
 
-        The errors are measured against `far`, at the points `guide`.
+        Up to there it grows about in proportion to the variance. Their ratio is measured against
+        `far`, at the points `guide`.
         """
         own = near.events.on(near.events.integrand.on_its_own())
         guard = cls(**_fields_of(near), far=far, own=own)
         fit, noise = guard._reduced(guide)[2:]
         true = _explaining(far, *far.integrals(guide)).log_likelihood
-        errors, order = (fit - true).nan_to_num(), noise.argsort()
-        too_large = (errors - errors.median()).abs() > _TRUSTED_ERROR
-        # Below this cut, the small errors outnumber the large ones by the most. The last few points
-        # are too far apart to vouch for what lies between them.
-        cut = (2 * too_large[order] - 1).cumsum(0)[:-_NOISIEST].argmin()
-        least_fit, most_noise = true.nan_to_num().quantile(0.1), noise[order[cut]]
+        errors = (fit - true).nan_to_num()
+        ratios = ((errors - errors.median()).abs() / noise).nan_to_num()
+        # This quantile is one standard deviation, whatever the few worst points do.
+        ratio = ratios.quantile(0.68)
+        least_fit, most_noise = true.nan_to_num().quantile(0.1), _TRUSTED_ERROR / ratio
         return replace(guard, least_fit=least_fit.item(), most_noise=most_noise.item())
 
     def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:

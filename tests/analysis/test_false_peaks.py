@@ -9,7 +9,6 @@ import torch
 
 from flowpop.analysis import loop
 from flowpop.integrals.integrator import Batch
-from flowpop.integrals.reduction import thinned
 from flowpop.population.priors import select
 from flowpop.posterior import Posterior
 from flowpop.sums import fit
@@ -86,15 +85,13 @@ def test_a_peak_on_one_row_is_guarded_though_the_reported_variance_hides_it(guar
 @torch.no_grad()
 def test_worse_sums_are_trusted_less_far_and_their_noisy_points_get_every_sample(guarded):
     sums, points, narrow = guarded
-    few = sums.full.events.on(thinned(sums.full.events.integrand, 32))
-    crude, guide = replace(sums.far, events=few), select(sums.guide, slice(512))
-    worse = GuardedPeaks.of(crude, sums.far, guide)
-    trusted = [(x._reduced(guide)[3] <= x.most_noise).double().mean() for x in (worse, sums.fast)]
-    assert trusted[0] < 0.98 < trusted[1]
+    thinned = first_sums(sums.study).full
+    worse = GuardedPeaks.of(thinned, sums.far, select(sums.guide, slice(512)))
+    assert worse.most_noise < sums.fast.most_noise / 2
 
     hyper = sums.posterior.hyper(torch.cat([points[:256], narrow]))
     true, is_noisy = sums.exact.terms(hyper).log_likelihood, ~worse.near(hyper)[2]
-    before, after = (x.terms(hyper).log_likelihood - true for x in (crude, worse))
+    before, after = (x.terms(hyper).log_likelihood - true for x in (thinned, worse))
     assert 0 < is_noisy.double().mean() < 0.6
     assert after[is_noisy].abs().max() < 0.05
     assert before[is_noisy].abs().max() > 0.2
