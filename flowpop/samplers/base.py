@@ -1,7 +1,7 @@
 """What every sampler is given and what it returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +51,8 @@ class Problem:
         undefined: Makes the error for a point of the cube at which ln L is NaN or +inf.
         reported: Turns points (batch, dimension) into the quantities that a result shows,
             (batch, quantities). NUTS draws until these have converged. None means the points.
+        parts: Groups of coordinates, by index, that the posterior is expected to couple only
+            weakly. They affect only the SMC's speed.
     """
 
     log_likelihood: LogLikelihood
@@ -64,6 +66,7 @@ class Problem:
     dtype: torch.dtype = torch.float64
     reported: Callable[[Tensor], Tensor] | None = None
     undefined: Callable[[list[float]], InputError] = UndefinedLikelihood.at
+    parts: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True)

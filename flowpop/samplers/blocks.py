@@ -21,7 +21,11 @@ from flowpop.samplers.smc_state import State, Task
 logger = logging.getLogger(__name__)
 
 ROUND = 3
-"""The steps in a round: an independent one, a local one, and one of the kind that last did best."""
+"""The steps in a round: an independent one, a local one, and one of the kind that last did best.
+
+Slow chains seldom cross between branches, which no gain shows. So in every other round, their last
+step redraws one part of the coordinates.
+"""
 
 # The points that each group remembers for its proposals, and those that it keeps for a surrogate.
 _MEMORY, _TRIED = 3000, 32_000
@@ -51,6 +55,7 @@ class Kind(NamedTuple):
 
 
 INDEPENDENT = Kind("independent", Moves.independent)
+REDRAW = Kind("redraw", Moves.redraw)
 PCN = Kind("pcn", Moves.pcn, acceptance=0.35, longest=1.3)
 HMC = Kind("hmc", Moves.hamiltonian, cost=13, acceptance=0.6, longest=0.7, leapfrogs=3)
 # Its acceptance is low, since short steps would avoid the surrogate's errors only by going nowhere.
@@ -72,6 +77,8 @@ def fit_moves(
     # squared jumps sum to about three variances.
     size = min(distinct, donors * state.chains.size * (0.7 + state.travelled / 3))
     moves = Moves.fitted(likelihood, state.beta, points, size, generator)
+    if state.surrogate:
+        moves = moves.with_parts(likelihood.parts, points, size)
     if local.leapfrogs:
         moves = replace(moves, dynamics=_dynamics(state, likelihood, local.leapfrogs))
     return moves.including(state.peaks) if state.peaks else moves
@@ -103,13 +110,16 @@ def run_block(state: State, moves: Moves, local: Kind, report: Callable[[], None
     # A fit costs as much as several steps, so blocks lengthen as a temperature takes longer.
     # They shorten again near the end, since the run can stop only after a whole one.
     rounds = min(max(int(state.steps / ROUND * (1 - state.done) / 2), 1), _MOST_ROUNDS)
-    plan = INDEPENDENT, local, max(INDEPENDENT, local, key=lambda x: state.gains.get(x.name, 0))
-    lengths = {kind.name: state.lengths.get(kind.name, kind.longest) for kind in plan}
+    best = max(INDEPENDENT, local, key=lambda x: state.gains.get(x.name, 0))
+    length = state.lengths.get(local.name, local.longest)
     chains, history, steps = state.chains, state.history, state.steps
     made: list[Step] = []
+    kinds: list[Kind] = []
     for _ in range(rounds):
+        plan = INDEPENDENT, local, REDRAW if moves.parts and steps // ROUND % 2 else best
+        kinds += plan
         for kind in plan:
-            made.append(kind.move(moves, chains, lengths[kind.name]))
+            made.append(kind.move(moves, chains, length))
             chains = made[-1].particles
         steps += ROUND
         if state.beta == 1:
@@ -124,10 +134,10 @@ def run_block(state: State, moves: Moves, local: Kind, report: Callable[[], None
         jump = float(estimates.jump(before, step.particles))
         gains[kind.name], travelled = jump / kind.cost, travelled + rounds * jump
     acceptance = float(made[-2].accepted.double().mean())
-    length = lengths[local.name] * math.exp(2 * (acceptance - local.acceptance))
+    length *= math.exp(2 * (acceptance - local.acceptance))
     logger.debug("β %.3g, %d steps: %s", state.beta, steps, gains)
 
-    fresh = [step for kind, step in zip(plan * rounds, made, strict=True) if kind is INDEPENDENT]
+    fresh = [step for kind, step in zip(kinds, made, strict=True) if kind is INDEPENDENT]
     outliers = [state.outliers, *(outliers_among(step, state.beta) for step in fresh)]
     log_weights = torch.stack([torch.stack([step.current, step.proposed]) for step in fresh])
     is_settled = state.beta == 1 and steps > state.settled_at

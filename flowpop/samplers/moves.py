@@ -1,5 +1,6 @@
 """Metropolis steps that leave the tempered target unchanged. None reads back from the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Moves:
         whole: One Gaussian with the points' mean and covariance, in probit coordinates.
         generator: The source of random numbers.
         dynamics: What `hamiltonian` steps follow.
+        parts: For `redraw`, groups of coordinates, each with a mixture of its own.
     """
 
     likelihood: ProbitLikelihood
@@ -47,6 +49,7 @@ class Moves:
     whole: Mixture
     generator: torch.Generator
     dynamics: Dynamics | None = None
+    parts: Sequence[tuple[Tensor, Mixture]] = ()
 
     @classmethod
     def fitted(
@@ -61,6 +64,14 @@ class Moves:
         warp = Warp.fit(points, size)
         mixture = fit(warp.forward(points)[0], size, generator)
         return cls(likelihood, beta, warp, mixture, fit_one(points, size), generator)
+
+    def with_parts(self, parts: Sequence[Sequence[int]], points: Tensor, size: float) -> "Moves":
+        """With a mixture for each of these groups of coordinates. See `fitted` for the rest."""
+        warped = self.warp.forward(points)[0]
+        indices = [torch.tensor(part, device=points.device) for part in parts]
+        return replace(
+            self, parts=[(x, fit(warped[..., x], size, self.generator)) for x in indices]
+        )
 
     def including(self, peaks: Mixture) -> "Moves":
         """With further components, which are given in probit coordinates."""
@@ -84,6 +95,23 @@ class Moves:
         points, log_jacobian = self.warp.forward(particles.points)
         proposal = self.mixture.sample(points.shape[1], self.generator)
         return self._unwarp(particles, proposal, self.mixture.log_density(points) + log_jacobian)
+
+    def redraw(self, particles: Particles, length: float = 0.0) -> Step:
+        """Propose a fresh draw of one of the `parts`, chosen at random, and keep the others.
+
+        A fresh draw of everything must suit every part at once. This one is accepted far more
+        often, and so takes chains between the branches of one part.
+        """
+        points, here = self.warp.forward(particles.points)
+        chosen = (len(self.parts) * uniform(here, self.generator, *here.shape)).long()
+        warped, odds = points, torch.zeros_like(here)
+        for number, (index, mixture) in enumerate(self.parts):
+            fresh = mixture.sample(points.shape[1], self.generator)
+            change = mixture.log_density(fresh) - mixture.log_density(points[..., index])
+            warped = points.index_copy(2, index, fresh).where((chosen == number)[..., None], warped)
+            odds = change.where(chosen == number, odds)
+        proposal, log_jacobian = self.warp.backward(warped)
+        return self._accept(particles, proposal, here, odds + log_jacobian)
 
     def pcn(self, particles: Particles, length: float) -> Step:
         """t-preconditioned Crank–Nicolson within one component, chosen by its responsibility.

@@ -82,7 +82,8 @@ class ProbitLikelihood:
 
     def __init__(self, problem: Problem, shared: Evaluate | None = None) -> None:
         self.evaluate = shared or partial(evaluate, problem)
-        self.dimension, self._error_at = problem.dimension, problem.undefined
+        self.dimension, self.parts = problem.dimension, problem.parts
+        self._error_at = problem.undefined
         self.calls, self.has_previous = 0, False
         self._undefined = torch.full(
             (self.dimension,), math.nan, dtype=torch.float64, device=problem.device

@@ -14,6 +14,7 @@ from flowpop.posterior import Posterior
 from flowpop.samplers.base import LogLikelihood, Problem, UndefinedLikelihood
 from flowpop.sums.base import Sums
 from flowpop.sums.one_point import TRIALS, AtOnePoint
+from flowpop.sums.study import Study
 
 
 def problem_of(sums: Sums, state_dir: Path | None = None) -> Problem:
@@ -29,7 +30,16 @@ def problem_of(sums: Sums, state_dir: Path | None = None) -> Problem:
         study.progress,
         single=partial(_one_at_a_time, sums),
         undefined=partial(_undefined, posterior),
+        parts=_spins_and_others(study),
     )
+
+
+def _spins_and_others(study: Study) -> list[list[int]]:
+    """The coordinates of the spins' parameters, and the others, if there are both kinds."""
+    of_spins = {name for part in study.model.parts if part.role == "spin" for name in part.priors}
+    is_spin = np.isin(study.prior.sampled, list(of_spins))
+    parts = [np.flatnonzero(own).tolist() for own in (is_spin, ~is_spin)]
+    return parts if all(parts) else []
 
 
 def _one_at_a_time(sums: Sums) -> LogLikelihood:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from samplers.sampler_targets import (
@@ -77,6 +78,45 @@ def test_only_long_tails_get_more_draws(always_slow, device):
         draws = SMC(particles=1000).sample(known.problem(device))
         assert_matches(draws, known)
         assert len(draws.points) == 1000 * count and draws.effective_size >= 1000 * worth
+
+
+def test_redrawing_one_part_fills_a_branch_that_whole_draws_hardly_reach(device):
+    """Half of the posterior is in a narrow branch of one coordinate. Twelve others are awkward."""
+
+    def log_likelihood(u):
+        branches = log_normal(u[:, 0], 0.2, 0.01), log_normal(u[:, 0], 0.7, 0.05)
+        return torch.logaddexp(*branches) + (2 * (20 * math.pi * u[:, 1:]).cos()).sum(1)
+
+    likelihood = ProbitLikelihood(Known(13, log_likelihood, 0, None).problem(device))
+    random = np.random.default_rng(0)
+    cube = (
+        random.integers(1, 10, (2, 2000, 13)) + random.vonmises(0, 2, (2, 2000, 13)) / math.tau
+    ) / 10
+    is_narrow = random.random((2, 2000)) < 0.1
+    cube[..., 0] = random.normal(np.where(is_narrow, 0.2, 0.7), np.where(is_narrow, 0.01, 0.05))
+    points = to_probit(torch.tensor(cube, device=device))
+    moves = Moves.fitted(likelihood, 1.0, points.flip(0), 2000, torch.Generator(device))
+    moves = moves.with_parts([[0], range(1, 13)], points.flip(0), 2000)
+    shares = []
+    for move in (moves.independent, moves.redraw):
+        particles = Particles.of(points, likelihood(points))
+        for _ in range(60):
+            particles = move(particles).particles
+        shares.append((to_cube(particles.points[..., 0]) < 0.4).double().mean().item())
+    assert shares[0] < 0.2 and shares[1] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_slow_run_with_parts_matches_the_known_answer(always_slow, device, monkeypatch):
+    redrawn, known = [], correlated(4)
+
+    def move(moves, particles, length):
+        redrawn.append(True)
+        return moves.redraw(particles)
+
+    monkeypatch.setattr(blocks, "REDRAW", blocks.REDRAW._replace(move=move))
+    problem = replace(known.problem(device), parts=[[0, 2], [1, 3]])
+    assert_matches(SMC(particles=1000).sample(problem), known)
+    assert redrawn
 
 
 def test_tail_cost_is_that_of_the_closed_form():

@@ -34,6 +34,7 @@ from flowpop.samplers.warp import Warp
 STEPS = {
     "independent": lambda moves, particles: moves.independent(particles),
     "pcn": lambda moves, particles: moves.pcn(particles, 0.7),
+    "redraw": lambda moves, particles: moves.redraw(particles),
     "hmc": lambda moves, particles: moves.hamiltonian(particles, 0.5),
 }
 
@@ -199,7 +200,7 @@ def test_step_keeps_the_posterior_under_a_poor_proposal(name, device):
     dynamics = Dynamics.fitted(
         SinhMap.fit(flat), lambda _, x: (0, target.gradient(x.double()).float()), flat, 3
     )
-    moves = replace(moves, dynamics=dynamics)
+    moves = replace(moves, dynamics=dynamics).with_parts([[0], [1]], others, 500)
     particles = start = Particles.of(points, target(points))
     for _ in range(30):
         particles = STEPS[name](moves, particles).particles
@@ -221,7 +222,8 @@ def test_step_stays_on_the_device(name):
         target = target_of(TARGETS["walled"], points.device)
         force = lambda z: target.gradient(z.double()).float()  # noqa: E731
         dynamics = Dynamics(SinhMap(*points[0, :3]), force, matrices[0, 0].float(), 3)
-        moves = Moves(target, 0.5, warp, mixture, whole, None, dynamics)
+        parts = [(torch.arange(4, device=points.device), mixture)]
+        moves = Moves(target, 0.5, warp, mixture, whole, None, dynamics, parts)
         step = STEPS[name](moves, Particles.of(points, points[..., 0]))
     assert step.particles.points.device == points.device
     assert step.particles.points.shape == points.shape
