@@ -26,8 +26,6 @@ _SIGNIFICANT = 5.0
 # Smaller differences are ignored. The shift is in standard deviations, or 3% of a 90% interval.
 _NEGLIGIBLE_SHIFT = 0.1
 _NEGLIGIBLE_NATS = 0.03
-# Below this change over time, going on costs three times the steps and hardly moves a quantile.
-_NEGLIGIBLE_DRIFT = 0.3
 # Resampling leaves copies, so at least this many chains are taken to share an ancestor.
 _CHAINS_PER_ANCESTOR = 4
 _BOTH = "The sampler's two independent populations"
@@ -127,11 +125,11 @@ def disagreement(draws: list[Particles], estimates: list[Evidence]) -> str | Non
 def is_on_its_way(history: Sequence[Particles]) -> bool:
     """Whether the chains' centre or spread differs between the two halves of their `history`.
 
-    Chains that come from a narrower posterior widen only slowly. Both populations do so alike, so
-    they agree all the way.
+    Chains that come from a narrower posterior widen, or fill a branch, only slowly. Both
+    populations do so alike, so they agree all the way.
     """
     early, late = (half.mean(1).flatten(0, 1) for half in _moments(history).tensor_split(2, 1))
-    return _largest_shift(late - early, (late - early).var(0)) > _NEGLIGIBLE_DRIFT
+    return _largest_shift(late - early, (late - early).var(0)) > _NEGLIGIBLE_SHIFT
 
 
 def _moments(draws: Sequence[Particles]) -> Tensor:

@@ -19,7 +19,7 @@ from samplers.sampler_targets import (
 from scipy.stats import chi2, multivariate_t
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from flowpop.samplers import estimates
+from flowpop.samplers import estimates, populations
 from flowpop.samplers.base import Problem
 from flowpop.samplers.hamiltonian import Dynamics, SinhMap
 from flowpop.samplers.mixture import DEGREES, Mixture, fit
@@ -270,3 +270,13 @@ def test_chains_from_a_false_peak_fill_the_wide_posterior(seed, device):
     values = torch.special.ndtri(chains.draws.points[:, 0])
     assert chains.draws.converged
     assert (values.mean().item(), values.std().item()) == pytest.approx((0.5, 0.5**0.5), abs=0.05)
+
+
+@pytest.mark.parametrize(("first", "last"), [(0.04, 0.24), (0.14, 0.14)])
+def test_chains_are_on_their_way_while_a_branch_fills(first, last):
+    generator, history = torch.Generator().manual_seed(0), []
+    for share in torch.linspace(first, last, 24):
+        points = torch.randn(4, 250, 3, generator=generator, dtype=torch.float64)
+        points[..., 0] -= 8 * (torch.rand(4, 250, generator=generator) < share)
+        history.append(Particles.of(points, points[..., 1]))
+    assert populations.is_on_its_way(history) == (last > first)
