@@ -35,8 +35,8 @@ _MOST_UNCOVERED = 1e-4
 # The rough sum's rows are picked by their share at this many draws, and this part of them evenly.
 _PICKING_DRAWS, _EVEN_SHARE = 16, 0.15
 _NOTABLE_ERROR = 0.05
-# A p_det emulator is summed over at least this many points.
-_FEWEST_POINTS = 2**16
+# A p_det emulator is summed over at least this many points, for an error of about 0.3%.
+_FEWEST_POINTS = 2**17
 
 
 @dataclass(frozen=True)
