@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowpop.likelihood import Likelihood, Terms
+from flowpop.population.assembly.caps import CappedCube
 from flowpop.population.priors import LogUniform, select
 
 # Past the variance limit, the density falls as this power of the variance: by e for each 1%.
@@ -48,7 +49,7 @@ class Posterior:
 
     The rate is strongly correlated with the other parameters, since R · VT must be near the number
     of events. So a log-uniform rate's coordinate is measured from that value. This change of
-    variable is exact, and covers the whole prior.
+    variable is exact, and covers the whole prior. So is that of `CappedCube`.
 
     A sampler that starts where L = 0 cannot tell which way to go. So past the variance limit the
     density does not drop to zero, but is lowered by a steep penalty. The certificate later removes
@@ -64,7 +65,7 @@ class Posterior:
 
     def __init__(self, likelihood: Likelihood, slack: float = 1.0, smooth: bool = False) -> None:
         self.likelihood, self.prior, self._smooth = likelihood, likelihood.prior, smooth
-        self.dimension = self.prior.dimension
+        self.dimension, self.cube = self.prior.dimension, CappedCube(likelihood.model, self.prior)
         self._limit = min(slack * likelihood.max_variance, 1e300) * (_SMOOTH_START if smooth else 1)
         self._count = max(likelihood.p_astro.sum().item(), 1.0)
         self._log_allowed = math.log(self.prior.allowed_fraction)
@@ -75,12 +76,11 @@ class Posterior:
         if not self._log_allowed or len(points) == 1 or points.device.type != "cpu":
             return self.evaluate(points).log_density
         # A CPU skips the points that the constraints rule out. A GPU would have to wait for that.
-        hyper = self.prior.transform(points)
+        hyper, log_prior = self.cube.transform(points)
         rows = self.prior.allowed(hyper).nonzero()[:, 0]
         if not len(rows):
             return self.evaluate(points).log_density
-        log_prior = points.new_full((len(rows),), -self._log_allowed)
-        found = self._evaluate(points[rows], select(hyper, rows), log_prior)
+        found = self._evaluate(points[rows], select(hyper, rows), log_prior[rows])
         return points.new_full((len(points),), -torch.inf).index_copy(0, rows, found.log_density)
 
     def hyper(self, points: Tensor) -> dict[str, Tensor]:
@@ -89,16 +89,18 @@ class Posterior:
 
     def evaluate(self, points: Tensor) -> Evaluation:
         """The density at `points`, with its parts."""
-        hyper = self.prior.transform(points)
+        hyper, log_prior = self.cube.transform(points)
         allowed = self.prior.allowed(hyper)
-        log_prior = torch.where(allowed, points.new_full((), -self._log_allowed), -torch.inf)
         if self._log_allowed:
             # Where its constraints fail a model may be undefined, and NaN would reach gradients.
-            hyper = self.prior.transform(torch.where(allowed[:, None], points, self.allowed_point))
-        return self._evaluate(points, hyper, log_prior)
+            hyper, _ = self.cube.transform(
+                torch.where(allowed[:, None], points, self.allowed_point)
+            )
+        return self._evaluate(points, hyper, torch.where(allowed, log_prior, -torch.inf))
 
     def _evaluate(self, points: Tensor, hyper: dict[str, Tensor], log_prior: Tensor) -> Evaluation:
         events, selection = self.likelihood.integrals(hyper)
+        log_prior = log_prior - self._log_allowed
         if isinstance(rate_prior := self.prior.priors["rate"], LogUniform):
             unit = points[:, self.prior.sampled.index("rate")]
             hyper["rate"], log_jacobian = self._rate(unit, selection.log_value[:, 0], rate_prior)

@@ -171,6 +171,12 @@ class Component(ABC):
     extrapolates: bool = True
     rate_prior: Prior | None = None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Its constraints may be looser, and the caps would then cut the prior unseen.
+        if "allowed" in vars(cls) and "caps" not in vars(cls):
+            cls.caps = Component.caps  # type: ignore[method-assign]
+
     @property
     def name(self) -> str:
         """The model's name in results and messages."""
@@ -223,3 +229,11 @@ class Component(ABC):
         The prior is restricted to those points. By default there are no constraints.
         """
         return True
+
+    def caps(self, hyper: Hyper) -> Mapping[str, Tensor]:
+        """For some parameters, the value above which `allowed` is false, given the others.
+
+        This is optional, and only for speed: a sampler then never steps across that constraint. No
+        cap may depend on a parameter that has one. A class with its own `allowed` inherits none.
+        """
+        return {}

@@ -111,6 +111,11 @@ class DefaultGWTC3(Component):
         """
         return torch.minimum(*_beta_shapes(hyper)) > 1
 
+    def caps(self, hyper: Hyper) -> Mapping[str, Tensor]:
+        """The variance at which the smaller of those shape parameters is 1."""
+        mean = hyper["mu_chi"].minimum(1 - hyper["mu_chi"])
+        return {"sigma_chi": mean.square() * (1 - mean) / (1 + mean)}
+
     def factors(self, hyper: Hyper, domain: Domain) -> list[Factor]:
         """A factor for each magnitude, and one for both tilts."""
 

@@ -16,6 +16,7 @@ from flowpop.errors import InputError
 from flowpop.integrals.fitting import TableFitter
 from flowpop.integrals.reduction import Guide, Reduction, thinned
 from flowpop.integrals.tabulated import Tabulated
+from flowpop.population.assembly.caps import CappedCube
 from flowpop.population.priors import Hyper
 from flowpop.sums.base import MOST_ERROR, Check, scatter
 from flowpop.sums.fit import Fit
@@ -88,6 +89,7 @@ def new_vt(study: Study, points: Tensor, guide: Hyper, state_file: Path | None) 
         guide: Hyper-parameters around those.
         state_file: A file from which an interrupted training can continue.
     """
+    points = CappedCube(study.model, study.prior).uncapped(points)
     injections, tester = study.found.integrand, study.found
     fitter = TableFitter([(thinned(injections, _LABEL_PROBES), np.ones(1))], guide, study.device)
     tables = fitter.tables(_LABEL_ERROR, _LABEL_NODES, min(len(injections), _LABELLING_ROWS))

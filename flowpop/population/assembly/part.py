@@ -157,6 +157,11 @@ class Part:
         """Where the component's constraints and limits hold, for every source in the support."""
         return reduce(and_, (self._allowed(own) for _, own in self._sides(self._own(hyper))))
 
+    def caps(self, hyper: Hyper) -> dict[str, Tensor]:
+        """The component's `caps` by full name. With a trend it has none, nor has a share."""
+        caps = {} if self.trends else self.component.caps(self._own(hyper))
+        return {self.sources[n]: cap for n, cap in caps.items() if n not in self.component.shares}
+
     def _allowed(self, own: Hyper) -> Tensor | bool:
         along: dict[str, set[float]] = {}
         for trend in self._gradual.values():
