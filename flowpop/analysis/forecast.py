@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _SLOW_SECONDS = 60
 # A whole run costs about as much as this many points of its first sums, times the square of the
 # number of parameters. NUTS takes about this many gradients for each warm-up step and draw.
-_POINTS_FOR_SMC, _GRADIENTS_FOR_NUTS = 1000, 45
+_POINTS_FOR_SMC, _GRADIENTS_FOR_NUTS = 1000, 30
 _TIMED_POINTS = 256
 
 

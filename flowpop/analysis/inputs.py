@@ -28,7 +28,7 @@ from flowpop.population.priors import JointPrior, as_hyper
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, WhenSlow
-from flowpop.samplers.smc import Chains
+from flowpop.samplers.base import Chains
 from flowpop.sums import exact
 from flowpop.sums.choice import first_sums
 from flowpop.sums.pools import needs_pools, pooled

@@ -21,9 +21,7 @@ from torch import Tensor
 from flowpop.analysis.config import Inference
 from flowpop.analysis.forecast import warn_if_slow
 from flowpop.analysis.reported import reported_quantities
-from flowpop.samplers.base import Draws, NoSupport, Problem
-from flowpop.samplers.nuts import NUTS
-from flowpop.samplers.smc import Chains
+from flowpop.samplers.base import Chains, ChainSampler, Draws, NoSupport, Problem
 from flowpop.sums.base import Sums
 from flowpop.sums.choice import first_sums, may_take_pdet, with_pdet
 from flowpop.sums.exact import explain_no_support
@@ -37,8 +35,6 @@ from flowpop.validation.survey import Survey, surveyed
 
 logger = logging.getLogger(__name__)
 
-# The SMC cannot follow the hundreds of parameters of a binned model, so this locates its posterior.
-_SHORT_NUTS = NUTS(warmup=50, draws=32, max_draws=32, max_depth=5)
 # Under a lower limit, the chains go on only if this share of them is within it.
 _LEAST_KEPT = 0.2
 
@@ -49,7 +45,7 @@ class Position:
 
     Attributes:
         sums: Its latest sums, with the limit that it samples under.
-        chains: The SMC's chains, or None for the prior.
+        chains: The sampler's chains, or None for the prior.
         survey: Its first draws under the ceiling, once it has used them to set that limit.
         final_limit: The limit that its certificate applied, once it has one.
     """
@@ -87,9 +83,9 @@ def set_limit(position: Position, settings: Inference, state_dir: Path | None) -
             break
         points, chains = locate(position, settings, state_dir)
         # The rough sums may have kept the particles from where the injections are noisy. Now they
-        # may sit on peaks of that noise, so the run goes on from where they were before.
+        # may sit on peaks of that noise, so the run goes on from any earlier place.
         if wants_pdet(sums, points):
-            position = Position(with_pdet(sums, points), position.chains)
+            position = Position(with_pdet(sums, points), position.chains or chains)
             continue
         check = sums.check(points)
         survey = surveyed(sums, check.fast, check.true)
@@ -134,11 +130,12 @@ def finish(
 def _advance(
     sums: Sums, chains: Chains | None, settings: Inference, folder: Path | None
 ) -> tuple[Draws, Chains | None]:
-    """Take the SMC to its next milestone. Any other sampler makes a whole run, with no chains."""
+    """Take the chains to their next milestone. Any other sampler makes a whole run, with none."""
+    mover, sampler = _mover(sums.study, settings), getattr(settings, settings.sampler)
     try:
-        if settings.sampler != "smc":
-            return getattr(settings, settings.sampler).sample(problem(sums, folder)), None
-        chains = settings.smc.advance(problem(sums, folder), chains)
+        if sampler is not mover:
+            return sampler.sample(problem(sums, folder)), None
+        chains = mover.advance(problem(sums, folder), chains)
     except NoSupport:
         raise explain_no_support(sums.study) from None
     return chains.draws, chains
@@ -151,14 +148,17 @@ def locate(
     sums, study = position.sums, position.sums.study
     folder = _folder(state_dir, sums)
     try:
-        if study.prior.arrays:
-            return _SHORT_NUTS.sample(problem_of(sums, folder and folder / "short")).points, None
         if study.prior.dimension:
-            chains = settings.smc.advance(problem(sums, folder), position.chains)
+            chains = _mover(study, settings).advance(problem(sums, folder), position.chains)
             return chains.draws.points, chains
     except NoSupport:
         pass  # Thinning may have dropped the only samples that the population reaches.
     return study.prior.sample_cube(settings.smc.particles).to(study.device), None
+
+
+def _mover(study: Study, settings: Inference) -> ChainSampler:
+    """What moves the particles. The SMC cannot follow the hundreds of parameters of an array."""
+    return settings.nuts if study.prior.arrays else settings.smc
 
 
 def problem(sums: Sums, folder: Path | None = None) -> Problem:

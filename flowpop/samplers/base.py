@@ -1,15 +1,18 @@
 """What every sampler is given and what it returns."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flowpop.errors import InputError
 from flowpop.progress import Progress, silent
+from flowpop.sections import Section
 
 LogLikelihood = Callable[[Tensor], Tensor]
 """Points (batch, dimension) in the unit cube, to ln L (batch,), which may be −inf."""
@@ -33,6 +36,28 @@ class UndefinedLikelihood(InputError):
 
 
 @dataclass(frozen=True)
+class ScaledArray:
+    """An array that is a sampled scale times a linear map of unit normals.
+
+    Attributes:
+        start: The first coordinate of the cube that gives one of those normals.
+        size: How many there are.
+        scale_coordinate: The coordinate of the scale.
+        scale: From values of that coordinate to the scale, which is positive.
+    """
+
+    start: int
+    size: int
+    scale_coordinate: int
+    scale: Callable[[Tensor], Tensor]
+
+    @property
+    def coordinates(self) -> slice:
+        """Those of the normals."""
+        return slice(self.start, self.start + self.size)
+
+
+@dataclass(frozen=True)
 class Problem:
     """A likelihood on the unit cube, whose prior is uniform.
 
@@ -53,6 +78,7 @@ class Problem:
             (batch, quantities). NUTS draws until these have converged. None means the points.
         parts: Groups of coordinates, by index, that the posterior is expected to couple only
             weakly. They affect only the SMC's speed.
+        arrays: The arrays whose scale is sampled. They affect only the speed of NUTS.
     """
 
     log_likelihood: LogLikelihood
@@ -67,6 +93,7 @@ class Problem:
     reported: Callable[[Tensor], Tensor] | None = None
     undefined: Callable[[list[float]], InputError] = UndefinedLikelihood.at
     parts: Sequence[Sequence[int]] = ()
+    arrays: Sequence[ScaledArray] = ()
 
 
 @dataclass(frozen=True)
@@ -116,3 +143,45 @@ class Draws:
     def converged(self) -> bool:
         """Whether the sampler met no `trouble`."""
         return self.trouble is None
+
+
+@dataclass(frozen=True)
+class Chains:
+    """The chains of a run at one of its milestones. A sampler's `advance` makes and continues them.
+
+    Attributes:
+        problem: What they sample.
+        draws: Points that cover its posterior. Until the run is `finished` these may repeat, and
+            they have no evidence.
+        finished: Whether `draws` are the run's final ones.
+        state: All that the sampler needs to go on. Under `torchrun`, only the first process has
+            the SMC's.
+    """
+
+    problem: Problem
+    draws: Draws
+    finished: bool
+    state: Any = field(default=None, repr=False)
+
+
+class ChainSampler(Section):
+    """A sampler whose likelihood can be changed at each of its milestones."""
+
+    @abstractmethod
+    def advance(self, problem: Problem, chains: Chains | None = None) -> Chains:
+        """Take the `chains`, or new ones from the prior, to the next milestone of `problem`."""
+
+    def sample(self, problem: Problem) -> Draws:
+        """Draw from the posterior of `problem`.
+
+        Args:
+            problem: The likelihood on the unit cube.
+
+        Raises:
+            NoSupport: The likelihood is zero on every prior draw that was tried.
+            UndefinedLikelihood: The likelihood gave NaN or +inf.
+        """
+        chains = self.advance(problem)
+        while not chains.finished:
+            chains = self.advance(problem, chains)
+        return chains.draws

@@ -56,9 +56,7 @@ class Metric(NamedTuple):
         precision = -(points * gradients).sum(0) / points.square().sum(0).clamp(min=_ROUNDING)
         scale = precision.clamp(min=1).rsqrt()
         # The prior's gradient is −point, so this is the likelihood's.
-        of_likelihood = (gradients + points) * scale
-        count = min(_MOST_DIRECTIONS, len(points) // _DRAWS_FOR_A_DIRECTION)
-        basis = torch.linalg.svd(of_likelihood, full_matrices=False).Vh[:count].T
+        basis = steepest_directions((gradients + points) * scale)
         spread, steepness = (_covariance(x @ basis) for x in (points / scale, gradients * scale))
         # The covariance C of a normal distribution solves C · steepness · C = spread.
         root, inverse_root = _power(steepness, 0.5), _power(steepness, -0.5)
@@ -94,6 +92,12 @@ class Metric(NamedTuple):
 
     def _stretched(self, vectors: Tensor, factors: Tensor) -> Tensor:
         return vectors + (vectors @ self.directions * (factors - 1)) @ self.directions.T
+
+
+def steepest_directions(gradients: Tensor) -> Tensor:
+    """Those in which `gradients` (draws, dimension) are largest, as (dimension, directions)."""
+    count = min(_MOST_DIRECTIONS, len(gradients) // _DRAWS_FOR_A_DIRECTION)
+    return torch.linalg.svd(gradients, full_matrices=False).Vh[:count].T
 
 
 def _covariance(centred: Tensor) -> Tensor:

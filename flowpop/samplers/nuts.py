@@ -2,9 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import torch
 from pydantic import Field
@@ -13,29 +11,28 @@ from torch import Tensor
 from flowpop.devices import is_first_rank
 from flowpop.errors import InputError
 from flowpop.files import fingerprint
-from flowpop.learning.storage import load_state, save_tensors
 from flowpop.progress import Stage
-from flowpop.samplers.base import Draws, Problem
+from flowpop.samplers.base import Chains, ChainSampler, Draws, Problem
+from flowpop.samplers.centring import Visits
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
 from flowpop.samplers.leapfrog import Phase
-from flowpop.samplers.metric import Metric
+from flowpop.samplers.nuts_state import Geometry, State
 from flowpop.samplers.probit import ProbitLikelihood, log_prior, to_cube
 from flowpop.samplers.randomness import generator_for, shuffled
-from flowpop.samplers.trajectories import Chains, plant
-from flowpop.sections import Section
+from flowpop.samplers.trajectories import Trajectories, plant
 
 logger = logging.getLogger(__name__)
 
-_KIND = "nuts"
 # Each chain starts from the likeliest of this many prior draws of its own. With more, all chains
 # might start in one mode, and R-hat could not show the others.
 _STARTS = 4
 # The steps uphill before the warm-up, and the first one's length in the prior's widths.
 _CLIMBING_STEPS = 60
 _FIRST_STEP = 0.05
-# The shares of the warm-up at which the metric is fitted anew. The rest only tunes the step.
+# The shares of the warm-up at which the coordinates are fitted anew. The rest only tunes the step.
+# The last two are the milestones.
 _WINDOW_ENDS = (0.07, 0.15, 0.27, 0.45, 0.85)
-# In the first two windows, trajectories are cut at this depth: long ones would gain little.
+# Until the first milestone, trajectories are cut at this depth: long ones would gain little.
 _EARLY_DEPTH = 4
 # The most transitions between two saves of the state.
 _BLOCK = 50
@@ -72,87 +69,29 @@ class ChainDraws(Draws):
     divergences: int
 
 
-@dataclass
-class _State:
-    """The chains between two blocks of transitions.
-
-    The history is that of the current window of the warm-up, and later that of all the draws.
-
-    Attributes:
-        points: The history in probit coordinates, (transition, chain, dimension). The chains stand
-            at its last entry.
-        log_density: ln(prior × L) at `points`, (transition, chain).
-        gradients: Its gradient there. After the warm-up only the last one is kept.
-        reported: The reported quantities of each draw, (draw, chain, quantities).
-        log_step: The logarithm of each chain's step length, (chain,).
-        metric: The coordinates in which the chains move.
-        transitions: How many each chain has made.
-        calls: How many points the likelihood has been given.
-        divergences: How many transitions after the warm-up diverged.
-    """
-
-    points: Tensor
-    log_density: Tensor
-    gradients: Tensor
-    reported: Tensor
-    log_step: Tensor
-    metric: Metric
-    transitions: int = 0
-    calls: int = 0
-    divergences: int = 0
-
-    def is_of(self, problem: Problem) -> bool:
-        """Whether the likelihood of `problem` gives the values in the history."""
-        log_likelihood = self.log_density - log_prior(self.points)
-        return ProbitLikelihood(problem).reproduces(self.points, log_likelihood)
-
-    def draws(self) -> Tensor:
-        """The history after its starting point, as (draw, chain, dimension + 1) with ln L last."""
-        log_likelihood = self.log_density - log_prior(self.points)
-        return torch.cat([self.points, log_likelihood[..., None]], 2)[1:]
-
-    def forget_history(self) -> None:
-        """Keep only where the chains stand."""
-        self.points, self.log_density = self.points[-1:], self.log_density[-1:]
-        self.gradients = self.gradients[-1:]
-
-    def save(self, path: Path, key: str) -> None:
-        parts = vars(self) | self.metric._asdict()
-        numbers = {name: value for name, value in parts.items() if isinstance(value, int)}
-        tensors = {name: value for name, value in parts.items() if isinstance(value, Tensor)}
-        save_tensors(path, _KIND, tensors, {"key": key, "numbers": numbers})
-
-    @classmethod
-    def load(cls, path: Path | None, key: str, device: torch.device) -> "_State | None":
-        tensors, description = load_state(path, _KIND, key)
-        if not tensors:
-            return None
-        parts = {name: part.to(device) for name, part in tensors.items()}
-        metric = Metric(*map(parts.pop, Metric._fields))
-        return cls(metric=metric, **(description["numbers"] | parts))
-
-
 class _Force:
-    """ln(prior × L) and its gradient, in a metric's coordinates. It counts its `calls`."""
+    """ln(prior × L) and its gradient, in a geometry's coordinates. It counts its `calls`."""
 
-    def __init__(self, problem: Problem, metric: Metric) -> None:
-        self._problem, self._metric, self.calls = problem, metric, 0
-        self._undefined = torch.full_like(metric.scale, math.nan)
+    def __init__(self, problem: Problem, geometry: Geometry) -> None:
+        self._problem, (self._metric, self._centring), self.calls = problem, geometry, 0
+        self._undefined = torch.full_like(self._metric.scale, math.nan)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        points = self._metric.to_probit(positions)
         with torch.enable_grad():
-            tracked = points.detach().requires_grad_()
-            value = self._problem.log_likelihood(to_cube(tracked, self._problem.dtype))
+            tracked = self._metric.to_probit(positions).detach().requires_grad_()
+            points, log_jacobian = self._centring(tracked)
+            cube = to_cube(points, self._problem.dtype)
+            # Where L has no gradient, the prior's is left.
+            cube.register_hook(lambda slopes: slopes.nan_to_num(0, 0, 0))
+            value = self._problem.log_likelihood(cube)
             if not value.requires_grad:
                 raise InputError('This likelihood has no gradient, so it needs sampler = "smc".')
-            (gradient,) = torch.autograd.grad(value.sum(), tracked)
+            log_density = value + log_prior(points) + log_jacobian
+            (gradient,) = torch.autograd.grad(log_density.sum(), tracked)
         self.calls += len(points)
         found, first = (~(value < torch.inf)).max(0, keepdim=True)
-        self._undefined = torch.where(found, points[first][0], self._undefined)
-        # Where L has no gradient, the prior's is left.
-        gradient = self._metric.gradient_from_probit(gradient.nan_to_num(0, 0, 0) - points)
-        return value.detach() + log_prior(points), gradient
+        self._undefined = torch.where(found, points.detach()[first][0], self._undefined)
+        return log_density.detach(), self._metric.gradient_from_probit(gradient)
 
     def check(self) -> None:
         """Raise `UndefinedLikelihood` if any call so far gave NaN or +inf."""
@@ -160,7 +99,7 @@ class _Force:
             raise self._problem.undefined(to_cube(self._undefined).tolist())
 
 
-class NUTS(Section):
+class NUTS(ChainSampler):
     """The no-U-turn sampler, with independent chains evaluated as one batch. It gives no evidence.
 
     Each chain makes `draws` draws, and then goes on until the quantities that a result reports have
@@ -175,63 +114,81 @@ class NUTS(Section):
         max_depth: A trajectory has fewer than 2^`max_depth` steps.
     """
 
-    chains: int = Field(default=8, ge=2, le=1024)
-    warmup: int = Field(default=150, ge=50, le=100_000)
+    chains: int = Field(default=16, ge=2, le=1024)
+    warmup: int = Field(default=100, ge=50, le=100_000)
     draws: int = Field(default=200, ge=20, le=100_000)
-    max_draws: int = Field(default=2000, ge=20, le=100_000)
-    acceptance: float = Field(default=0.8, gt=0, lt=1)
+    max_draws: int = Field(default=1000, ge=20, le=100_000)
+    acceptance: float = Field(default=0.9, gt=0, lt=1)
     max_depth: int = Field(default=8, ge=1, le=15)
 
-    def sample(self, problem: Problem) -> ChainDraws:
-        """Draw from the posterior of `problem`, whose likelihood must be differentiable.
+    def advance(self, problem: Problem, chains: Chains | None = None) -> Chains:
+        """Run to the next milestone: one of the warm-up's last two windows ends, or the run does.
 
-        Raises:
-            NoSupport: The likelihood is zero on every prior draw that was tried.
-            UndefinedLikelihood: The likelihood gave NaN or +inf.
+        Args:
+            problem: The likelihood on the unit cube, which must be differentiable.
+            chains: Where to start, if not from the prior. If they sample another likelihood with
+                the same prior, they keep their places and go through the last window for this one.
         """
-        stream = partial(generator_for, problem.seed, device=problem.device)
-        path = problem.state_dir and problem.state_dir / "nuts.safetensors"
+        start = chains and self._taken_over(problem, chains)
+        calls, made = (start.calls, start.transitions) if start else (0, 0)
+        milestone = next((end for end in self._window_ends[-2:] if end > made), math.inf)
+        path = problem.state_dir and problem.state_dir / f"nuts_{calls}.safetensors"
         settings = problem.seed, problem.dimension, problem.device.type, self.model_dump()
-        key = fingerprint(problem.key, *settings)
-        state = _State.load(path, key, problem.device)
-        if not (state and state.is_of(problem)):
-            state = self._begin(problem, stream("prior"))
-        while (plan := self._plan(state)) is not None:
+        origin = start.latest.points.cpu().numpy() if start else None
+        key = fingerprint(problem.key, State._fields, origin, *settings)
+
+        state = State.load(path, key, problem) or start or self._from_prior(problem)
+        while state.transitions < milestone and (plan := self._plan(state)):
             stop, detail, done = plan
             problem.progress(Stage("Sampling", f"{detail}, {state.calls:,} calls"), done)
-            self._advance(problem, state, min(stop - state.transitions, _BLOCK))
+            state = self._retuned(problem, state)
+            state = self._moved(problem, state, min(stop - state.transitions, _BLOCK))
             if path and is_first_rank():
                 state.save(path, key)
-        draws = _finish(state, stream("finish"))
+        rows = shuffled(state.draws().flatten(0, 1), _stream(problem, "draws"))
+        points, values = to_cube(rows[:, :-1]), rows[:, -1]
+        draws = Draws.without_evidence(points, values, math.nan, state.calls)
+        if state.transitions == milestone:
+            return Chains(problem, draws, False, state)
         problem.progress(Stage("Sampling", f"{state.calls:,} calls"), 1.0)
-        return draws
+        return Chains(problem, _diagnosed(draws, state), True, state)
 
-    def _begin(self, problem: Problem, generator: torch.Generator) -> _State:
+    def _from_prior(self, problem: Problem) -> State:
         likelihood = ProbitLikelihood(problem)
-        points, values, _ = likelihood.draw_prior(_STARTS * self.chains, generator)
+        points, values, _ = likelihood.draw_prior(_STARTS * self.chains, _stream(problem, "prior"))
         # If too few draws have L > 0, they are used more than once.
         places = torch.arange(_STARTS * self.chains, device=points.device) % len(points)
         places = places.view(self.chains, _STARTS)
         points = points[places.gather(1, values[places].argmax(1, keepdim=True))[:, 0]]
-        metric = Metric.of_prior(points[0])
-        force = _Force(problem, metric)
-        points, value, gradient = _climb(force, points)
+        geometry = Geometry.of_prior(points[0])
+        force = _Force(problem, geometry)
+        history = Visits(*(part[None] for part in _climb(force, points)))
         force.check()
-        return _State(
-            points[None],
-            value[None],
-            gradient[None],
-            reported=_reported(problem, points[None])[:0],
-            log_step=torch.full_like(value, _FIRST_STEP).log(),
-            metric=metric,
-            calls=likelihood.calls + force.calls,
-        )
+        log_step = torch.full_like(points[:, 0], _FIRST_STEP).log()
+        reported = _reported(problem, history.points)[:0]
+        return State(history, geometry, log_step, reported, calls=likelihood.calls + force.calls)
+
+    def _taken_over(self, problem: Problem, chains: Chains) -> State | None:
+        """The state from which `chains` go on to `problem`. None if one has L = 0 there."""
+        state: State = chains.state
+        if chains.problem.log_likelihood == problem.log_likelihood:
+            return state
+        # The window that has just ended still gives its coordinates, before its history goes.
+        state = self._retuned(problem, state)
+        points = state.latest.points[0]
+        force = _Force(problem, Geometry.of_prior(points[0]))
+        history = Visits(*(part[None] for part in (points, *force(points))))
+        force.check()
+        if not history.log_density.isfinite().all():
+            return None
+        made, calls = self._window_ends[-2], state.calls + force.calls
+        return State(history, state.geometry, state.log_step, state.reported[:0], made, calls)
 
     @property
     def _window_ends(self) -> list[int]:
         return [round(share * self.warmup) for share in _WINDOW_ENDS]
 
-    def _plan(self, state: _State) -> tuple[int, str, float] | None:
+    def _plan(self, state: State) -> tuple[int, str, float] | None:
         """The next transition to stop at, a description, and the share done. None at the end."""
         made, least = state.transitions, self.warmup + self.draws
         most = self.warmup + self.max_draws
@@ -249,55 +206,55 @@ class NUTS(Section):
             return None
         return most, f"R-hat {r_hat:.3f}", 0.5 + 0.5 * math.log(made / least, most / least)
 
-    def _advance(self, problem: Problem, state: _State, count: int) -> None:
-        """Let every chain make `count` transitions."""
-        metric, force = state.metric, _Force(problem, state.metric)
-        chains = self._chains(problem, state, count)
-        while chains.drop_finished():
+    def _retuned(self, problem: Problem, state: State) -> State:
+        """With new coordinates if a window has just ended, and no history if the warm-up has."""
+        window = Visits(*(part[1:] for part in state.history))
+        if state.transitions in self._window_ends and len(window.points):
+            geometry = Geometry.fit(problem.arrays, window)
+            gain = state.geometry.steepness(window) / geometry.steepness(window)
+            log_step = state.log_step + gain.log()
+            return state._replace(history=state.latest, geometry=geometry, log_step=log_step)
+        return state._replace(history=state.latest) if state.transitions == self.warmup else state
+
+    def _moved(self, problem: Problem, state: State, count: int) -> State:
+        """The state after every chain has made `count` transitions."""
+        force = _Force(problem, state.geometry)
+        trajectories = self._trajectories(problem, state, count)
+        while trajectories.drop_finished():
             for _ in range(_STEPS_UNSEEN):
-                chains.advance(force)
+                trajectories.advance(force)
             force.check()
-        made, steps, diverged = chains.transitions()
-        points = metric.to_probit(made.position)
-        gradients = metric.gradient_to_probit(made.gradient)
-        state.points = torch.cat([state.points, points])
-        state.log_density = torch.cat([state.log_density, made.log_density])
-        state.transitions += count
-        state.calls += force.calls
-        if state.transitions > self.warmup:
-            state.gradients = gradients[-1:]
-            state.reported = torch.cat([state.reported, _reported(problem, points)])
-            state.divergences += int(diverged.sum())
-        else:
-            state.gradients = torch.cat([state.gradients, gradients])
-            state.log_step = steps[-1].log()
-            self._retune(state)
+        ends, diverged = trajectories.transitions()
+        made = state.geometry.to_probit(Visits(ends.position, ends.log_density, ends.gradient))
+        history = Visits(*map(torch.cat, zip(state.history, made, strict=True)))
+        state = state._replace(
+            transitions=state.transitions + count, calls=state.calls + force.calls
+        )
+        if state.transitions <= self.warmup:
+            return state._replace(history=history, log_step=trajectories.log_steps)
+        return state._replace(
+            history=history._replace(gradients=made.gradients[-1:]),
+            reported=torch.cat([state.reported, _reported(problem, made.points)]),
+            divergences=state.divergences + int(diverged.sum()),
+        )
 
-    def _chains(self, problem: Problem, state: _State, count: int) -> Chains:
-        """The chains in the metric's coordinates, ready for `count` transitions."""
-        position = state.metric.from_probit(state.points[-1])
-        gradient = state.metric.gradient_from_probit(state.gradients[-1])
-        start = Phase(position, torch.zeros_like(position), gradient, state.log_density[-1])
+    def _trajectories(self, problem: Problem, state: State, count: int) -> Trajectories:
+        """The chains in their own coordinates, ready for `count` transitions."""
+        position, log_density, gradient = (x[0] for x in state.geometry.from_probit(state.latest))
+        start = Phase(position, torch.zeros_like(position), gradient, log_density)
         # A step's corrections shrink within a window, so that it settles (Robbins–Monro).
-        ages = len(state.points) + torch.arange(count, device=problem.device)
+        ages = len(state.history.points) + torch.arange(count, device=problem.device)
         gains = 2 / ages**0.6 * (state.transitions < self.warmup)
-        is_early = state.transitions < self._window_ends[1]
+        is_early = state.transitions < self._window_ends[-2]
         depth = min(_EARLY_DEPTH, self.max_depth) if is_early else self.max_depth
-        generator = generator_for(problem.seed, state.transitions, problem.device)
+        generator = _stream(problem, state.calls)
         tree = plant(start, state.log_step.exp(), depth, generator)
-        return Chains(tree, gains, self.acceptance, generator)
+        # A chain may need a step of its own to arrive. Later, a short one would hold up the rest.
+        return Trajectories(tree, gains, self.acceptance, generator, together=not is_early)
 
-    def _retune(self, state: _State) -> None:
-        """Fit a new metric at the end of a window, and fix the step at the end of the warm-up."""
-        if state.transitions in self._window_ends:
-            old, state.metric = state.metric, Metric.fit(state.points[1:], state.gradients[1:])
-            before, after = (one.steepness(state.gradients[1:]) for one in (old, state.metric))
-            state.log_step = state.log_step + (before / after).log()
-            state.forget_history()
-        if state.transitions == self.warmup:
-            # One chain's step is still noisy, and too long a step would diverge.
-            state.log_step = state.log_step.mean().expand_as(state.log_step).clone()
-            state.forget_history()
+
+def _stream(problem: Problem, purpose: object) -> torch.Generator:
+    return generator_for(problem.seed, purpose, problem.device)
 
 
 @torch.no_grad()
@@ -327,11 +284,10 @@ def _climb(force: _Force, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return points, value, gradient
 
 
-def _finish(state: _State, generator: torch.Generator) -> ChainDraws:
-    """The draws so far, in random order, with their diagnostics."""
-    kept = state.draws()
+def _diagnosed(draws: Draws, state: State) -> ChainDraws:
+    """The final `draws`, with the diagnostics of their chains."""
+    kept, rows = state.draws(), draws.points
     r_hat, sizes = r_hat_and_effective_size(kept)
-    rows = shuffled(kept.flatten(0, 1), generator)
     worst, least = float(r_hat.max()), min(float(sizes.min()), len(rows))
     summary = (
         f"R-hat is at most {worst:.3f}, the effective size is at least {least:,.0f}, and "
@@ -343,9 +299,8 @@ def _finish(state: _State, generator: torch.Generator) -> ChainDraws:
         trouble = f"{summary} Raise acceptance under [inference.nuts]."
     elif not _have_mixed(r_hat, sizes, kept.shape[1]):
         trouble = f"{summary} Raise warmup and max_draws under [inference.nuts]."
-    draws = Draws.without_evidence(to_cube(rows[:, :-1]), rows[:, -1], least, state.calls, trouble)
     return ChainDraws(
-        **vars(draws),
+        **vars(replace(draws, effective_size=least, trouble=trouble)),
         chains=to_cube(kept[..., :-1]),
         reported=state.reported,
         r_hat=r_hat,

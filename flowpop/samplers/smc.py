@@ -10,7 +10,6 @@ network learns the likelihood and steers longer steps.
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -22,7 +21,7 @@ from flowpop.files import fingerprint
 from flowpop.progress import Stage
 from flowpop.samplers import annealing, blocks, estimates, populations
 from flowpop.samplers.annealing import MIXING_STEPS
-from flowpop.samplers.base import Draws, Problem
+from flowpop.samplers.base import Chains, ChainSampler, Draws, Problem
 from flowpop.samplers.blocks import ROUND
 from flowpop.samplers.moves import Moves
 from flowpop.samplers.particles import Particles
@@ -34,7 +33,6 @@ from flowpop.samplers.ranks import on_all_ranks
 from flowpop.samplers.smc_state import State, Task
 from flowpop.samplers.surrogate import Surrogate
 from flowpop.samplers.trail import lay_trail
-from flowpop.sections import Section
 
 logger = logging.getLogger(__name__)
 
@@ -56,28 +54,7 @@ _MIXED_CORRELATION = 0.15
 _USUAL_TAIL_COST, _STEPS_FOR_TAILS = 3.5, 360
 
 
-@dataclass(frozen=True)
-class Chains:
-    """The chains of an SMC run at one of its milestones. `SMC.advance` makes and continues them.
-
-    Attributes:
-        problem: What they sample.
-        draws: Points that cover its posterior. Until the run is `finished` these may repeat, and
-            they have no evidence.
-        state: All that the run needs to go on. Under `torchrun`, only the first process has it.
-    """
-
-    problem: Problem
-    draws: Draws
-    state: State | None = field(default=None, repr=False)
-
-    @property
-    def finished(self) -> bool:
-        """Whether `draws` are the run's final ones."""
-        return not math.isnan(self.draws.log_evidence)
-
-
-class SMC(Section):
+class SMC(ChainSampler):
     """The default sampler: tempered sequential Monte Carlo.
 
     Attributes:
@@ -94,21 +71,6 @@ class SMC(Section):
     particles: int = Field(default=3200, ge=100, le=1_000_000)
     moves: Literal["auto", "pcn", "hmc"] = "auto"
     max_steps: int = Field(default=600, ge=1)
-
-    def sample(self, problem: Problem) -> Draws:
-        """Draw from the posterior of `problem`, and estimate its evidence.
-
-        Args:
-            problem: The likelihood on the unit cube.
-
-        Raises:
-            NoSupport: The likelihood is zero on every prior draw that was tried.
-            UndefinedLikelihood: The likelihood gave NaN or +inf.
-        """
-        chains = self.advance(problem)
-        while not chains.finished:
-            chains = self.advance(problem, chains)
-        return chains.draws
 
     def advance(self, problem: Problem, chains: Chains | None = None) -> Chains:
         """Run to the next milestone: the posterior is reached, the populations agree, or the end.
@@ -130,7 +92,7 @@ class SMC(Section):
             return draws
 
         draws = on_all_ranks(problem, chains.problem if chains else None, run)
-        return Chains(problem, draws, *reached)
+        return Chains(problem, draws, not math.isnan(draws.log_evidence), *reached)
 
     def _run(
         self, problem: Problem, likelihood: ProbitLikelihood, start: State | None, is_new: bool

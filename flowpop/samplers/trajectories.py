@@ -99,36 +99,47 @@ def grow(tree: Tree, force: Force, generator: torch.Generator) -> tuple[Tree, Ou
 
 
 class Transitions(NamedTuple):
-    """Where each transition led, the step after it and whether it diverged: (transition, chain)."""
+    """Where each transition led, and whether it diverged: (transition, chain)."""
 
     phase: Phase
-    step: Tensor
     diverged: Tensor
 
 
 @dataclass
-class Chains:
+class Trajectories:
     """Chains on their way through a block of transitions, of which there is one for each gain."""
 
     tree: Tree
     gains: Tensor  # How much ln(step) changes after each transition, for a unit of acceptance.
     acceptance: float  # What the steps are tuned to.
     generator: torch.Generator
+    together: bool = False  # Whether all chains take the mean of the steps that they have tuned.
 
     def __post_init__(self) -> None:
         self._running = torch.arange(len(self.tree.step), device=self.gains.device)
         self._made = torch.zeros_like(self._running)
-        row = Transitions(self.tree.chosen, self.tree.step, self._made.bool())
+        self._log_steps = self.tree.step.abs().log()
+        row = Transitions(self.tree.chosen, self._made.bool())
         # A chain that has finished runs on until it is dropped, and writes into a spare last row.
         self._record = _each(lambda part: part.new_empty(len(self.gains) + 1, *part.shape), row)
+
+    @property
+    def log_steps(self) -> Tensor:
+        """The logarithm of each chain's next step."""
+        return (
+            self._log_steps.mean().expand_as(self._log_steps) if self.together else self._log_steps
+        )
 
     def advance(self, force: Force) -> None:
         """One leapfrog step for every chain. Nothing is read back from the device."""
         tree, outcome = grow(self.tree, force, self.generator)
         gain = self.gains[self._made.clamp(max=len(self.gains) - 1)]
-        step = tree.step.abs() * (gain * (outcome.acceptance - self.acceptance)).exp()
+        change = gain * (outcome.acceptance - self.acceptance)
+        is_tuned = outcome.ended & (self._made < len(self.gains))
+        self._log_steps = self._log_steps.index_add(0, self._running, change * is_tuned)
+        step = self.log_steps[self._running].exp()
         # A transition's row is overwritten at every leaf, until its tree has ended.
-        place, row = (self._made, self._running), Transitions(tree.chosen, step, outcome.diverged)
+        place, row = (self._made, self._running), Transitions(tree.chosen, outcome.diverged)
         _each(lambda whole, part: whole.index_put_(place, part), self._record, row)
         self._made = (self._made + outcome.ended).clamp(max=len(self.gains))
         fresh = plant(tree.chosen, step, tree.momentum_sums.shape[1] - 1, self.generator)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from flowpop.errors import InputError
 from flowpop.likelihood import Likelihood, undefined_at
+from flowpop.population.priors import JointPrior
 from flowpop.posterior import Posterior
-from flowpop.samplers.base import LogLikelihood, Problem, UndefinedLikelihood
+from flowpop.samplers.base import LogLikelihood, Problem, ScaledArray, UndefinedLikelihood
 from flowpop.sums.base import Sums
 from flowpop.sums.one_point import TRIALS, AtOnePoint
 from flowpop.sums.study import Study
@@ -31,6 +32,7 @@ def problem_of(sums: Sums, state_dir: Path | None = None) -> Problem:
         single=partial(_one_at_a_time, sums),
         undefined=partial(_undefined, posterior),
         parts=_spins_and_others(study),
+        arrays=_scaled_arrays(study.prior),
     )
 
 
@@ -40,6 +42,19 @@ def _spins_and_others(study: Study) -> list[list[int]]:
     is_spin = np.isin(study.prior.sampled, list(of_spins))
     parts = [np.flatnonzero(own).tolist() for own in (is_spin, ~is_spin)]
     return parts if all(parts) else []
+
+
+def _scaled_arrays(prior: JointPrior) -> list[ScaledArray]:
+    """The arrays whose scale is positive, and follows from its own coordinate alone."""
+    arrays, start = [], len(prior.sampled)
+    for array in prior.arrays.values():
+        for name in array.needs:
+            own = prior.priors[name]
+            if name in prior.sampled and not own.needs and prior.box[name][0] >= 0:
+                scale = partial(own.quantile, earlier={})
+                arrays.append(ScaledArray(start, array.dimension, prior.sampled.index(name), scale))
+        start += array.dimension
+    return arrays
 
 
 def _one_at_a_time(sums: Sums) -> LogLikelihood:
@@ -57,5 +72,5 @@ def _one_at_a_time(sums: Sums) -> LogLikelihood:
 
 
 def _undefined(posterior: Posterior, point: list[float]) -> InputError:
-    hyper = posterior.prior.transform(torch.tensor([point], dtype=torch.float64))
+    hyper, _ = posterior.cube.transform(torch.tensor([point], dtype=torch.float64))
     return UndefinedLikelihood(undefined_at({n: hyper[n] for n in posterior.prior.sampled}))

@@ -7,12 +7,13 @@ from samplers.sampler_targets import TARGETS, Known, correlated, log_normal, ndt
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flowpop.errors import InputError
-from flowpop.samplers.base import Problem, UndefinedLikelihood
+from flowpop.samplers.base import Problem, ScaledArray, UndefinedLikelihood
+from flowpop.samplers.centring import Centring, Visits
 from flowpop.samplers.diagnostics import r_hat_and_effective_size
 from flowpop.samplers.leapfrog import Phase
-from flowpop.samplers.metric import Metric
 from flowpop.samplers.nuts import HIGHEST_R_HAT, NUTS, _Force
-from flowpop.samplers.trajectories import Chains, grow, plant
+from flowpop.samplers.nuts_state import Geometry
+from flowpop.samplers.trajectories import Trajectories, grow, plant
 from flowpop.simulation.run import O3_LIKE
 
 BRIEF = NUTS(chains=2, warmup=50, draws=30, max_draws=30)
@@ -62,7 +63,7 @@ def test_transitions_keep_a_skewed_distribution_with_a_wall(step, device):
     shares = torch.rand(count, 2, generator=torch.Generator().manual_seed(1)).double().to(device)
     start = (-(-mass * shares).log1p()).log()
     tree, generator = planted(start, start.new_full((count,), step), force, max_depth=4)
-    chains = Chains(tree, start.new_zeros(6), 0.8, generator)
+    chains = Trajectories(tree, start.new_zeros(6), 0.8, generator)
     while chains.drop_finished():
         chains.advance(force)
     end = chains.transitions().phase.position[-1]
@@ -92,13 +93,14 @@ def test_leapfrog_and_metric_stay_on_the_device():
     """Fake tensors have no values to read back, and refuse to mix with another device's."""
     with FakeTensorMode():
         history = torch.empty(9, 8, 4, dtype=torch.float64, device="meta")
-        metric, points = Metric.fit(history, history), history[0]
-        force = _Force(Problem(lambda cube: cube.log().sum(1), 4, points.device), metric)
+        visits, points = Visits(history, history[..., 0], history), history[0]
+        geometry = Geometry.fit([ScaledArray(1, 3, 0, torch.exp)], visits)
+        force = _Force(Problem(lambda cube: cube.log().sum(1), 4, points.device), geometry)
         tree = plant(Phase(points, points, points, points[:, 0]), points[:, 0], 5, None)
-        chains = Chains(tree, points.new_zeros(20), 0.8, None)
+        chains = Trajectories(tree, points.new_zeros(20), 0.8, None)
         for _ in range(2):
             chains.advance(force)
-        steepness = metric.steepness(history)
+        steepness = geometry.steepness(visits)
     assert chains.tree.tip.position.device == steepness.device == points.device
     assert chains.transitions().phase.position.shape == (20, 8, 4) and force.calls == 16
 
@@ -112,7 +114,8 @@ def test_narrow_directions_off_the_axes_cost_few_steps(device):
     def log_likelihood(cube):
         return -0.5 * (torch.special.ndtri(cube) @ narrow / 0.01).square().sum(1)
 
-    draws = NUTS(warmup=60, draws=300, max_draws=300).sample(Problem(log_likelihood, 300, device))
+    sampler = NUTS(chains=8, warmup=60, draws=300, max_draws=300)
+    draws = sampler.sample(Problem(log_likelihood, 300, device))
     points = torch.special.ndtri(draws.points)
     assert (points @ narrow).std(0).tolist() == pytest.approx([0.01] * 5, rel=0.15)
     assert points.std().item() == pytest.approx((295 / 300) ** 0.5, rel=0.02)
@@ -120,9 +123,70 @@ def test_narrow_directions_off_the_axes_cost_few_steps(device):
     assert draws.calls < 40 * 8 * 360 and draws.r_hat.max() < 1.05
 
 
+def test_centring_changes_a_density_by_its_jacobian(device):
+    arrays = [ScaledArray(2, 3, 0, torch.exp), ScaledArray(5, 2, 1, torch.sqrt)]
+    points, gradients = torch.randn(2, 9, 4, 7, generator=torch.Generator().manual_seed(0)).double()
+    visits = Visits(*(x.to(device) for x in (points, points[..., 0], 3 * gradients)))
+    centring, point = Centring.fit(arrays, visits), visits.points[0, 0]
+    jacobian = torch.autograd.functional.jacobian(lambda x: centring(x)[0], point)
+    assert abs(log_jacobian := centring(point)[1].item()) > 0.01
+    assert jacobian.cpu().logdet().item() == pytest.approx(log_jacobian)
+    torch.testing.assert_close(centring.inverse.carry(centring.carry(visits)), visits)
+
+
+@pytest.mark.slow
+def test_the_scale_of_an_array_that_data_fix_mixes_quickly(device):
+    """Of 40 values with the spread σ, 20 are measured to ±0.05. σ is log-uniform from 0.1 to 10."""
+    measured = torch.randn(20, generator=torch.Generator().manual_seed(0)).double()
+
+    def scale(unit):
+        return 0.1 * 100**unit
+
+    def log_likelihood(cube):
+        values = scale(cube[:, :1]) * torch.special.ndtri(cube[:, 1:21])
+        return -0.5 * ((values - measured.to(cube)) / 0.05).square().sum(1)
+
+    problem = Problem(log_likelihood, 41, device, arrays=[ScaledArray(1, 40, 0, scale)])
+    draws = NUTS(draws=100, max_draws=100).sample(problem)
+    unit = torch.linspace(0, 1, 4001, dtype=torch.float64)
+    widths = (scale(unit[:, None]) ** 2 + 0.05**2).sqrt()
+    known = torch.distributions.Normal(0, widths).log_prob(measured).sum(1).softmax(0).cumsum(0)
+    levels = known[torch.searchsorted(unit, draws.points[:, 0].cpu().sort().values)]
+    assert (size := draws.effective_sizes[0]) > 500
+    assert (levels - torch.linspace(0, 1, len(levels))).abs().max() < 1.95 / size**0.5
+
+
+def test_chains_go_on_to_another_likelihood_from_where_they_are(device):
+    def peak(centre):
+        return Problem(lambda cube: log_normal(cube, centre, 0.01).sum(1), 3, device)
+
+    sampler, moved = NUTS(warmup=50, draws=60, max_draws=60), peak(0.53)
+    chains = first = sampler.advance(peak(0.5))
+    assert not chains.finished and chains.draws.points.mean().item() == pytest.approx(0.5, abs=5e-3)
+    while not (chains := sampler.advance(moved, chains)).finished:
+        pass
+    draws = chains.draws
+    assert draws.points.mean().item() == pytest.approx(0.53, abs=1e-3)
+    assert draws.points.std().item() == pytest.approx(0.01, rel=0.1)
+    torch.testing.assert_close(draws.log_likelihood, moved.log_likelihood(draws.points))
+    assert draws.calls - first.draws.calls < 0.9 * sampler.sample(moved).calls
+
+
+def test_chains_that_a_new_likelihood_rules_out_start_again(device):
+    def half(sign):
+        def log_likelihood(cube):
+            is_outside = sign * (cube[:, 0] - 0.5) < 0
+            return log_normal(cube, 0.5 + sign / 4, 0.03).sum(1).masked_fill(is_outside, -math.inf)
+
+        return Problem(log_likelihood, 2, device)
+
+    chains = BRIEF.advance(half(1), BRIEF.advance(half(-1)))
+    assert chains.draws.points.mean().item() == pytest.approx(0.75, abs=0.03)
+
+
 def test_chains_go_on_until_what_is_reported_has_converged(device):
     problem = correlated(2).problem(device, reported=lambda cube: cube.sum(1, keepdim=True))
-    draws = NUTS(warmup=50, draws=20).sample(problem)
+    draws = NUTS(chains=8, warmup=50, draws=20).sample(problem)
     torch.testing.assert_close(draws.reported, draws.chains.sum(2, keepdim=True))
     r_hat, size = r_hat_and_effective_size(draws.reported)
     assert r_hat < 1.01 and size >= 1000 and draws.trouble is None
