@@ -208,7 +208,7 @@ FAULTS = [
         ("Bins: the half cells at m2 = m1", LATTICE, " - np.eye(count) / 2", ""),
         ("Bins: dividing by a cell's volume", BINS, " / volumes.clamp(min=1e-30)", ""),
         ("Bins: the Jacobian from ln m2 to q",
-         BINS, '"mass_2_source" if "mass_2_source" in axes else ', ""),
+         BINS, '"mass_2_source" if "mass_2_source" in self.lattice.axes else ', ""),
     ),
     *noticed_by(
         CONSTANTS, "test_cells_in_mass_and_mass_ratio_have_their_areas",

@@ -155,8 +155,9 @@ class TableFitter:
                 nodes where the guide needs them.
         """
         # Rows that move with the cosmology need even nodes.
-        chosen, local = {}, local and not self.model.frame
-        for group in (group for group in self.groups if len(group.axes) <= 2 and not group.fixed):
+        local = local and not self.model.frame
+        chosen: dict[Group, tuple[Tensor, ...]] = {g: () for g in self.groups if g.bins}
+        for group in (g for g in self.groups if len(g.axes) <= 2 and not (g.fixed or g.bins)):
             knots = list(even(*_first_counts(group, mass_nodes)))
             masses = [n for n, axis in enumerate(group.axes) if axis.endswith("_source")]
             is_placed = local and len(masses) == 1 and not group.smooth

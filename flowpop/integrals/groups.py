@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from flowpop.population.arrays.lattice import Lattice
+from flowpop.population.binned import BinnedFactor
 from flowpop.population.component import Factor, product
 from flowpop.population.domain import Domain
 from flowpop.population.model import PopulationModel
@@ -31,6 +33,7 @@ class Group(NamedTuple):
         smooth: Smooth factors of a mass are kept apart, since far fewer nodes serve them.
         addend: The part of a sum that the factors belong to, or None if all terms have them.
         fixed: Whether no hyper-parameter changes them. Such a group needs no table.
+        bins: If they are constant within cells, those cells. Their values are then the table.
     """
 
     subpopulation: int
@@ -38,6 +41,7 @@ class Group(NamedTuple):
     smooth: bool = False
     addend: Addend | None = None
     fixed: bool = False
+    bins: Lattice | None = None
 
 
 class Term(NamedTuple):
@@ -115,7 +119,9 @@ class Layout:
             smooth = factor.smooth and any(axis.endswith("_source") for axis in factor.axes)
             # With a free cosmology, even a fixed function changes, as the samples move under it.
             fixed = factor.fixed and not self.model.frame
-            return blank._replace(axes=tuple(sorted(set(factor.axes))), smooth=smooth, fixed=fixed)
+            bins = factor.lattice if isinstance(factor, BinnedFactor) else None
+            axes = tuple(sorted(set(factor.axes)))
+            return blank._replace(axes=axes, smooth=smooth, fixed=fixed, bins=bins)
 
         keys = [group_of(factor) for factor in factors]
         # Constants join a table that is there anyway.

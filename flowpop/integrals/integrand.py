@@ -58,7 +58,8 @@ class Integrand:
     """Sample sets with everything that does not depend on λ folded into their weights.
 
     A set's sum is exp(log_scale) · Σ weight · Σ blend · factors(λ), over its rows and then over the
-    model's sub-populations. Within a set, the rows go from light to heavy.
+    model's sub-populations. Within a set, the rows go from light to heavy. If the model has bins,
+    they do so for one cell after another.
 
     Attributes:
         model: The population.
@@ -100,7 +101,8 @@ class Integrand:
             weights = model.measure(samples.coordinates, axes, model.covered)
             weights *= (samples.weight / samples.prior)[:, None]
             kept = np.flatnonzero(weights.any(1))
-            kept = kept[np.argsort(sort_key(samples.coordinates)[kept], kind="stable")]
+            cells = (lattice.cells(samples.coordinates)[kept] for lattice in model.lattices)
+            kept = kept[np.lexsort([sort_key(samples.coordinates)[kept], *cells])]
             padded = np.concatenate([kept, kept[-1:].repeat(-len(kept) % GRAIN)])
             totals.append(weights.sum())
             parts.append(weights[padded] / (totals[-1] or 1))

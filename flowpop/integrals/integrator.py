@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # Above this many (sample, point) pairs, a gradient saves memory by recomputing each chunk of rows.
 _MOST_KEPT_FOR_GRADIENT = 2**22
+# Batches of a gradient up to this size, as of the last chains to finish, are all cut alike.
+_FEWEST_FOR_GRADIENT = 16
 
 
 class Integrals(NamedTuple):
@@ -131,7 +133,11 @@ class SampleSum(ABC):
 
     def chunks(self, batch: Batch) -> list[slice]:
         """The rows in pieces of a size that suits this batch."""
-        length = GRAIN * max(self.elements // GRAIN // max(batch_size(batch), 1), 1)
+        points = max(batch_size(batch), 1)
+        if batch.needs_gradient and points > 1:
+            # A gradient may keep a matrix for each chunk, so batches of similar size share them.
+            points = max(1 << (points - 1).bit_length(), _FEWEST_FOR_GRADIENT)
+        length = GRAIN * max(self.elements // GRAIN // points, 1)
         total = len(self.integrand)
         return [slice(start, min(start + length, total)) for start in range(0, total, length)]
 

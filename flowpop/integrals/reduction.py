@@ -160,7 +160,7 @@ def _importance(full: SampleSum, batch: Batch) -> Array:
     inverse = torch.where(totals > full.least_sum, 1 / totals, 0).float()
     owners = torch.tensor(integrand.owners, device=full.device)
     # The fit follows changes that are linear in λ, so a row matters by the rest of its change.
-    values = torch.stack(list(batch.values()), dim=1).cpu()
+    values = torch.column_stack(list(batch.values())).cpu()
     features = torch.cat([values[:, :1] ** 0, values - values.mean(0)], dim=1)
     basis = torch.linalg.qr(features[:, features.abs().amax(0) > 1e-12][:, : len(values) // 3]).Q
     basis = basis.to(full.device, torch.float32)

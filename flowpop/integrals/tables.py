@@ -8,9 +8,10 @@ weighted sum of table rows. A group that no table can follow is evaluated at the
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
-from typing import NamedTuple
+from operator import add
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch.nn.functional import max_pool1d
 
 from flowpop.files import fingerprint
 from flowpop.integrals.groups import Group, Groups, Layout, Term
+from flowpop.population.binned import BinnedFactor
 from flowpop.population.component import Factor, product
 from flowpop.population.coordinates import as_columns
 from flowpop.population.domain import Domain
@@ -115,12 +117,12 @@ class Tables:
     Args:
         layout: The population, with its groups and terms.
         knots: For each group that is tabulated, its nodes along each axis. They run from 0 to 1,
-            on the scale of `Support.to_unit`.
+            on the scale of `Support.to_unit`. A group of bins has none.
         domain: A single-precision domain.
 
     Attributes:
         region: What the nodes span: the population's masses, and the samples' redshifts.
-        counts: The number of nodes along each axis of each table.
+        counts: The number of nodes, or of bins, along each axis of each table.
         starts: The index of each table's first node.
         key: Equal for two sets of tables exactly when they are the same.
     """
@@ -131,7 +133,10 @@ class Tables:
         self.layout, self.knots, self.domain = layout, dict(knots), domain
         self.model = model = layout.model
         self.region = replace(model.reach, redshift_max=model.covered.redshift_max)
-        self.counts = {group: tuple(map(len, own)) for group, own in knots.items()}
+        self.counts = {
+            group: group.bins.shape if group.bins else tuple(map(len, own))
+            for group, own in knots.items()
+        }
         sizes = map(math.prod, self.counts.values())
         self.starts = dict(zip(self.counts, accumulate(sizes, initial=0), strict=False))
         arrays = (axis.numpy() for own in knots.values() for axis in own)
@@ -142,6 +147,7 @@ class Tables:
                 for n, (axis, unit) in enumerate(zip(group.axes, own, strict=True))
             }
             for group, own in knots.items()
+            if not group.bins
         }
         self._steep_falls = {
             group: [
@@ -154,9 +160,9 @@ class Tables:
     @cached_property
     def _cells(self) -> dict[Group, Tensor]:
         """For each table, the corners of some cells inside the support, (cells, corners)."""
-        axes = {axis for group in self.counts for axis in group.axes}
+        axes = {axis for group in self._nodes for axis in group.axes}
         places = {n: x[:, 0] for n, x in as_columns(self.model.places(), axes).items()}
-        corners = {group: Tables._interpolation(self, places, group)[0] for group in self.counts}
+        corners = {group: Tables._interpolation(self, places, group)[0] for group in self._nodes}
         return {g: torch.stack(own, 1).long().to(self.domain.device) for g, own in corners.items()}
 
     def __call__(self, hyper: Hyper) -> TableValues:
@@ -169,8 +175,12 @@ class Tables:
         undefined = (
             None if self.model.is_built_in else torch.zeros(batch, dtype=torch.bool, device=device)
         )
-        for group, nodes in self._nodes.items():
-            counts, values = self.counts[group], product(groups[group], nodes).to(device)
+        for group, counts in self.counts.items():
+            if group.bins:
+                tables = (cast(BinnedFactor, factor).table for factor in groups[group])
+                logs.append(reduce(add, map(finite_log, tables)))
+                continue
+            values = product(groups[group], self._nodes[group]).to(device)
             if undefined is not None:
                 # A single node may lie on an edge or a pole. A whole cell cannot.
                 corners = values.expand(*counts, batch).flatten(0, -2)[self._cells[group]]
@@ -213,6 +223,8 @@ class Tables:
         like = sources[group.axes[0]]
         index = [torch.zeros_like(like, dtype=torch.int32)]
         weights = [torch.ones_like(like, dtype=torch.float32)]
+        if group.bins:
+            return [group.bins.locate(sources).int()], weights
         for axis, knots in zip(group.axes, self.knots[group], strict=True):
             unit, knots = self.region.to_unit(axis, sources[axis]), knots.to(like.device)
             below = torch.searchsorted(knots[1:-1], unit, out_int32=True)

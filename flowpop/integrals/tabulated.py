@@ -5,12 +5,13 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag, hardtanh, pad
 
 from flowpop.integrals.direct import Direct
 from flowpop.integrals.integrand import Indices, Integrand
 from flowpop.integrals.integrator import Batch, Integrals, SampleSum, integrate
 from flowpop.integrals.moving import MovingRows, MovingTables
+from flowpop.integrals.sparse import SparseMatrix
 from flowpop.integrals.tables import ZERO, Tables, TableValues, finite_log
 from flowpop.integrals.threads import on_threads
 from flowpop.population.component import product
@@ -62,6 +63,7 @@ class Tabulated(SampleSum):
         self._offset = (weights.log2() + _LOG_UNIT).clamp(min=ZERO).float()
         self._square_weights = self._square_weights.float()
         self._columns = {key: values.to(device) for key, values in integrand.bases.items()}
+        self._matrices: dict[tuple[int, int], SparseMatrix] = {}
         self._moving = (
             MovingRows(tables, self._sources) if isinstance(tables, MovingTables) else None
         )
@@ -119,10 +121,23 @@ class Tabulated(SampleSum):
         logs = [finite_log(own).expand(shape) for own in values]
         return logs[0][:, None] if len(logs) == 1 else torch.stack(logs, dim=1)
 
+    def _matrix(self, rows: slice, nodes: int) -> SparseMatrix:
+        """The taps of these `rows`, in the form whose gradient is quick."""
+        if (key := (rows.start, rows.stop)) not in self._matrices:
+            weight = self._weight[rows].flatten(0, 1)
+            values, columns = (x.cpu().numpy().ravel() for x in (weight, self._index[rows]))
+            owners = np.arange(len(weight)).repeat(weight.shape[1])
+            self._matrices[key] = SparseMatrix(
+                values, owners, columns, (len(weight), nodes), weight
+            )
+        return self._matrices[key]
+
     def summands(self, batch: Batch, rows: slice) -> Tensor:
         logs, index, weight = self._values(batch).logs, self._index[rows], self._weight[rows]
         if logs.shape[1] == 1:
             exponent = (logs[:, 0][index] * weight).sum(2, keepdim=True)
+        elif batch.needs_gradient:
+            exponent = (self._matrix(rows, len(logs)) @ logs).unflatten(0, index.shape[:2])
         else:
             # A weighted bag of rows is linear interpolation, in one vectorised pass.
             flat = index.flatten(0, 1), weight.flatten(0, 1)
@@ -136,9 +151,10 @@ class Tabulated(SampleSum):
             exponent = exponent + blocks.movedim(0, -2).flatten(-2)[..., : logs.shape[1]]
         elif self._moving:
             exponent = exponent + self._moving.read(logs, rows)
-        values = exponent.clamp(-LOG_RANGE - 1, LOG_RANGE).exp2()
+        # This is a clamp, with a gradient that takes one pass over the rows instead of four.
+        values = hardtanh(exponent, -LOG_RANGE - 1, LOG_RANGE).exp2()
         values = torch.threshold(values, self.least_sum, 0.0)
-        return values[:, 0] if values.shape[1] == 1 else values.sum(1)
+        return values.squeeze(1) if values.shape[1] == 1 else values.sum(1)
 
     def _uses_kernel(self, batch: Batch) -> bool:
         is_large = batch_size(batch) >= _KERNEL_POINTS

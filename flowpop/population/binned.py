@@ -1,7 +1,7 @@
 """Populations with a free log rate in each bin, tied to its neighbours. See arXiv:2406.16813."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -47,24 +47,15 @@ _LOG_RANGE = 200.0
 
 @dataclass(frozen=True, eq=False)
 class BinnedFactor(Factor):
-    """A factor of a density that is constant within each cell, apart from a fixed Jacobian.
+    """A factor of a density that is constant within each cell.
 
     Attributes:
         lattice: The cells.
         table: The value in each cell, (cells, batch).
-        jacobian: Takes the coordinates by name, and gives what turns the table's density (in
-            ln m, for a mass) into the one that the model must give. No parameter changes it.
     """
 
     lattice: Lattice = field(kw_only=True)
     table: Tensor = field(kw_only=True)
-    jacobian: Callable[[Mapping[str, Tensor]], Tensor | float] = field(kw_only=True)
-
-
-def binned_and_others(factors: Sequence[Factor]) -> tuple[list[BinnedFactor], list[Factor]]:
-    """Those of `factors` that are binned, and then the others."""
-    binned = [factor for factor in factors if isinstance(factor, BinnedFactor)]
-    return binned, [factor for factor in factors if not isinstance(factor, BinnedFactor)]
 
 
 class Binned(Component):
@@ -145,11 +136,17 @@ class Binned(Component):
             return [self._factor(rates / volumes / (rates / volumes)[..., :1], domain)]
         # A cell outside the support has no rate, so its table stays zero.
         table = rates / rates.sum(2, keepdim=True).clamp(min=1e-150) / volumes.clamp(min=1e-30)
+        if self.role == "spin":
+            return [self._factor(table / self._unbinned_spin_volume(), domain)]
+        # The bins hold a density in the logarithm of a mass.
+        mass = "mass_2_source" if "mass_2_source" in self.lattice.axes else "mass_1_source"
+        jacobian = Factor((mass,), torch.reciprocal, fixed=True)
         if not self._pairs_by_power_law:
-            return [self._factor(table, domain)]
+            return [self._factor(table, domain), jacobian]
         beta = hyper["beta"]
         pairing = Factor(("mass_ratio",), lambda ratio: torch.exp(beta * ratio.log()))
-        return [self._factor(table / self._pairing_areas(beta, domain)[:, None], domain), pairing]
+        table = table / self._pairing_areas(beta, domain)[:, None]
+        return [self._factor(table, domain), jacobian, pairing]
 
     def _pairing_areas(self, beta: Tensor, domain: Domain) -> Tensor:
         """∫ q^β dq above m_min/m1, averaged over ln m1 in each bin, as (batch, bins)."""
@@ -166,25 +163,18 @@ class Binned(Component):
             columns = dict(zip(lattice.axes, coordinates, strict=True))
             cells = lattice.locate(columns, domain.constant)
             if cells.shape[-1] > 1:
-                values = table[cells, torch.arange(table.shape[1], device=table.device)]
-            else:
-                values = table.index_select(0, cells.ravel()).view(*cells.shape[:-1], -1)
-            return values * self._jacobian(columns)
+                return table[cells, torch.arange(table.shape[1], device=table.device)]
+            return table.index_select(0, cells.ravel()).view(*cells.shape[:-1], -1)
 
-        return BinnedFactor(
-            lattice.axes, density, lattice=lattice, table=table, jacobian=self._jacobian
-        )
+        return BinnedFactor(lattice.axes, density, lattice=lattice, table=table)
 
-    def _jacobian(self, columns: Mapping[str, Tensor]) -> Tensor | float:
-        """What turns a density in the bins' coordinates into the one that the role must give."""
+    def _unbinned_spin_volume(self) -> float:
+        """If some magnitudes or tilts are binned, the others are uniform over this volume."""
         axes = self.lattice.axes
-        if self.role == "mass":
-            return 1 / columns["mass_2_source" if "mass_2_source" in axes else "mass_1_source"]
-        if self.role == "spin" and set(axes) & set(SPINS):
-            # Magnitudes and tilts that are not binned are uniform.
-            ranges = (self.lattice.support.ends(axis) for axis in SPINS if axis not in axes)
-            return 1 / math.prod(high - low for low, high in ranges)
-        return 1.0
+        if not set(axes) & set(SPINS):
+            return 1.0
+        ranges = (self.lattice.support.ends(axis) for axis in SPINS if axis not in axes)
+        return math.prod(high - low for low, high in ranges)
 
 
 def is_binned(spec: Any) -> bool:

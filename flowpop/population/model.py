@@ -19,6 +19,7 @@ from flowpop.data.prior_files import FromFile
 from flowpop.data.samples import MASS_REDSHIFT, SPINS
 from flowpop.devices import Device, resolve_device
 from flowpop.errors import InputError, suggestion
+from flowpop.population.arrays.lattice import Lattice
 from flowpop.population.assembly.copula import KAPPA, KAPPA_LIMITS, Coupled, parse_pair
 from flowpop.population.assembly.file_priors import unused_lines
 from flowpop.population.assembly.names import borrowed_names, require_distinct_names
@@ -237,6 +238,12 @@ class PopulationModel:
     def has_arrays(self) -> bool:
         """Whether a parameter is an array, as the log rates of a binned model are."""
         return any(isinstance(prior, ArrayPrior) for prior in self.default_priors.values())
+
+    @property
+    def lattices(self) -> list[Lattice]:
+        """The bins of its binned models."""
+        components = (part.component for part in self.parts)
+        return list(dict.fromkeys(own.lattice for own in components if isinstance(own, Binned)))
 
     @cached_property
     def is_built_in(self) -> bool:

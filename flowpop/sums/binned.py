@@ -1,4 +1,4 @@
-"""The sums of a model with bins or other arrays, whose posterior no guide could cover."""
+"""The sums of a model that is nearly all bins. They need no fit, and hold everywhere."""
 
 from dataclasses import dataclass, replace
 
@@ -7,25 +7,27 @@ from torch import Tensor
 
 from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.files import fingerprint
-from flowpop.integrals.binned_tables import BinnedTables, BinnedTabulated
-from flowpop.integrals.collapsed import Collapsed, can_collapse
+from flowpop.integrals.collapsed import Collapsed
 from flowpop.integrals.direct import Direct
-from flowpop.integrals.integrand import Integrand
+from flowpop.integrals.groups import Layout
 from flowpop.integrals.integrator import SampleSum
+from flowpop.integrals.tables import Tables, even
+from flowpop.integrals.tabulated import Tabulated
 from flowpop.likelihood import Likelihood
+from flowpop.population.domain import Domain
 from flowpop.population.priors import Hyper
 from flowpop.sums.base import Check, Sums
 from flowpop.sums.neural_pdet import NeuralPDet
 from flowpop.sums.pools import pooled_again
 from flowpop.sums.study import Study
 
-# The sets of a p_det emulator's points have this many each. Bins need more than a smooth model.
-_PDET_POINTS = 2**15
+# The nodes of the judge's tables of one coordinate. Other factors are evaluated at the samples.
+_NODES = 256
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BinnedSums(Sums):
-    """Sums over every sample, with fixed nodes that each refinement doubles.
+    """`Collapsed` sums over every sample, with nodes that each refinement doubles.
 
     Attributes:
         way: The p_det emulator that gives VT, or None for the injection sum.
@@ -38,23 +40,20 @@ class BinnedSums(Sums):
     def of(cls, study: Study, way: NeuralPDet | None, guide: Hyper, level: int = 0) -> "BinnedSums":
         """The sums after so many refinements. An emulator's points gather at the `guide`."""
         exact, example, times = study.exact, study.prior.sample(1), 2**level
-        points = way and way.quadrature(guide, _PDET_POINTS)
+        points = way and way.quadrature(guide)
         events, judging = exact.events.integrand, (points or study.found).integrand
         own = points.first_half() if points else judging
-
-        def tabulated(vt: Integrand, times: int) -> list[SampleSum]:
-            tables = BinnedTables(study.model, example, study.device, times)
-            return [BinnedTabulated(rows, tables) for rows in (events, vt)]
 
         def likelihood(events: SampleSum, vt: SampleSum) -> Likelihood:
             return replace(exact, events=events, selection=PDetSums(vt, points) if points else vt)
 
-        fast: list[SampleSum]
-        if can_collapse(events, example):
-            fast = [Collapsed(rows, example, study.device, times) for rows in (events, own)]
-            full = tabulated(judging, times)
-        else:
-            fast, full = tabulated(own, times), tabulated(judging, 2 * times)
+        layout = Layout(study.model, example)
+        groups = layout.groups(example, Domain(study.model.support))
+        knots = {g: even(times * _NODES) for g in groups if len(g.axes) == 1 and not g.fixed}
+        knots |= {group: () for group in groups if group.bins}
+        tables = Tables(layout, knots, Domain(study.model.support, torch.float32, study.device))
+        fast = [Collapsed(rows, example, study.device, times) for rows in (events, own)]
+        full = [Tabulated(rows, tables) for rows in (events, judging)]
         if points:
             exact = likelihood(exact.events, Direct(judging, study.device))
         return cls(

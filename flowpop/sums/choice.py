@@ -8,6 +8,7 @@ from torch import Tensor
 from flowpop.devices import full_precision
 from flowpop.emulators.library import locate
 from flowpop.errors import InputError
+from flowpop.integrals.collapsed import can_collapse
 from flowpop.learning.storage import stored_kind
 from flowpop.sums.base import Sums
 from flowpop.sums.binned import BinnedSums
@@ -38,12 +39,9 @@ def first_sums(study: Study) -> Sums:
             key=study.key,
             limit=study.ceiling,
         )
-    if study.model.has_arrays:
-        if name not in ("auto", "grid", "neural_pdet"):
-            raise InputError(
-                "A binned model, or any with array parameters, takes only selection = "
-                '"auto", "exact", "grid" or "neural_pdet", and no VT emulator.'
-            )
+    if study.model.has_arrays and name == "neural_vt":
+        raise InputError("No VT emulator serves a binned model, or any with array parameters.")
+    if name != "separable" and can_collapse(exact.events.integrand, study.prior.sample(1)):
         way = NeuralPDet.of(study) if name == "neural_pdet" else None
         return BinnedSums.of(study, way, study.prior.sample(64))
     return RoughSums.of(study, _selection(study, name))
@@ -83,6 +81,7 @@ def _selection(study: Study, name: str) -> Selection:
         return NeuralVT(study, stored_vt(study, only_if_faster=False))
     # Training a VT emulator takes longer than all that a run spends on the reduced injections,
     # however many were found. So "auto" takes an emulator only if a good one is already at hand.
-    if name == "auto" and (emulator := stored_vt(study, only_if_faster=True)):
+    may_emulate = name == "auto" and not study.model.has_arrays
+    if may_emulate and (emulator := stored_vt(study, only_if_faster=True)):
         return NeuralVT(study, emulator)
     return InjectionSum(study, local=name != "separable")

@@ -11,8 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowpop.integrals.integrand import Integrand
-from flowpop.population.binned import Binned
-from flowpop.population.coordinates import as_columns
 
 
 def without_empty_bins(events: Integrand, found: Integrand) -> Integrand:
@@ -23,12 +21,7 @@ def without_empty_bins(events: Integrand, found: Integrand) -> Integrand:
 
 def in_empty_bins(events: Integrand, found: Integrand) -> NDArray[np.bool_]:
     """Which of the `events`' samples lie in a bin that holds none of the `found` injections."""
-    components = (part.component for part in events.model.parts)
     empty = np.zeros(len(events), bool)
-    for lattice in {own.lattice for own in components if isinstance(own, Binned)}:
-        sampled, injected = (
-            lattice.locate(as_columns(rows.sources, lattice.axes)).numpy().ravel()
-            for rows in (events, found)
-        )
-        empty |= ~np.isin(sampled, injected)
+    for lattice in events.model.lattices:
+        empty |= ~np.isin(lattice.cells(events.sources), lattice.cells(found.sources))
     return empty

@@ -40,7 +40,7 @@ _COARSE_TABLES, _FINE_TABLES = (0.03, 1024), (0.004, 4096)
 _LEAST_BANDS = 72
 # Sums over this many rows take about three times as long as reduced ones, since the tables are most
 # of the work. So if reduced sums fail once, the next ones keep every row. With more rows that would
-# be too slow, and reduced sums are guarded instead.
+# be too slow, and reduced sums are guarded instead. For a gradient, the rows are most of the work.
 _FEW_ROWS = 2**18
 # The samples of each event that are among the probes.
 _SAMPLES = 128
@@ -77,7 +77,7 @@ class Fit:
         self._rows = len(study.exact.events.integrand) + len(study.found.integrand)
         self.local = local and self.effort.error is not None
         self.needs_guard = self.local and self._rows > _FEW_ROWS
-        self._reduces = self.needs_guard or (self.local and not level)
+        self._reduces = self.needs_guard or (self.local and (study.smooth or not level))
         self._batches: Guide | None = None
 
     def full(self, integrand: Integrand) -> Tabulated:

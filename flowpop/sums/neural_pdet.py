@@ -54,18 +54,19 @@ class NeuralPDet(Selection):
         if emulator is None:
             emulator = training.run(lambda state: new_pdet(study, state, training.seed))
             check(emulator)
-        return cls(study, emulator)
+        # Each bin has a VT of its own, so bins need more points than a smooth model.
+        return cls(study, emulator, times=2 if study.model.lattices else 1)
 
-    def quadrature(self, guide: Hyper, count: int) -> Quadrature:
-        """Sets of `times` × `count` points, which gather where the `guide` is detected."""
+    def quadrature(self, guide: Hyper) -> Quadrature:
+        """Sets of points, which gather where the `guide` is detected."""
+        least = _POINTS_PER_SIGNAL * max(self.study.exact.p_astro.sum().item(), 1)
+        count = max(self.emulator.quadrature_points, 2 ** math.ceil(math.log2(least)))
         model, threshold = self.study.model, self.study.injections.ifar_threshold_yr
         return self.emulator.quadrature(model, guide, threshold, self.times * count, _SETS)
 
     def fitted(self, fit: Fit) -> FittedVT:
         study = self.study
-        least = _POINTS_PER_SIGNAL * max(study.exact.p_astro.sum().item(), 1)
-        count = max(self.emulator.quadrature_points, 2 ** math.ceil(math.log2(least)))
-        points = self.quadrature(with_prior(fit.guide, study.prior, 96, 32), count)
+        points = self.quadrature(with_prior(fit.guide, study.prior, 96, 32))
         own, judging = fit.full(points.first_half()), fit.full(points.integrand)
         fast, full, exact, far = (
             PDetSums(sums, points)

@@ -18,6 +18,7 @@ from flowpop.posterior import Posterior
 from flowpop.sums.base import Sums
 from flowpop.sums.fit import Probes, event_probe
 from flowpop.sums.fitted import FittedSums
+from flowpop.sums.guarded import with_mean_slopes
 from flowpop.sums.guide import guide_around
 from flowpop.sums.selection import Selection
 from flowpop.sums.study import Study, ceiling
@@ -80,8 +81,9 @@ class RoughSums(Sums):
 
     @cached_property
     def posterior(self) -> Posterior:
-        """Only the SMC samples it, so it need not be smooth."""
-        return _Wary(replace(self.fast, max_variance=self.limit), self.slack)
+        """Unless the model has arrays, only the SMC samples it, so it need not be smooth."""
+        smooth, fast = self.study.model.has_arrays, replace(self.fast, max_variance=self.limit)
+        return _Wary(with_mean_slopes(fast) if smooth else fast, self.slack, smooth)
 
 
 class _Wary(Posterior):

@@ -15,8 +15,9 @@ from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
 from flowpop.posterior import Posterior
 from flowpop.results.binned import BinnedRates, binned_parts, binned_summaries
 from flowpop.results.ranks import spearman
-from flowpop.samplers.nuts import NUTS
 from flowpop.simulation.run import O3_LIKE
+from flowpop.sums.base import MOST_ERROR
+from flowpop.sums.choice import first_sums
 from flowpop.validation.empty_bins import empty_bin_findings
 
 M1, M2, Q, Z = "mass_1_source", "mass_2_source", "mass_ratio", "redshift"
@@ -94,7 +95,6 @@ def test_a_bin_without_injections_cannot_raise_the_likelihood(analysis):
 
 
 MODELS = {
-    "m1": {"mass": binned(M1)},
     "m1, q": {"mass": binned(Q, M1, bins=[4, 6])},
     "m1, z": {"mass": binned(M1, Z)},
     "m1, m2, z": {"mass": binned(M1, M2, Z, bins=3)},
@@ -125,6 +125,7 @@ def test_bins_are_normalised_and_their_fast_sums_and_gradients_are_right(analysi
 
 
 WITH_PARAMETRIC = {
+    "m1": {"mass": binned(M1)},
     "default spins": {"mass": binned(M1, M2), "spin": "gwtc3_default"},
     "a trend": {
         "mass": binned(M1, Z),
@@ -147,20 +148,22 @@ TYPICAL |= {"alpha": {"uniform": [2, 4]}, "spin_scatter": 0.7, "rate": {"log_uni
 def test_bins_beside_parametric_models_have_the_exact_sums_and_gradients(analysis, spec):
     names = model_of(spec).default_priors
     own = analysis.replace(**spec, priors={n: x for n, x in TYPICAL.items() if n in names})
-    assert own.choice().selection == "binned"
-    points = (0.2 + 0.6 * own.prior.sample_cube(12)).to(own.exact.device)
+    points = (0.2 + 0.6 * own.prior.sample_cube(268)).to(own.exact.device)
+    sums, points = first_sums(own.study).fitted(points[12:]), points[:12]
     with torch.no_grad():
-        hyper = own.choice().posterior.hyper(points)
-        fast, exact = (own.likelihood(exact).terms(hyper) for exact in (False, True))
-    assert torch.allclose(fast.log_likelihood, exact.log_likelihood, atol=0.03)
-    assert torch.allclose(fast.variance, exact.variance, rtol=0.02)
+        hyper = sums.posterior.hyper(points)
+        reduced, full, exact = (one.terms(hyper) for one in (sums.fast, sums.full, own.exact))
+    assert torch.allclose(full.log_likelihood, exact.log_likelihood, atol=0.03)
+    assert torch.allclose(full.variance, exact.variance, rtol=0.02)
+    assert len(sums.fast.events.integrand) < len(sums.full.events.integrand)
+    assert (reduced.log_likelihood - exact.log_likelihood).std() < MOST_ERROR
 
     def with_gradient(likelihood):
         at = points[:3].clone().requires_grad_()
         values = Posterior(replace(likelihood, max_variance=np.inf))(at)
         return values.detach(), torch.autograd.grad(values.sum(), at)[0]
 
-    (found, slope), (known, known_slope) = map(with_gradient, (own.likelihood(), own.exact))
+    (found, slope), (known, known_slope) = map(with_gradient, (sums.full, own.exact))
     assert torch.allclose(found, known, atol=0.03)
     assert (slope - known_slope).norm() < 0.01 * known_slope.norm()
 
@@ -303,7 +306,7 @@ def test_a_users_array_parameter_reduces_to_the_power_law(analysis):
         ({"mass": binned(M1), "priors": {"mass_bins": 0}}, "array of 5 elements"),
         ({"mass": binned(M1), "priors": {"H0": {"uniform": [50, 90]}}}, "fixed cosmology"),
         ({"mass": binned(M1), "trends": {"beta": {"with": Z}}}, "cannot have trends"),
-        ({"mass": binned(M1), "inference": {"selection": "neural_vt"}}, "takes only selection"),
+        ({"mass": binned(M1), "inference": {"selection": "neural_vt"}}, "No VT emulator serves"),
     ],
 )
 def test_faults_in_a_binned_model_are_named(analysis, changes, message):
@@ -361,13 +364,9 @@ def test_a_run_agrees_with_quadrature_and_saves_its_maps(analysis, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_on_a_device_resumes_to_the_same_result(
-    analysis, stand_in, tmp_path, monkeypatch
-):
+def test_a_killed_run_on_a_device_resumes_to_the_same_result(analysis, stand_in, tmp_path):
     events = [replace(e, samples=e.samples.select(slice(96))) for e in analysis.events[:4]]
     nuts = {"chains": 2, "warmup": 50, "draws": 20, "max_draws": 20, "max_depth": 1}
-    # Every operation on the stand-in goes through Python, so the first pass must be short too.
-    monkeypatch.setattr("flowpop.analysis.loop._SHORT_NUTS", NUTS(**nuts))
     settings = {"nuts": nuts, "max_variance": 50.0, "refinements": 0}
     small = analysis.replace(events=events, mass=binned(M1, M2), priors={}, inference=settings)
     seen = []
@@ -389,6 +388,8 @@ def test_a_killed_run_on_a_device_resumes_to_the_same_result(
     def gradient(device):
         spinning = small.replace(spin="gwtc4_default", device=device)
         point = spinning.prior.sample_cube(2).to(device).requires_grad_()
-        return torch.autograd.grad(spinning.choice().posterior(point).sum(), point)[0].cpu()
+        return torch.autograd.grad(first_sums(spinning.study).posterior(point).sum(), point)[
+            0
+        ].cpu()
 
     assert torch.allclose(gradient(stand_in), gradient("cpu"), rtol=1e-3, atol=1e-3)

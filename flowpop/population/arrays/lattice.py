@@ -6,10 +6,11 @@ from functools import reduce
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flowpop.cosmology import Array
-from flowpop.population.coordinates import Support
+from flowpop.population.coordinates import Support, as_columns
 
 LOGARITHMIC = ("mass_1_source", "mass_2_source")
 """The coordinates whose bins are even, and whose densities are given, in the logarithm."""
@@ -84,6 +85,10 @@ class Lattice:
         shares = np.diff(np.diff(below), axis=0)
         shares /= np.outer(self.widths("mass_1_source"), self.widths("mass_ratio"))
         return np.where(shares > 1e-9, shares, 0)
+
+    def cells(self, sources: Mapping[str, Array]) -> NDArray[np.int64]:
+        """`locate`, for sources whose coordinates are arrays (sources,)."""
+        return self.locate(as_columns(sources, self.axes)).numpy().ravel()
 
     def locate(
         self, columns: Mapping[str, Tensor], as_tensor: Callable[[Array], Tensor] = torch.tensor
