@@ -13,7 +13,7 @@ from flowpop.integrals.integrator import SampleSum
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper
 from flowpop.posterior import Evaluation, Posterior
-from flowpop.sums.guarded import with_mean_slopes
+from flowpop.sums.slopes import with_mean_slopes
 from flowpop.sums.study import Study
 
 # Sums are checked at this many particles. A first fit passes with an rms error of up to this many

@@ -12,7 +12,7 @@ from flowpop.likelihood import Likelihood
 from flowpop.population.priors import Hyper, select
 from flowpop.sums.base import CHECKED_POINTS, Check, Sums
 from flowpop.sums.fit import Fit, Probes, event_probe
-from flowpop.sums.guarded import GuardedLikelihood, GuardedPeaks
+from flowpop.sums.guarded import GuardedPeaks, GuardedTails
 from flowpop.sums.guide import corrective_guide
 from flowpop.sums.pools import pooled_again
 from flowpop.sums.selection import FittedVT, Selection
@@ -86,6 +86,4 @@ class FittedSums(Sums):
     @cached_property
     def everywhere(self) -> Likelihood:
         """`fast` near the posterior, and `far` elsewhere."""
-        return GuardedLikelihood.of(
-            replace(self.fast, max_variance=self.limit), self.far, self.guide
-        )
+        return GuardedTails.of(replace(self.fast, max_variance=self.limit), self.far, self.guide)

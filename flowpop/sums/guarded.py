@@ -1,8 +1,7 @@
-"""Fast likelihoods that go back to every sample where they must, and have useful gradients."""
+"""Fast likelihoods that go back to every sample where reduced sums do not hold."""
 
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,65 +9,33 @@ from torch import Tensor
 from flowpop.integrals.integrator import Integrals, SampleSum, integrate_all
 from flowpop.likelihood import Likelihood, Terms
 from flowpop.population.priors import Hyper, select
-from flowpop.population.summaries.steps import step_parameters
+from flowpop.sums.slopes import WithMeanSlopes
 
-# A finite difference across a step of the density reaches this share of the parameter's value.
-_REACH = 0.04
 # A sampler uses reduced sums where their rms error is below this many nats. The certificate allows
 # 0.3 over the whole posterior.
 _TRUSTED_ERROR = 0.2
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class GuardedLikelihood(Likelihood):
-    """A likelihood that uses reduced sums near the posterior, and every sample elsewhere.
-
-    Reduced sums are accurate only in the region that they were fitted for. A point counts as inside
-    it if its ln L is as high, and its variance as low, as at nine in ten of the fitted points.
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GuardedLikelihood(WithMeanSlopes, ABC):
+    """A likelihood that uses reduced sums where they hold, and every sample elsewhere.
 
     Attributes:
         far: The same likelihood, on every sample.
-        least_fit: The lowest ln L inside that region, at the rate that explains the events.
-        most_noise: The highest variance of ln L there.
+        least_fit: Nine in ten of the points that the sums were fitted at have a higher ln L than
+            this, at the rate that explains the events.
     """
 
-    far: Likelihood = field(kw_only=True)
+    far: Likelihood
     least_fit: float = -torch.inf
-    most_noise: float = torch.inf
 
-    @classmethod
-    @torch.no_grad()
-    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedLikelihood":
-        """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
-        terms = _explaining(near, *near.integrals(guide))
-        fit, noise = terms.log_likelihood.nan_to_num(), terms.variance.nan_to_num()
-        least_fit, most_noise = fit.quantile(0.1).item(), noise.quantile(0.9).item()
-        return cls(**_fields_of(near), far=far, least_fit=least_fit, most_noise=most_noise)
-
-    def integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
-        moving = [name for name, x in hyper.items() if x.requires_grad and torch.is_grad_enabled()]
-        steps = [name for name in moving if name in self._steps]
-        still = {name: x.detach() if name in steps else x for name, x in hyper.items()}
-        events, selection = self._near_or_far(still)
-        for name in steps:
-            # This is zero, but its gradient is the slope.
-            change = (hyper[name] - still[name])[:, None]
-            events, selection = (
-                Integrals(own.log_value + change * slope, own.variance)
-                for own, slope in zip((events, selection), self._slopes(still, name), strict=True)
-            )
-        return events, selection
-
+    @abstractmethod
     def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:
         """The reduced sums' integrals, and the points at which they hold, (batch,)."""
-        events, selection = super().integrals(hyper)
-        terms = _explaining(self, events, selection)
-        holds = (terms.log_likelihood >= self.least_fit) & (terms.variance <= self.most_noise)
-        return events, selection, holds
 
-    def _near_or_far(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
+    def _plain_integrals(self, hyper: Hyper) -> tuple[Integrals, Integrals]:
         if self.far.events is self.events:
-            return super().integrals(hyper)
+            return super()._plain_integrals(hyper)
         events, selection, is_near = self.near(hyper)
         if is_near.all():
             return events, selection
@@ -76,39 +43,50 @@ class GuardedLikelihood(Likelihood):
         far_events, far_selection = self.far.integrals(select(hyper, rows))
         return events.with_rows(rows, far_events), selection.with_rows(rows, far_selection)
 
-    @cached_property
-    def _steps(self) -> list[str]:
-        return step_parameters(self.model, self.prior)
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GuardedTails(GuardedLikelihood):
+    """A user's likelihood, which uses reduced sums only in the region that they were fitted for.
+
+    Attributes:
+        most_variance: The variance of ln L is lower than this at nine in ten of the fitted points.
+    """
+
+    most_variance: float
+
+    @classmethod
     @torch.no_grad()
-    def _slopes(self, hyper: Hyper, name: str) -> list[Tensor]:
-        """How the integrals' logarithms change with a parameter that moves a step of the density.
+    def of(cls, near: Likelihood, far: Likelihood, guide: Hyper) -> "GuardedTails":
+        """Combine `near`, whose sums were fitted at the points `guide`, with `far`."""
+        terms = _explaining(near, *near.integrals(guide))
+        fit, variance = terms.log_likelihood.nan_to_num(), terms.variance.nan_to_num()
+        least_fit, most_variance = fit.quantile(0.1).item(), variance.quantile(0.9).item()
+        return cls.like(near, far=far, least_fit=least_fit, most_variance=most_variance)
 
-        A sum over samples jumps each time the step passes one, and autograd sees only the flat
-        stretches in between. A difference over many samples follows the real trend.
-        """
-        low, high = self.prior.box[name]
-        reach = (_REACH * hyper[name].abs()).clamp(min=0.01 * (high - low))
-        below, above = (hyper[name] - reach).clamp(min=low), (hyper[name] + reach).clamp(max=high)
-        both = {n: torch.cat([x, x]) for n, x in hyper.items()} | {name: torch.cat([below, above])}
-        pairs = (own.log_value.chunk(2) for own in self._near_or_far(both))
-        return [((up - down) / (above - below)[:, None]).nan_to_num(0, 0, 0) for down, up in pairs]
+    def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:
+        """They hold where ln L is as high, and its variance as low, as at most fitted points."""
+        events, selection = integrate_all([self.events, self.selection], hyper)
+        terms = _explaining(self, events, selection)
+        holds = (terms.log_likelihood >= self.least_fit) & (terms.variance <= self.most_variance)
+        return events, selection, holds
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GuardedPeaks(GuardedLikelihood):
     """A sampler's likelihood, which uses every sample where reduced sums could make a false peak.
 
     A narrow feature of the population rests on a few of their rows. Where those happen to favour
     it, ln L is far too high, and chains seek such places out. The variance that the reduced sums
-    report does not show that, since it imitates that of all the rows. So here `most_noise` bounds
-    the variance that the events' few rows have on their own.
+    report does not show that, since it imitates that of all the rows. The variance that the
+    events' few rows have on their own does.
 
     Attributes:
         own: The reduced sums of the events, with that variance.
+        most_own_variance: Up to there, the reduced sums are trusted.
     """
 
-    own: SampleSum = field(kw_only=True)
+    own: SampleSum
+    most_own_variance: float = torch.inf
 
     @classmethod
     @torch.no_grad()
@@ -119,38 +97,26 @@ class GuardedPeaks(GuardedLikelihood):
         `far`, at the points `guide`.
         """
         own = near.events.on(near.events.integrand.on_its_own())
-        guard = cls(**_fields_of(near), far=far, own=own)
+        guard = cls.like(near, far=far, own=own)
         fit, noise = guard._reduced(guide)[2:]
         true = _explaining(far, *far.integrals(guide)).log_likelihood
         errors = (fit - true).nan_to_num()
         ratios = ((errors - errors.median()).abs() / noise).nan_to_num()
         # This quantile is one standard deviation, whatever the few worst points do.
         ratio = ratios.quantile(0.68)
-        least_fit, most_noise = true.nan_to_num().quantile(0.1), _TRUSTED_ERROR / ratio
-        return replace(guard, least_fit=least_fit.item(), most_noise=most_noise.item())
+        least_fit, most = true.nan_to_num().quantile(0.1), _TRUSTED_ERROR / ratio
+        return replace(guard, least_fit=least_fit.item(), most_own_variance=most.item())
 
     def near(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor]:
         """They hold at an ordinary variance, or at too low an ln L to be a peak."""
         events, selection, fit, noise = self._reduced(hyper)
-        return events, selection, (noise <= self.most_noise) | (fit < self.least_fit)
+        return events, selection, (noise <= self.most_own_variance) | (fit < self.least_fit)
 
     def _reduced(self, hyper: Hyper) -> tuple[Integrals, Integrals, Tensor, Tensor]:
         """The reduced sums' integrals, their ln L, and the variance of the rows on their own."""
         events, selection, own = integrate_all([self.events, self.selection, self.own], hyper)
         terms = _explaining(self, own, selection)
         return events, selection, terms.log_likelihood, terms.event_variance.sum(1)
-
-
-def with_mean_slopes(likelihood: Likelihood) -> Likelihood:
-    """`likelihood`, with the mean slope as its gradient in any parameter that moves a hard edge."""
-    has_steps = step_parameters(likelihood.model, likelihood.prior)
-    if isinstance(likelihood, GuardedLikelihood) or not has_steps:
-        return likelihood
-    return GuardedLikelihood(**_fields_of(likelihood), far=likelihood)
-
-
-def _fields_of(likelihood: Likelihood) -> dict[str, Any]:
-    return {one.name: getattr(likelihood, one.name) for one in fields(Likelihood)}
 
 
 def _explaining(likelihood: Likelihood, events: Integrals, selection: Integrals) -> Terms:

@@ -18,9 +18,9 @@ from flowpop.posterior import Posterior
 from flowpop.sums.base import Sums
 from flowpop.sums.fit import Probes, event_probe
 from flowpop.sums.fitted import FittedSums
-from flowpop.sums.guarded import with_mean_slopes
 from flowpop.sums.guide import guide_around
 from flowpop.sums.selection import Selection
+from flowpop.sums.slopes import with_mean_slopes
 from flowpop.sums.study import Study, ceiling
 
 # The injections that are kept for each event.

@@ -87,7 +87,7 @@ def test_worse_sums_are_trusted_less_far_and_their_noisy_points_get_every_sample
     sums, points, narrow = guarded
     thinned = first_sums(sums.study).full
     worse = GuardedPeaks.of(thinned, sums.far, select(sums.guide, slice(512)))
-    assert worse.most_noise < sums.fast.most_noise / 2
+    assert worse.most_own_variance < sums.fast.most_own_variance / 2
 
     hyper = sums.posterior.hyper(torch.cat([points[:256], narrow]))
     true, is_noisy = sums.exact.terms(hyper).log_likelihood, ~worse.near(hyper)[2]
@@ -101,7 +101,7 @@ def test_worse_sums_are_trusted_less_far_and_their_noisy_points_get_every_sample
 def test_single_points_are_guarded_as_batches_are(guarded):
     sums, points, narrow = guarded
     some = torch.cat([points[:8], narrow[::16]])
-    sums = replace(sums, fast=replace(sums.fast, most_noise=0.2))
+    sums = replace(sums, fast=replace(sums.fast, most_own_variance=0.2))
     assert 0.2 < sums.fast.near(sums.posterior.hyper(some))[2].double().mean() < 0.8
     single = problem_of(sums).single()
     found = torch.cat([single(point[None]).reshape(1) for point in some])
