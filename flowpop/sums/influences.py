@@ -65,7 +65,7 @@ class Influences:
     """
 
     def __init__(self, sums: Sums, likelihood: Likelihood, hyper: Hyper, terms: Terms) -> None:
-        self._hyper, self._quick = hyper, sums.fast.events
+        self._hyper, self._quick, self._judge = hyper, sums.fast, likelihood
         events, injections = (
             [one.samples for one in sums.study.events],
             sums.study.injections.samples,
@@ -89,7 +89,7 @@ class Influences:
 
     def survey(self, draws: Tensor) -> Survey:
         """Visit every term at the draws that have these indices."""
-        chosen = self._draws(draws)
+        chosen = self._draws(draws, self._judge)
         projections, spreads = zip(*(kind.survey(chosen) for kind in self._kinds), strict=True)
         return Survey(torch.stack(projections).sum(0), list(spreads))
 
@@ -99,12 +99,15 @@ class Influences:
         Each term is divided by the root of its chance of being chosen. So a sum of squares over
         the chosen terms estimates the same sum over all of them.
         """
-        chosen, pairs = self._draws(draws), zip(self._kinds, survey.spreads, strict=True)
+        chosen, pairs = (
+            self._draws(draws, self._quick),
+            zip(self._kinds, survey.spreads, strict=True),
+        )
         return torch.cat([kind.chosen(self._quick, spread, chosen) for kind, spread in pairs])
 
-    def _draws(self, indices: Tensor) -> _Draws:
-        hyper = select(self._hyper, indices.to(self._quick.device))
-        return _Draws(indices, list(batches(hyper, self._quick.most_points)))
+    def _draws(self, indices: Tensor, likelihood: Likelihood) -> _Draws:
+        hyper = select(self._hyper, indices.to(likelihood.device))
+        return _Draws(indices, list(batches(hyper, likelihood.events.most_points)))
 
 
 class _SampleTerms:
@@ -154,7 +157,7 @@ class _SampleTerms:
         spread = (squares - means.square()).clamp(min=0.01 * squares)
         return _signed(torch.cat(parts, dim=1) - cancelled), spread.double().cpu().numpy()
 
-    def chosen(self, quick: SampleSum, spread: Array, draws: _Draws) -> Tensor:
+    def chosen(self, quick: Likelihood, spread: Array, draws: _Draws) -> Tensor:
         integrand = self.sums.integrand
         share = (1 - _EVEN_SHARE) * spread / (spread.sum() or 1) + _EVEN_SHARE / max(self.rows, 1)
         chance = np.minimum(_CHOSEN_ROWS * share * (integrand.weights > 0), 1)
@@ -163,7 +166,7 @@ class _SampleTerms:
         if not len(chosen):
             return torch.zeros(0, len(draws.indices))
         rows = np.pad(chosen, (0, -len(chosen) % GRAIN), mode="edge")
-        sums = quick.on(integrand.take(rows, np.ones(len(rows)), np.array([0, len(rows)])))
+        sums = quick.events.on(integrand.take(rows, np.ones(len(rows)), np.array([0, len(rows)])))
         parts = [
             torch.cat([terms for _, terms in pieces.chunks])[: len(chosen)].cpu()
             for pieces in self._pieces(sums, self.owners[rows], draws)
@@ -205,18 +208,19 @@ class _EmulatorTerms:
         self.selection, self.expected = selection, expected.cpu()
 
     def survey(self, draws: _Draws) -> tuple[Tensor, Array]:
-        terms = self._terms(draws)
+        terms = self._terms(self.selection, draws)
         in_slots = terms.new_zeros(2 * _PROJECTIONS, terms.shape[1])
         in_slots.index_add_(0, torch.from_numpy(_slots(len(terms), 0)), terms)
         return _signed(in_slots), np.zeros(0)
 
-    def chosen(self, quick: SampleSum, spread: Array, draws: _Draws) -> Tensor:
+    def chosen(self, quick: Likelihood, spread: Array, draws: _Draws) -> Tensor:
         """All of the terms, since there are only about a hundred."""
-        return self._terms(draws).float()
+        assert isinstance(quick.selection, PDetSums)
+        return self._terms(quick.selection, draws).float()
 
-    def _terms(self, draws: _Draws) -> Tensor:
+    def _terms(self, selection: PDetSums, draws: _Draws) -> Tensor:
         """(errors, draws), whose squares add up to the emulator's part of the variance of ln L."""
-        errors = torch.cat([self.selection.errors(batch) for batch in draws.batches]).cpu()
+        errors = torch.cat([selection.errors(batch) for batch in draws.batches]).cpu()
         return (errors * self.expected[draws.indices, None]).T
 
 
