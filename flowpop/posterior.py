@@ -49,7 +49,7 @@ class Posterior:
 
     The rate is strongly correlated with the other parameters, since R · VT must be near the number
     of events. So a log-uniform rate's coordinate is measured from that value. This change of
-    variable is exact, and covers the whole prior. So is that of `CappedCube`.
+    variable is exact, and covers the whole prior. The same holds for that of `CappedCube`.
 
     A sampler that starts where L = 0 cannot tell which way to go. So past the variance limit the
     density does not drop to zero, but is lowered by a steep penalty. The certificate later removes

@@ -174,7 +174,8 @@ class Component(ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # Its constraints may be looser, and the caps would then cut the prior unseen.
-        if "allowed" in vars(cls) and "caps" not in vars(cls):
+        nearest = next(own for own in map(vars, cls.__mro__) if "allowed" in own or "caps" in own)
+        if "caps" not in nearest:
             cls.caps = Component.caps  # type: ignore[method-assign]
 
     @property

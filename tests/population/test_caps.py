@@ -8,9 +8,13 @@ from flowpop.population.assembly.caps import CappedCube
 from flowpop.population.spins import DefaultGWTC3
 
 
-class Singular(DefaultGWTC3):
+class AnyBeta:
     def allowed(self, hyper):
         return hyper["sigma_chi"] < hyper["mu_chi"] * (1 - hyper["mu_chi"])
+
+
+class Singular(AnyBeta, DefaultGWTC3):
+    pass
 
 
 def on_cube(priors=None, **spec):
