@@ -35,6 +35,17 @@ _C0, _C1, _C2, _C3, _C4 = (
     .convert(kind=np.polynomial.Polynomial)
     .coef.astype(np.float32)
 )
+# The same for log₂(1 + x), where 1 + x is in [√½, √2].
+_L0, _L1, _L2, _L3, _L4, _L5, _L6 = (
+    np.polynomial.Chebyshev.interpolate(lambda x: np.log2(1 + x), 6, (0.5**0.5 - 1, 2**0.5 - 1))
+    .convert(kind=np.polynomial.Polynomial)
+    .coef.astype(np.float32)
+)
+_BITS_OF_LEAST, _BITS_OF_ROOT_HALF, _BITS_OF_INFINITY = np.array(
+    [np.finfo(np.float32).tiny, 0.5**0.5, np.inf], np.float32
+).view(np.int32)
+# This repeats the tables' `ZERO`, for the same reason as `LOWEST`.
+_LOG_OF_NOTHING = np.float32(-1e4)
 
 
 @_intrinsic
@@ -79,6 +90,18 @@ def _exp2(exponent: Any) -> Any:
     return value if exponent > np.float32(LOWEST) else np.float32(0)
 
 
+@njit(inline="always", fastmath=FAST)
+def _log2(value: Any) -> Any:
+    """log₂ `value`, likewise. What is not a finite, positive number counts as zero."""
+    bits = _to_bits(value)
+    whole = np.int32(np.int32(bits - _BITS_OF_ROOT_HALF) >> 23)
+    x = _from_bits(np.int32(bits - np.int32(whole << 23))) - np.float32(1)
+    fraction = _L0 + x * (_L1 + x * (_L2 + x * (_L3 + x * (_L4 + x * (_L5 + x * _L6)))))
+    # The bits are compared, since `FAST` lets the compiler assume that no float is NaN.
+    is_usable = (bits >= _BITS_OF_LEAST) & (bits < _BITS_OF_INFINITY)
+    return np.float32(whole) + fraction if is_usable else _LOG_OF_NOTHING
+
+
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
     """Compile `function` on first use and keep it on disk. Other threads may run while it does."""
     return keep_on_disk(njit(nogil=True, fastmath=FAST)(function))
@@ -101,7 +124,9 @@ def _add_rows(
     weight: Any,
     shared: int,
     offset: Any,
-    extra: Any,
+    moving: Any,
+    rest: Any,
+    block: int,
     square_weight: Any,
     out: Any,
 ) -> None:
@@ -120,9 +145,12 @@ def _add_rows(
             for lane in range(LANES):
                 exponent[lane] = common[lane] + offset[row, part]
             _add_taps(exponent, table, index, weight, row, part, shared, index.shape[2])
-            if extra.shape[0]:
+            if moving.shape[0]:
                 for lane in range(LANES):
-                    exponent[lane] += extra[row, part, lane]
+                    exponent[lane] += moving[row, part, lane]
+            if rest.shape[1]:
+                for lane in range(LANES):
+                    exponent[lane] += _log2(rest[row, part, block, lane])
             # With one term, going straight to the totals is a tenth quicker.
             if parts == 1:
                 for lane in range(LANES):
@@ -150,7 +178,8 @@ def sum_segments(
     weight: Any,
     offset: Any,
     shared: int,
-    extra: Any,
+    moving: Any,
+    rest: Any,
     square_weight: Any,
     starts: Any,
     out: Any,
@@ -165,7 +194,8 @@ def sum_segments(
         weight: Their weights, likewise.
         offset: The logarithm of each row's weight, (rows, terms).
         shared: How many of the first taps are the same for all terms.
-        extra: Logarithms of untabulated factors, (blocks, rows or 0, terms, lanes).
+        moving: What `MovingRows` read from the tables, (blocks, rows or 0, terms, lanes).
+        rest: The product of the factors that have no table, (rows, terms or 0, blocks, lanes).
         square_weight: What each row counts for in Σw², (rows,).
         starts: The first row of each segment, and then the number of rows.
         out: Receives the sums.
@@ -180,7 +210,9 @@ def sum_segments(
             weight[first:last],
             shared,
             offset[first:last],
-            extra[block][first:last],
+            moving[block][first:last],
+            rest[first:last],
+            block,
             square_weight[first:last],
             out[block, segment],
         )

@@ -104,9 +104,15 @@ class Tabulated(SampleSum):
 
     def _untabulated(self, batch: Batch, rows: slice) -> Tensor | None:
         """The logarithms of the factors that have no table, (rows, terms, batch)."""
+        shape = rows.stop - rows.start, batch_size(batch)
+        logs = [finite_log(own).expand(shape) for own in self._rest(batch, rows)]
+        return torch.stack(logs, dim=1) if logs else None
+
+    def _rest(self, batch: Batch, rows: slice) -> list[Tensor]:
+        """Each term's product of those factors, if any. It broadcasts to (rows, batch)."""
         rest = self._values(batch).rest
         if not any(rest):
-            return None
+            return []
         for axis in {axis for own in rest for factor in own for axis in factor.axes}:
             if axis not in self._columns:
                 self._columns[axis] = self.tables.domain.tensor(self._sources[axis])[:, None]
@@ -118,8 +124,7 @@ class Tabulated(SampleSum):
         if (undefined := self._values(batch).undefined) is not None:
             for own in values:
                 undefined |= ~(own.expand(shape) >= 0).all(0)
-        logs = [finite_log(own).expand(shape) for own in values]
-        return logs[0][:, None] if len(logs) == 1 else torch.stack(logs, dim=1)
+        return values
 
     def _matrix(self, rows: slice, nodes: int) -> SparseMatrix:
         """The taps of these `rows`, in the form whose gradient is quick."""
@@ -177,11 +182,12 @@ class Tabulated(SampleSum):
         for rows in self.chunks(batch) if has_extra else [slice(0, len(self.integrand))]:
             inside = starts[(starts > rows.start) & (starts < rows.stop)]
             cuts = np.union1d(np.arange(rows.start, rows.stop, _SEGMENT), [*inside, rows.stop])
-            rest = self._untabulated(batch, rows)
-            extra = nothing if rest is None else _in_blocks(rest)
-            if self._moving:
-                moving = self._moving.read_blocks(tables, rows)
-                extra = moving if rest is None else moving + extra
+            products = self._rest(batch, rows)
+            shape = rows.stop - rows.start, len(products), len(tables) * LANES
+            rest = torch.empty(shape, dtype=torch.float32, device=self.device)
+            for term, own in enumerate(products):
+                rest[:, term, :count] = own
+            moving = self._moving.read_blocks(tables, rows) if self._moving else nothing
             out = np.empty((len(tables), len(cuts) - 1, 2, LANES), np.float32)
             on_threads(
                 sum_segments,
@@ -189,7 +195,8 @@ class Tabulated(SampleSum):
                 tables,
                 *(x[rows].numpy() for x in (self._index, self._weight, self._offset)),
                 self.tables.shared_taps,
-                extra,
+                moving,
+                rest.unflatten(2, (len(tables), LANES)).numpy(),
                 self._square_weights[rows, 0].numpy(),
                 cuts - rows.start,
                 out,

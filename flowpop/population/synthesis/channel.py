@@ -51,7 +51,9 @@ class Channel(Component):
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> Self:
         """The flow is defined by its values in single precision, whatever `dtype` is."""
-        return super().placed(device, torch.float32)
+        held = self.emulator.evolution
+        is_placed = held.device == device and held.dtype == torch.float32
+        return self if is_placed else super().placed(device, torch.float32)
 
     def priors(self, support: Support) -> Mapping[str, Prior]:
         """Each setting is uniform over the table's range."""
