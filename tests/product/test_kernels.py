@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from flowpop.integrals import threads
-from flowpop.integrals.kernel import compiled
+from flowpop.integrals.kernel import _log2, compiled
+from flowpop.integrals.tables import ZERO
 
 
 @pytest.fixture
@@ -111,3 +112,10 @@ def test_a_kernel_that_cannot_be_kept_still_runs(new_job, tmp_path, monkeypatch,
     monkeypatch.setattr(Path, "write_bytes", refuse)
     assert new_job() and new_job()
     assert not list(tmp_path.glob("cache/*/*"))
+
+
+def test_the_kernels_logarithm_is_accurate_and_takes_bad_values_for_zero():
+    logs = numba.njit(lambda values: np.array([_log2(one) for one in values]))
+    usable = np.exp2(np.random.default_rng(0).uniform(-125, 127, 5000)).astype(np.float32)
+    np.testing.assert_allclose(logs(usable), np.log2(usable.astype(float)), rtol=2e-7, atol=5e-6)
+    assert (logs(np.array([0, -0.0, 1e-42, -1, np.inf, np.nan], np.float32)) == ZERO).all()
