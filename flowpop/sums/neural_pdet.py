@@ -79,10 +79,14 @@ class NeuralPDet(Selection):
         return InjectionSum(self.study) if check.refutes_pdet else self.finer(vt.far, check)
 
     def finer(self, vt: Integrator, check: Check) -> "NeuralPDet":
-        """With twice the points, if the `vt` of all the sampler's differs much from the judge's."""
+        """With twice the points, if they cause much of the error that `check` found.
+
+        `vt` sums over all of the sampler's points.
+        """
         log_vt = integrate(vt, check.fast.hyper).log_value[:, 0]
         errors = (check.true.expected * (log_vt - check.true.log_vt)).nan_to_num()
-        return replace(self, times=2 * self.times) if scatter(errors) > MOST_ERROR / 2 else self
+        is_large_part = scatter(errors) > max(scatter(check.errors), MOST_ERROR) / 2
+        return replace(self, times=2 * self.times) if is_large_part else self
 
 
 def could_use_pdet(study: Study) -> bool:
