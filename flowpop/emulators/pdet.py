@@ -15,7 +15,7 @@ from flowpop.data.samples import MASS_REDSHIFT, SPINS, Injections, Samples
 from flowpop.devices import full_precision
 from flowpop.emulators.library import locate
 from flowpop.emulators.pdet_network import CorrectedEnsemble, Ensemble, raw_features
-from flowpop.emulators.pdet_sums import Quadrature, row_shares
+from flowpop.emulators.pdet_sums import SAMPLER_SETS, Quadrature, row_shares
 from flowpop.emulators.quadrature import Proposal, sobol_points
 from flowpop.errors import InputError
 from flowpop.integrals.direct import Direct
@@ -161,7 +161,7 @@ class PDetEmulator:
         guide: Hyper,
         ifar_threshold_yr: float | None = None,
         count: int | None = None,
-        sets: int = 4,
+        sets: int = SAMPLER_SETS,
     ) -> Quadrature:
         """The quasi-random points, weighted by p_det, over which VT is summed.
 

@@ -21,6 +21,9 @@ _PROBE_ROWS, _EVEN_SHARE = 1024, 0.15
 # The errors at those points are adjusted by a ridge regression. This is the weight of its penalty.
 _RIDGE = 1e-2
 
+SAMPLER_SETS = 4
+"""A sampler gets this many of a quadrature's sets. Any others are for its judges."""
+
 
 @dataclass(frozen=True, eq=False)
 class Quadrature:
@@ -37,9 +40,9 @@ class Quadrature:
     guide: Hyper
     errors: Callable[[Indices], Tensor]
 
-    def first_half(self) -> Integrand:
-        """Half of the sets."""
-        return self.integrand.of_sets(np.arange(self.integrand.set_count // 2))
+    def for_sampler(self) -> Integrand:
+        """The first `SAMPLER_SETS` sets."""
+        return self.integrand.of_sets(np.arange(SAMPLER_SETS))
 
     @cached_property
     @torch.no_grad()
@@ -84,6 +87,9 @@ class PDetSums:
     and the error of that mean, which the scatter between the sets shows. For reduced sums that
     scatter also holds the reduction's error, so it marks the places where they do not hold.
 
+    The scatter is always that of the sampler's sets, which overstates the error of a judge that has
+    more. A variance limit must cut both in the same place, and two scatters would differ by chance.
+
     Args:
         sums: The sums over some sets of `quadrature`, or reduced sums that stand for them.
         quadrature: The points.
@@ -106,7 +112,7 @@ class PDetSums:
         # −10⁴ stands in for −inf, which would make the scatter NaN.
         each = self._integrator(batch).log_value.clamp(min=-1e4)
         mean = each.logsumexp(1, keepdim=True) - math.log(each.shape[1])
-        scatter = (each - mean).exp().var(1) / each.shape[1]
+        scatter = SAMPLER_SETS * each[:, :SAMPLER_SETS].softmax(1).var(1)
         variance = scatter + self.errors(batch).square().sum(1)
         return Integrals(torch.where(mean > -9e3, mean, -torch.inf), variance[:, None])
 

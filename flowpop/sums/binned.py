@@ -42,7 +42,7 @@ class BinnedSums(Sums):
         exact, example, times = study.exact, study.prior.sample(1), 2**level
         points = way and way.quadrature(guide)
         events, judging = exact.events.integrand, (points or study.found).integrand
-        own = points.first_half() if points else judging
+        own = points.for_sampler() if points else judging
 
         def likelihood(events: SampleSum, vt: SampleSum) -> Likelihood:
             return replace(exact, events=events, selection=PDetSums(vt, points) if points else vt)

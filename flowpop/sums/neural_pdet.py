@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flowpop.emulators.library import Training, find
 from flowpop.emulators.pdet import PDetEmulator
-from flowpop.emulators.pdet_sums import PDetSums, Quadrature
+from flowpop.emulators.pdet_sums import SAMPLER_SETS, PDetSums, Quadrature
 from flowpop.emulators.pdet_training import FEWEST_FOUND, thresholds, train_pdet
 from flowpop.integrals.direct import Direct
 from flowpop.integrals.integrator import Integrator, integrate
@@ -22,8 +22,6 @@ _SHARED_SEED = 1
 # An error in ln VT counts once for each signal. The emulator's is smooth, but the quadrature's is
 # rough enough to make false peaks. So each of its sets has at least this many points for a signal.
 _POINTS_PER_SIGNAL = 128
-# The independent sets of points. A sampler gets half of them.
-_SETS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +60,14 @@ class NeuralPDet(Selection):
         least = _POINTS_PER_SIGNAL * max(self.study.exact.p_astro.sum().item(), 1)
         count = max(self.emulator.quadrature_points, 2 ** math.ceil(math.log2(least)))
         model, threshold = self.study.model, self.study.injections.ifar_threshold_yr
-        return self.emulator.quadrature(model, guide, threshold, self.times * count, _SETS)
+        return self.emulator.quadrature(
+            model, guide, threshold, self.times * count, 2 * SAMPLER_SETS
+        )
 
     def fitted(self, fit: Fit) -> FittedVT:
         study = self.study
         points = self.quadrature(with_prior(fit.guide, study.prior, 96, 32))
-        own, judging = fit.full(points.first_half()), fit.full(points.integrand)
+        own, judging = fit.full(points.for_sampler()), fit.full(points.integrand)
         fast, full, exact, far = (
             PDetSums(sums, points)
             for sums in (fit.fast_vt(own), judging, Direct(points.integrand, study.device), own)

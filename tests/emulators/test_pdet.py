@@ -14,7 +14,7 @@ from flowpop.analysis.loop import Position, locate
 from flowpop.emulators.pdet_sums import PDetSums
 from flowpop.emulators.pdet_training import PDetSettings, train_pdet
 from flowpop.integrals.direct import Direct
-from flowpop.integrals.integrator import integrate
+from flowpop.integrals.integrator import Batch, integrate
 from flowpop.population.coordinates import precessing_spin
 from flowpop.population.priors import as_hyper
 from flowpop.posterior import Posterior
@@ -166,6 +166,20 @@ def test_the_check_sees_the_quadratures_error_and_a_refinement_adds_points(
     assert check.good == is_good
     growth = len(sums.refined(points, check).detected.integrand) / len(sums.detected.integrand)
     assert growth == pytest.approx(1 if is_good else 2, rel=0.05)
+
+
+def test_a_judge_with_more_sets_has_the_samplers_variance(emulator):
+    """Otherwise a limit that binds would cut them apart, and no refinement could mend that."""
+    hyper = as_hyper(SMALL.populations(SMALL.reference)[0][1])
+    quadrature = emulator.quadrature(MODEL, hyper, count=2**7, sets=8)
+    own, judge = (
+        PDetSums(Direct(integrand, torch.device("cpu")), quadrature)
+        for integrand in (quadrature.for_sampler(), quadrature.integrand)
+    )
+    fast, true = integrate(own, hyper), integrate(judge, hyper)
+    assert fast.log_value.item() != pytest.approx(true.log_value.item(), abs=1e-4)
+    assert fast.variance.item() > 1.2 * own.errors(Batch(hyper)).square().sum().item()
+    assert fast.variance.item() == pytest.approx(true.variance.item(), rel=1e-6)
 
 
 @pytest.mark.slow
