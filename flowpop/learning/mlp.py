@@ -70,17 +70,24 @@ class MLP(nn.Module):
             return torch.baddbmm(layer[:, -1:], values, layer[:, :-1])
 
 
-def input_gradient(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
-    """The gradient of one member's single output at `inputs`, (batch, inputs).
+def output(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    """The single output, (batch,), of one member whose weights are `layers`."""
+    return _sums(layers, inputs)[-1][:, 0]
 
-    `layers` are that member's weights. It avoids the overhead of autograd.
-    """
+
+def input_gradient(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    """The gradient of `output` at `inputs`, (batch, inputs). It avoids the overhead of autograd."""
     *hidden, last = layers
-    sums: list[Tensor] = []
-    for layer in hidden:
-        values = nn.functional.silu(sums[-1]) if sums else inputs
-        sums.append(torch.addmm(layer[-1], values, layer[:-1]))
     gradient = last[:-1].T.expand(len(inputs), -1)
-    for layer, summed in zip(reversed(hidden), reversed(sums), strict=True):
+    for layer, summed in zip(reversed(hidden), reversed(_sums(hidden, inputs)), strict=True):
         gradient = torch.ops.aten.silu_backward(gradient, summed) @ layer[:-1].T
     return gradient
+
+
+def _sums(layers: Sequence[Tensor], inputs: Tensor) -> list[Tensor]:
+    """What each layer gives before its activation."""
+    sums: list[Tensor] = []
+    for layer in layers:
+        values = nn.functional.silu(sums[-1]) if sums else inputs
+        sums.append(torch.addmm(layer[-1], values, layer[:-1]))
+    return sums

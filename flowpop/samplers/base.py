@@ -107,8 +107,8 @@ class Draws:
         log_evidence_error: The sampler's own standard error of ln Z.
         effective_size: The number of independent draws that `points` is worth.
         calls: How many points the likelihood was given.
-        trail: A few hundred points from the prior, the posterior and the way between them. With
-            them a better likelihood can be integrated over regions that this one ruled out.
+        trail: A few hundred points from the prior, and from the way to the posterior. With them
+            a better likelihood can be integrated over regions that this one ruled out.
         trail_log_density: The log of the normalised density, on the cube, that `trail` was drawn
             from.
         trouble: A sentence that says why the draws cannot be trusted, or None if they can.

@@ -21,17 +21,16 @@ from flowpop.samplers.smc_state import State, Task
 logger = logging.getLogger(__name__)
 
 ROUND = 3
-"""The steps in a round: an independent one, a local one, and one of the kind that last did best.
-
-Slow chains seldom cross between branches, which no gain shows. So in every other round, their last
-step redraws one part of the coordinates.
-"""
+"""The steps in a round: an independent one, a local one, and one of the kind that last did best."""
 
 # The points that each group remembers for its proposals, and those that it keeps for a surrogate.
 _MEMORY, _TRIED = 3000, 32_000
 # The most copies of the chains that the history holds, and the most steps kept for the evidence.
 _SNAPSHOTS, _EVIDENCE_STEPS = 48, 120
 _MOST_ROUNDS = 16
+# A guided step gets laps until no coordinate of its end is correlated with its start by more than
+# this. With more than a few, the surrogate's errors are what limits the chains.
+_LAP_CORRELATION, _MOST_LAPS = 0.3, 4
 
 
 class Kind(NamedTuple):
@@ -55,11 +54,10 @@ class Kind(NamedTuple):
 
 
 INDEPENDENT = Kind("independent", Moves.independent)
-REDRAW = Kind("redraw", Moves.redraw)
 PCN = Kind("pcn", Moves.pcn, acceptance=0.35, longest=1.3)
 HMC = Kind("hmc", Moves.hamiltonian, cost=13, acceptance=0.6, longest=0.7, leapfrogs=3)
 # Its acceptance is low, since short steps would avoid the surrogate's errors only by going nowhere.
-GUIDED = Kind("guided", Moves.hamiltonian, cost=2, acceptance=0.18, longest=0.18, leapfrogs=24)
+GUIDED = Kind("guided", Moves.guided, cost=2, acceptance=0.18, longest=0.18, leapfrogs=24)
 
 
 def fit_moves(
@@ -78,7 +76,11 @@ def fit_moves(
     size = min(distinct, donors * state.chains.size * (0.7 + state.travelled / 3))
     moves = Moves.fitted(likelihood, state.beta, points, size, generator)
     if state.surrogate:
-        moves = moves.with_parts(likelihood.parts, points, size)
+        moves = replace(
+            moves.with_parts(likelihood.parts, points, size),
+            imitation=likelihood.imitated_by(state.surrogate.value),
+            laps=state.laps,
+        )
     if local.leapfrogs:
         moves = replace(moves, dynamics=_dynamics(state, likelihood, local.leapfrogs))
     return moves.including(state.peaks) if state.peaks else moves
@@ -110,14 +112,11 @@ def run_block(state: State, moves: Moves, local: Kind, report: Callable[[], None
     # A fit costs as much as several steps, so blocks lengthen as a temperature takes longer.
     # They shorten again near the end, since the run can stop only after a whole one.
     rounds = min(max(int(state.steps / ROUND * (1 - state.done) / 2), 1), _MOST_ROUNDS)
-    best = max(INDEPENDENT, local, key=lambda x: state.gains.get(x.name, 0))
+    plan = INDEPENDENT, local, max(INDEPENDENT, local, key=lambda x: state.gains.get(x.name, 0))
     length = state.lengths.get(local.name, local.longest)
     chains, history, steps = state.chains, state.history, state.steps
     made: list[Step] = []
-    kinds: list[Kind] = []
     for _ in range(rounds):
-        plan = INDEPENDENT, local, REDRAW if moves.parts and steps // ROUND % 2 else best
-        kinds += plan
         for kind in plan:
             made.append(kind.move(moves, chains, length))
             chains = made[-1].particles
@@ -135,9 +134,10 @@ def run_block(state: State, moves: Moves, local: Kind, report: Callable[[], None
         gains[kind.name], travelled = jump / kind.cost, travelled + rounds * jump
     acceptance = float(made[-2].accepted.double().mean())
     length *= math.exp(2 * (acceptance - local.acceptance))
+    laps = _laps(state.laps, visited[-ROUND], made[-2].proposal) if moves.imitation else 1
     logger.debug("β %.3g, %d steps: %s", state.beta, steps, gains)
 
-    fresh = [step for kind, step in zip(kinds, made, strict=True) if kind is INDEPENDENT]
+    fresh = [step for kind, step in zip(rounds * plan, made, strict=True) if kind is INDEPENDENT]
     outliers = [state.outliers, *(outliers_among(step, state.beta) for step in fresh)]
     log_weights = torch.stack([torch.stack([step.current, step.proposed]) for step in fresh])
     is_settled = state.beta == 1 and steps > state.settled_at
@@ -157,10 +157,17 @@ def run_block(state: State, moves: Moves, local: Kind, report: Callable[[], None
             -_EVIDENCE_STEPS if is_settled else -1 :
         ],
         lengths=state.lengths | {local.name: min(length, local.longest)},
+        laps=laps,
         gains=gains,
         steps=steps,
         travelled=travelled,
     )
+
+
+def _laps(laps: int, start: Particles, end: Particles) -> int:
+    """The laps that would be enough, if each weakens the correlation as these `laps` have."""
+    correlation = float(estimates.correlations(start, end).max().clamp(0.01, 0.99))
+    return min(math.ceil(laps * math.log(_LAP_CORRELATION, correlation)), _MOST_LAPS)
 
 
 def _recorded(

@@ -40,6 +40,8 @@ class Moves:
         generator: The source of random numbers.
         dynamics: What `hamiltonian` steps follow.
         parts: For `redraw`, groups of coordinates, each with a mixture of its own.
+        imitation: For `guided`, a surrogate in the likelihood's place.
+        laps: How far a `guided` step goes on the surrogate.
     """
 
     likelihood: ProbitLikelihood
@@ -50,6 +52,8 @@ class Moves:
     generator: torch.Generator
     dynamics: Dynamics | None = None
     parts: Sequence[tuple[Tensor, Mixture]] = ()
+    imitation: ProbitLikelihood | None = None
+    laps: int = 1
 
     @classmethod
     def fitted(
@@ -137,6 +141,22 @@ class Moves:
         steps = self._varied(points, length).flatten(0, 1)
         end = self.dynamics.follow(points.flatten(0, 1), steps, self.generator)
         return self._accept(particles, *(part.unflatten(0, points.shape[:2]) for part in end))
+
+    def guided(self, particles: Particles, length: float) -> Step:
+        """Propose the end of many steps on the surrogate, which cost no call of the likelihood.
+
+        A lap reads the same backwards, so the whole walk is reversible under the surrogate's
+        posterior. That so takes the proposal's place in the odds.
+        """
+        assert self.imitation
+        way_out = [Moves.independent, Moves.redraw] if self.parts else [Moves.independent]
+        lap = [*way_out, Moves.hamiltonian, *reversed(way_out)]
+        imitated = replace(self, likelihood=self.imitation)
+        start = end = self.imitation.particles(particles.points)
+        for move in self.laps * lap:
+            end = move(imitated, end, length).particles
+        here, there = (x.tempered(self.beta) + log_prior(x.points) for x in (start, end))
+        return self._accept(particles, end.points, here, there)
 
     def _varied(self, points: Tensor, length: float) -> Tensor:
         """Lengths around `length`, so that particles in narrow places move too."""

@@ -99,7 +99,7 @@ class MultiNest(Section):
             "ln Z is %.2f by bridge sampling. MultiNest's own is %.2f.", log_evidence, nested
         )
         waypoints = _waypoints(probit, log_likelihood, log_likelihood[chosen].median())
-        trail, density = lay_trail(likelihood, waypoints, probit[chosen], log_evidence, generator)
+        trail, density = lay_trail(waypoints, probit[chosen], generator)
         problem.progress("Sampling", 1.0)
         return Draws(
             points=cube[chosen],

@@ -1,5 +1,6 @@
 """The likelihood in probit coordinates, where the prior is a standard normal and has no faces."""
 
+import copy
 import math
 from collections.abc import Callable
 from enum import IntEnum
@@ -105,6 +106,12 @@ class ProbitLikelihood:
         previous = self.evaluate(points.flatten(0, 1), Wanted.PREVIOUS).view(points.shape[:2])
         self.calls += previous.numel()
         return Particles(points, self(points), previous)
+
+    def imitated_by(self, function: Callable[[Tensor], Tensor]) -> "ProbitLikelihood":
+        """A copy for which `function` gives ln L, and the previous target's too."""
+        other = copy.copy(self)
+        other.evaluate = lambda points, _: function(points)[:, None]
+        return other
 
     def reproduces(self, points: Tensor, log_likelihood: Tensor) -> bool:
         """Whether ln L at `points` (..., dimension) is what a saved state says that it was."""

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 # The state is saved each time that the calls have grown by this factor.
 _GROWTH_TO_SAVE = 1.1
 # A surrogate learns again each time that the steps at a temperature have grown by this factor.
-_GROWTH_TO_TRAIN = 5
+_GROWTH_TO_TRAIN = 3
 # Each chain gives this many draws if it mixes well, and a restart has this many times the chains.
 _DRAWS_PER_CHAIN = 3
 # The least chains in each group: in all, and for each parameter. Fewer cannot fit a proposal.
@@ -87,7 +87,7 @@ class SMC(ChainSampler):
             likelihood = ProbitLikelihood(problem, evaluate)
             state = self._run(problem, likelihood, chains.state if chains else None, bool(is_new))
             reached.append(state)
-            draws = self._draws(state, likelihood, _stream(problem, "draws"))
+            draws = self._draws(state, _stream(problem, "draws"))
             _report(problem, likelihood, state)
             return draws
 
@@ -223,9 +223,7 @@ class SMC(ChainSampler):
             return state._replace(settled_at=state.steps, history=(state.chains,))
         return state._replace(task=Task.DONE)
 
-    def _draws(
-        self, state: State, likelihood: ProbitLikelihood, generator: torch.Generator
-    ) -> Draws:
+    def _draws(self, state: State, generator: torch.Generator) -> Draws:
         is_done = state.task == Task.DONE
         count = self.particles * _times_the_draws(state) if is_done else None
         draws = state.draws(count) if count else [state.memory]
@@ -239,14 +237,14 @@ class SMC(ChainSampler):
             )
         evidence = populations.combined_evidence(state.settled_log_weights)
         size = populations.effective_size(state.history[0], draws)
-        trail, density = lay_trail(likelihood, state.waypoints, points, evidence.value, generator)
+        trail, density = lay_trail(state.waypoints, points, generator)
         return Draws(
             points=to_cube(points),
             log_likelihood=log_likelihood,
             log_evidence=evidence.value,
             log_evidence_error=evidence.error,
             effective_size=1 / (1 / size + _thinning(count, GROUPS * state.chains.size)),
-            calls=likelihood.calls,
+            calls=state.calls,
             trail=trail,
             trail_log_density=density,
             trouble=state.trouble,

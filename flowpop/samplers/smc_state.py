@@ -60,6 +60,7 @@ class State(NamedTuple):
         travelled: The sum of a chain's squared jumps at this temperature, in units of the variance.
         peaks: Narrow modes that the search has found.
         surrogate: Steers long steps, where the chains have proved slow.
+        laps: How far those steps go on it.
         train_at: The value of `steps` at which it learns again.
         to_match: After a restart, the highest ln Z that was found before it, and its error.
         done: The fraction of the run that is thought to be done.
@@ -84,6 +85,7 @@ class State(NamedTuple):
     travelled: float = 0.0
     peaks: Mixture | None = None
     surrogate: Surrogate | None = None
+    laps: int = 1
     train_at: int = 0
     to_match: tuple[float, float] | None = None
     done: float = 0.0
@@ -107,8 +109,8 @@ class State(NamedTuple):
 
     @property
     def drawn_from(self) -> tuple[Particles, ...]:
-        """The `history` that gives draws. Slow chains need a third to fill rare branches."""
-        return self.history[len(self.history) // 3 if self.surrogate else 0 :]
+        """The `history` that gives draws. In its first third, the chains still fill the tails."""
+        return self.history[len(self.history) // 3 :]
 
     def draws(self, count: int) -> list[Particles]:
         """The chains at enough times for `count` points, evenly spaced up to now."""

@@ -1,8 +1,8 @@
 """A small network that imitates ln L, so that long steps need only one call of the likelihood.
 
-It learns from the points that the sampler has tried. Its gradient costs far less than a call, and
-steers Hamiltonian trajectories. The real likelihood accepts or rejects the end of each, so a poor
-network slows the chains but does not bias them.
+It learns from the points that the sampler has tried. Its value and its gradient cost far less than
+a call, so the chains take many steps on it at a time. The real likelihood accepts or rejects the
+end of each such walk, so a poor network slows the chains but does not bias them.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss, softplus
 
 from flowpop.learning.fit import Schedule, fit
-from flowpop.learning.mlp import MLP, input_gradient
+from flowpop.learning.mlp import MLP, input_gradient, output
 from flowpop.samplers.hamiltonian import Gradient, SinhMap
 from flowpop.samplers.particles import Particles
 from flowpop.samplers.randomness import resample
@@ -58,9 +58,7 @@ class Surrogate(NamedTuple):
         middle, spread = quantiles(usual, [0.5]).float(), usual.std().clamp(min=1).float()
         height = ((tried.log_likelihood.flatten() - middle) / spread + _DEPTH).clamp(min=-50)
         labels = softplus(height) - _DEPTH
-        # Further out, a probit coordinate is at the cube's face to double precision.
-        points = tried.points.flatten(0, 1).clamp(-9, 9)
-        inputs = torch.cat([sinh.inward(points).float(), points.tanh()], 1)
+        inputs = _inputs(sinh, tried.points.flatten(0, 1))
         chance = height.double().sigmoid() + _LEAST_SHARE
         rows = resample(chance.log(), 2 * len(chance), generator)
         network = MLP([inputs.shape[1], _WIDTH, _WIDTH, _WIDTH, 1]).to(inputs.device)
@@ -87,6 +85,10 @@ class Surrogate(NamedTuple):
         """The layers of a network for `power` times ln L."""
         return self.first, self.second, self.third, power * self.last
 
+    def value(self, points: Tensor) -> Tensor:
+        """Imitates ln L at probit `points` (point, dimension), apart from a constant."""
+        return output(self.layers(1.0), _inputs(self.sinh, points)).to(points.dtype)
+
     def gradient(self, power: float) -> Gradient:
         """Imitates the gradient of `power` times ln L."""
         layers = self.layers(power)
@@ -98,3 +100,9 @@ class Surrogate(NamedTuple):
             return by_z, torch.ops.aten.tanh_backward(by_place, place)
 
         return partial_gradients
+
+
+def _inputs(sinh: SinhMap, points: Tensor) -> Tensor:
+    # Further out, a probit coordinate is at the cube's face to double precision.
+    points = points.clamp(-9, 9).float()
+    return torch.cat([sinh.inward(points).float(), points.tanh()], 1)

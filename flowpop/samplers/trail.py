@@ -6,27 +6,23 @@ import torch
 from torch import Tensor
 
 from flowpop.samplers.mixture import fit_one
-from flowpop.samplers.probit import ProbitLikelihood, log_prior, to_cube
+from flowpop.samplers.probit import log_prior, to_cube
 from flowpop.samplers.randomness import normal
 
 WAYPOINT_SIZE = 250
 """The points that a sampler keeps from each stage between the prior and the posterior."""
-# The points in each quarter of the trail.
+# The points in each third of the trail.
 _SHARE = 100
 
 
 def lay_trail(
-    likelihood: ProbitLikelihood,
-    waypoints: Tensor,
-    posterior: Tensor,
-    log_evidence: float,
-    generator: torch.Generator,
+    waypoints: Tensor, posterior: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Points in the cube, and the log density there of the mixture that they come from.
 
-    A quarter each come from the prior, from Student-t fits to the `waypoints` (temperature, point,
-    dimension), from such a fit to the shuffled `posterior` points, and from those points. The fits
-    reach where the likelihood is zero; the posterior's share bounds L / density.
+    A third each come from the prior, from Student-t fits to the `waypoints` (temperature, point,
+    dimension), and from such a fit to the `posterior` points. The fits reach where the likelihood
+    is zero.
     """
     early = fit_one(waypoints, waypoints.shape[1])
     late = fit_one(posterior[None], len(posterior))
@@ -35,7 +31,6 @@ def lay_trail(
         normal(posterior, generator, _SHARE, posterior.shape[-1]),
         early.sample(each, generator).flatten(0, 1),
         late.sample(_SHARE, generator)[0],
-        posterior[:_SHARE],
     ]
     points = torch.cat(parts)
     prior = log_prior(points)
@@ -45,8 +40,6 @@ def lay_trail(
         - math.log(len(waypoints))
         - prior,
         late.log_density(points[None])[0] - prior,
-        likelihood(points) - log_evidence,
     ]
-    likelihood.check()
     shares = prior.new_tensor([len(part) / len(points) for part in parts])
     return to_cube(points), (torch.stack(densities, -1) + shares.log()).logsumexp(-1)

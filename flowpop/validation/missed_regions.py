@@ -65,10 +65,14 @@ def ruled_out(
     true = torch.where(is_kept, terms.log_likelihood + fast.log_prior, -torch.inf)
     too_low = true - fast.log_density > _EMPTIED_NATS
 
-    trail = slice(len(draws.trail))
-    mass = torch.exp(true[trail] - draws.trail_log_density - log_evidence)
-    is_weighed = len(mass) and math.isfinite(log_evidence)
-    missed = torch.where(too_low[trail], mass, 0).mean().item() if is_weighed else 0.0
+    missed, trail = 0.0, slice(len(draws.trail))
+    if len(draws.trail) and math.isfinite(log_evidence):
+        # The trail and the draws are one importance sample. So a place that many draws could have
+        # reached is left to their weights, and no single point of the trail decides it.
+        by_trail = draws.trail_log_density + math.log(len(draws.trail))
+        by_draws = fast.log_density[trail] - draws.log_evidence + math.log(draws.effective_size)
+        mass = torch.exp(true[trail] - log_evidence - by_trail.logaddexp(by_draws))
+        missed = mass[too_low[trail]].sum().item()
     likely = true > on_posterior[on_posterior.isfinite()].quantile(0.05)
     share = (too_low & likely).sum().item() / max(likely.sum().item(), 1 / MAX_EMPTIED_FRACTION)
     return max(1 - 1 / (1 + missed), share), len(points)

@@ -77,6 +77,26 @@ def test_an_emptied_region_fails_though_the_weights_are_even(analysis, result, s
     assert "rules out a region" in certificate.verdict
 
 
+def test_a_tail_that_is_too_low_but_holds_little_is_left_to_the_weights(analysis, result):
+    """A 200th of the posterior is 3 nats too low, and a point of the trail happens to be there."""
+    edge = np.quantile(result.draws["beta"], 0.995)
+    sums = spoilt(analysis, lambda hyper: -3.0 * (hyper["beta"] > edge))
+    draws = SMC(particles=2000).sample(loop.problem(sums))
+    place = analysis.prior.sampled.index("beta")
+    point = draws.points[draws.points[:, place].topk(40).indices].mean(0)
+    while sums.posterior.hyper(point[None])["beta"] <= edge:
+        point[place] += 0.002
+    # The trail's own density there is far below the posterior's.
+    unlucky = replace(
+        draws,
+        trail=torch.cat([draws.trail, point[None]]),
+        trail_log_density=torch.cat([draws.trail_log_density, point.new_zeros(1)]),
+    )
+    plain, found = (certify(sums, own).certificate.emptied_fraction for own in (draws, unlucky))
+    assert found == pytest.approx(max(plain, np.exp(3) / draws.effective_size), abs=0.005)
+    assert found < 0.02
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("depth", "status"), [(0.0, "certified"), (50.0, "failed")])
 def test_draws_with_no_evidence_and_no_trail_are_judged_too(analysis, result, depth, status):

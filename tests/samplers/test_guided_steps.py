@@ -107,16 +107,25 @@ def test_redrawing_one_part_fills_a_branch_that_whole_draws_hardly_reach(device)
 
 
 def test_a_slow_run_with_parts_matches_the_known_answer(always_slow, device, monkeypatch):
-    redrawn, known = [], correlated(4)
+    redrawn, known, redraw = [], correlated(4), Moves.redraw
 
     def move(moves, particles, length):
         redrawn.append(True)
-        return moves.redraw(particles)
+        return redraw(moves, particles)
 
-    monkeypatch.setattr(blocks, "REDRAW", blocks.REDRAW._replace(move=move))
+    monkeypatch.setattr(Moves, "redraw", move)
     problem = replace(known.problem(device), parts=[[0, 2], [1, 3]])
     assert_matches(SMC(particles=1000).sample(problem), known)
     assert redrawn
+
+
+@pytest.mark.parametrize(("correlation", "laps"), [(0.05, 1), (0.25, 2), (0.4, 3), (0.99, 4)])
+def test_a_walk_gets_the_laps_that_make_it_forget_its_start(correlation, laps):
+    """Each case is the correlation that two laps have left."""
+    start, noise = torch.randn(2, 4, 5000, 3, generator=torch.Generator().manual_seed(0)).double()
+    end = correlation * start + math.sqrt(1 - correlation**2) * noise
+    start, end = (Particles.of(points, points[..., 0]) for points in (start, end))
+    assert blocks._laps(2, start, end) == laps
 
 
 def test_tail_cost_is_that_of_the_closed_form():
@@ -142,10 +151,16 @@ def test_a_wrong_network_leaves_the_posterior_as_it_is(beta, short_training, dev
     near = Particles.of(others[None], likelihood(others[None] - 0.1))
     wrong = Surrogate.trained(near.single(), near, None, generator, lambda: None)
     moves = Moves.fitted(likelihood, beta, points, 500, generator)
-    moves = replace(moves, dynamics=Dynamics.fitted(wrong.sinh, wrong.gradient(beta), others, 24))
+    moves = replace(
+        moves.with_parts([[0], [1]], points, 500),
+        dynamics=Dynamics.fitted(wrong.sinh, wrong.gradient(beta), others, 8),
+        imitation=likelihood.imitated_by(wrong.value),
+        laps=2,
+    )
     particles = start = Particles.of(points, likelihood(points))
     for _ in range(12):
-        particles = moves.hamiltonian(particles, 0.18).particles
+        particles = moves.guided(particles, 0.18).particles
+    assert likelihood.calls == len(others) * (2 + 12)
     scores = (to_cube(particles.points) - 0.5) / width
     assert estimates.correlations(start, particles).max() < 0.3
     assert abs(scores.mean()) < 4 / math.sqrt(scores.numel())
@@ -165,6 +180,7 @@ def test_gradients_agree_with_autograd():
     points = sinh.centre + sinh.scale * (sinh.bend * z).sinh() / sinh.bend
     assert torch.allclose(sinh.inward(points), z, atol=1e-5)
     output = network(torch.cat([z, points.tanh()], 1))
+    assert torch.allclose(Surrogate(*sinh, *layers).value(points), output[0, :, 0], atol=1e-4)
     density = output.sum() - 0.5 * points.square().sum() + (sinh.bend * z).cosh().log().sum()
     (expected,) = torch.autograd.grad(density, z)
     dynamics = Dynamics.fitted(

@@ -47,10 +47,6 @@ def test_known_posterior_and_evidence(sampler, name, device):
     assert draws.calls == counted.points
     torch.testing.assert_close(draws.log_likelihood, known.log_likelihood(draws.points))
 
-    log_weight = known.log_likelihood(draws.trail) - draws.trail_log_density
-    weight = (log_weight - known.log_evidence).exp()
-    error = math.hypot(weight.std() / math.sqrt(len(weight)), draws.log_evidence_error)
-    assert abs(weight.mean() - 1) < 4 * error < 1
     volume = (-draws.trail_log_density).exp()
     assert abs(volume.mean() - 1) < 4 * volume.std() / math.sqrt(len(volume)) < 0.5
 

@@ -36,7 +36,7 @@ def test_torchrun_shares_the_particles(tmp_path):
     draws, seen = launch([sys.executable, "-m", "torch.distributed.run", *options], "smc", tmp_path)
     for each in seen:
         assert each["points"] == pytest.approx(draws.calls / 2, rel=0.001)
-        # Each of three saved states is checked at its draws, and the trail is laid again.
+        # Each of three saved states is checked at its draws.
         assert each["points_resumed"] < each["points"] / 5
         assert each["error"].startswith("UndefinedLikelihood: The log-likelihood is NaN")
 

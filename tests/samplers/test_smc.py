@@ -36,6 +36,9 @@ STEPS = {
     "pcn": lambda moves, particles: moves.pcn(particles, 0.7),
     "redraw": lambda moves, particles: moves.redraw(particles),
     "hmc": lambda moves, particles: moves.hamiltonian(particles, 0.5),
+    "guided": lambda moves, particles: replace(
+        moves, imitation=moves.likelihood.imitated_by(lambda x: -4 * (x - 0.1).square().sum(1))
+    ).guided(particles, 0.5),
 }
 
 
