@@ -157,8 +157,8 @@ def locate(
 
 
 def _mover(study: Study, settings: Inference) -> ChainSampler:
-    """What moves the particles. The SMC cannot follow the hundreds of parameters of an array."""
-    return settings.nuts if study.prior.arrays else settings.smc
+    """What moves the particles: the SMC, unless NUTS is to sample an array."""
+    return settings.nuts if study.prior.arrays and settings.sampler == "nuts" else settings.smc
 
 
 def problem(sums: Sums, folder: Path | None = None) -> Problem:
