@@ -44,7 +44,7 @@ def measure_accuracy(start: Position, settings: Inference) -> Accuracy:
     def errors(hyper: Hyper) -> dict[str, float]:
         return _errors(sums.everywhere.terms(hyper), study.whole.terms(hyper))
 
-    sampler = "nuts" if study.model.has_arrays else "smc"
+    sampler = "nuts" if study.is_moved_by_nuts else "smc"
     settings = settings.model_copy(update={"sampler": sampler, "smc": SMC(particles=2000)})
     _, judged = finish(replace(start, sums=replace(sums, level=study.refinements)), settings, None)
     rows = len(study.whole.events.integrand) + len(study.found.integrand)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,14 @@ from flowpop.progress import Progress, WhenSlow, silent
 from flowpop.results.cross_validation import LeaveOneOut, leave_one_out_score
 from flowpop.results.influence import leave_one_out
 from flowpop.results.result import Result
-from flowpop.samplers.base import Problem
+from flowpop.samplers.base import Chains, Problem
 from flowpop.sums.base import Sums
 from flowpop.sums.guide import guide_around
 from flowpop.sums.neural_pdet import new_pdet
 from flowpop.sums.neural_vt import new_vt
 from flowpop.sums.rough import RoughSums
 from flowpop.sums.selection import InjectionSum
+from flowpop.sums.study import Study
 from flowpop.validation.outside_draws import judge_outside_draws
 from flowpop.validation.survey import Survey, surveyed
 
@@ -174,6 +176,16 @@ class Analysis(Inputs):
             state_dir: A folder from which an interrupted call can continue.
         """
         return self._position(state_dir).offered
+
+    @property
+    def study(self) -> Study:
+        """The analysis as the sums and the certificate take it, with faint candidates pooled."""
+        return self.beginning[0]
+
+    @cached_property
+    def beginning(self) -> tuple[Study, Chains | None]:
+        """The `study`, and the chains from which a run goes on, or None for the prior."""
+        return loop.begin(self.unpooled_study(), self.settings)
 
     def _position(self, state_dir: Path | None) -> loop.Position:
         """Where a run stands once it has the latest sums."""

@@ -49,7 +49,7 @@ def _cure(sums: Sums) -> str:
     model, events = sums.study.model, sums.fast.events
     if sums.selection == "exact":
         return 'Every sum is exact. The default, selection = "auto", is far quicker.'
-    if model.has_arrays:
+    if sums.study.is_moved_by_nuts:
         return (
             "Bins take thousands of gradients. They are quickest with no parametric model of the "
             "masses or spins beside them, so bin those too, or lower draws under [inference.nuts]."

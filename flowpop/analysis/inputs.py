@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from flowpop.analysis.config import Inference
-from flowpop.analysis.loop import Position, locate
 from flowpop.cosmology import Cosmology
 from flowpop.data.audit.consistency import Audited, audit
 from flowpop.data.samples import Event, Injections
@@ -28,10 +27,7 @@ from flowpop.population.priors import JointPrior, as_hyper
 from flowpop.population.reference import MODEL_KEYS, Reference
 from flowpop.population.registry import DEFAULTS
 from flowpop.progress import Progress, WhenSlow
-from flowpop.samplers.base import Chains
 from flowpop.sums import exact
-from flowpop.sums.choice import first_sums
-from flowpop.sums.pools import needs_pools, pooled
 from flowpop.sums.study import Study, ceiling
 
 logger = logging.getLogger(__name__)
@@ -181,26 +177,8 @@ class Inputs:
         values, limit = exact.likelihood_key(self.exact, rows), self.settings.max_variance
         return fingerprint(self.data_key, self.names, values, self.prior.to_spec(), limit)
 
-    @property
-    def study(self) -> Study:
+    def unpooled_study(self) -> Study:
         """All of this, in the form in which the sums and the certificate take it."""
-        return self.beginning[0]
-
-    @cached_property
-    def beginning(self) -> tuple[Study, Chains | None]:
-        """The `study`, and the chains from which a run goes on, or None for the prior.
-
-        Many faint candidates are pooled. Which are faint depends on the population, so a first pass
-        locates the posterior, with those pooled that are faint under the reference.
-        """
-        study = self._unpooled_study()
-        if not needs_pools(self.exact):
-            return study, None
-        sums = first_sums(pooled(study))
-        points, chains = locate(Position(sums), self.settings, None)
-        return pooled(study, sums, points), chains
-
-    def _unpooled_study(self) -> Study:
         settings, found = self.settings, self.exact.selection
         assert isinstance(found, SampleSum)
         return Study(

@@ -25,6 +25,7 @@ from flowpop.samplers.base import Chains, ChainSampler, Draws, NoSupport, Proble
 from flowpop.sums.base import Sums
 from flowpop.sums.choice import first_sums, may_take_pdet, with_pdet
 from flowpop.sums.exact import explain_no_support
+from flowpop.sums.pools import needs_pools, pooled
 from flowpop.sums.problem import problem_of
 from flowpop.sums.rough import RoughSums
 from flowpop.sums.study import Study
@@ -60,6 +61,19 @@ class Position:
         """The sums as users get them: under the stated limit, the chosen one, or the ceiling."""
         study = self.sums.study
         return self.sums.with_limit(study.stated_limit or self.final_limit or study.ceiling)
+
+
+def begin(study: Study, settings: Inference) -> tuple[Study, Chains | None]:
+    """The study with any faint candidates pooled, and its chains, or None for the prior.
+
+    Which are faint depends on the population. So a first pass locates the posterior, with those
+    pooled that are faint under the reference.
+    """
+    if not needs_pools(study.exact):
+        return study, None
+    sums = first_sums(pooled(study))
+    points, chains = locate(Position(sums), settings, None)
+    return pooled(study, sums, points), chains
 
 
 def start(
@@ -157,8 +171,7 @@ def locate(
 
 
 def _mover(study: Study, settings: Inference) -> ChainSampler:
-    """What moves the particles: the SMC, unless NUTS is to sample an array."""
-    return settings.nuts if study.prior.arrays and settings.sampler == "nuts" else settings.smc
+    return settings.nuts if study.is_moved_by_nuts else settings.smc
 
 
 def problem(sums: Sums, folder: Path | None = None) -> Problem:

@@ -81,8 +81,8 @@ class RoughSums(Sums):
 
     @cached_property
     def posterior(self) -> Posterior:
-        """Unless the model has arrays, only the SMC samples it, so it need not be smooth."""
-        smooth, fast = self.study.model.has_arrays, replace(self.fast, max_variance=self.limit)
+        """Only what moves the particles samples it, and the SMC does not need it smooth."""
+        smooth, fast = self.study.is_moved_by_nuts, replace(self.fast, max_variance=self.limit)
         return _Wary(with_mean_slopes(fast) if smooth else fast, self.slack, smooth)
 
 

@@ -116,6 +116,11 @@ class Study:
         return self.exact.prior
 
     @property
+    def is_moved_by_nuts(self) -> bool:
+        """Whether NUTS moves the particles on their way to the final sums, and not the SMC."""
+        return self.smooth and self.model.has_arrays
+
+    @property
     def device(self) -> torch.device:
         """Where the sums are computed."""
         return self.exact.device

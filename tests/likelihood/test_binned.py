@@ -15,6 +15,7 @@ from flowpop.population.priors import JointPrior, LogUniform, as_hyper, select
 from flowpop.posterior import Posterior
 from flowpop.results.binned import BinnedRates, binned_parts, binned_summaries
 from flowpop.results.ranks import spearman
+from flowpop.samplers.nuts import NUTS
 from flowpop.simulation.run import O3_LIKE
 from flowpop.sums.base import MOST_ERROR
 from flowpop.sums.choice import first_sums
@@ -323,6 +324,19 @@ def test_p_det_gives_the_vt_of_bins_within_the_noise_of_the_injections(analysis)
     own, summed = emulated.likelihood().terms(hyper), binned_model.exact.terms(hyper)
     pulls = (own.log_vt - summed.log_vt) / summed.vt_variance.sqrt()
     assert 0.05 < pulls.square().median() < 2
+
+
+@pytest.mark.slow
+def test_the_smc_gives_bins_the_evidence_that_quadrature_does(analysis, monkeypatch):
+    monkeypatch.delattr(NUTS, "_from_prior")
+    priors = {"beta": 1.0, "lamb": 2.7, "mass_scatter": 3.0, "rate": 30.0}
+    settings = {"max_variance": 50.0, "sampler": "smc", "smc": {"particles": 500}}
+    own = analysis.replace(mass=binned(M1, bins=2), priors=priors, inference=settings)
+    steps = np.linspace(-7, 3, 400)
+    hyper = as_hyper(priors | {"mass_bins": np.outer(steps, [-0.5, 0.5])}, own.exact.device)
+    values = own.exact.terms(hyper).log_likelihood.cpu().numpy() + stats.norm.logpdf(steps, 0, 3)
+    known = values.max() + np.log(integrate.trapezoid(np.exp(values - values.max()), steps))
+    assert own.run().log_evidence == pytest.approx(known, abs=0.05)
 
 
 @pytest.mark.slow
