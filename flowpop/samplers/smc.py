@@ -75,6 +75,9 @@ class SMC(ChainSampler):
     def advance(self, problem: Problem, chains: Chains | None = None) -> Chains:
         """Run to the next milestone: the posterior is reached, the populations agree, or the end.
 
+        Slow chains mix for long after they agree. They also stop whenever their surrogate is due
+        to learn again.
+
         Args:
             problem: The likelihood on the unit cube.
             chains: Where to start, if not from the prior. If they sample another likelihood with
@@ -106,17 +109,22 @@ class SMC(ChainSampler):
         task = start.task if start and not is_new else Task.ANNEAL
         milestone = next((one for one in (Task.SEARCH, Task.MIX) if one > task), Task.DONE)
 
+        def has_arrived(state: State) -> bool:
+            has_mixed_on = task == Task.MIX and start and state.steps > start.steps
+            is_due = has_mixed_on and state.surrogate and state.steps >= state.train_at
+            return state.task >= milestone or bool(is_due)
+
         state = State.load(path, key, problem.device)
         if not (state and self._is_of(likelihood, state)):
             state = annealing.from_previous(start, likelihood) if start and is_new else start
             state = state or self._from_prior(likelihood, _stream(problem, "prior"))
         likelihood.calls, next_save = state.calls, 0.0
-        while state.task < milestone:
+        while not has_arrived(state):
             likelihood.has_previous = state.has_previous
             report = partial(_report, problem, likelihood, state)
             state = self._next(state, likelihood, _stream(problem, state.calls), report)
             state = state._replace(calls=likelihood.calls)
-            if path and is_first_rank() and (state.task >= milestone or state.calls >= next_save):
+            if path and is_first_rank() and (has_arrived(state) or state.calls >= next_save):
                 state.save(path, key)
                 next_save = _GROWTH_TO_SAVE * state.calls
         return state

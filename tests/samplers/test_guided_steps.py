@@ -26,6 +26,7 @@ from flowpop.samplers.moves import Moves
 from flowpop.samplers.particles import Particles
 from flowpop.samplers.probit import ProbitLikelihood, to_cube, to_probit
 from flowpop.samplers.smc import SMC
+from flowpop.samplers.smc_state import Task
 from flowpop.samplers.surrogate import Surrogate
 
 
@@ -187,6 +188,21 @@ def test_gradients_agree_with_autograd():
         sinh, Surrogate(*sinh, *layers).gradient(1), points.detach().double(), 1
     )
     assert torch.allclose(dynamics.force(z.detach()), expected, atol=1e-4)
+
+
+def test_slow_chains_stop_for_a_check_whenever_their_steps_have_tripled(
+    always_slow, device, monkeypatch
+):
+    mixed = SMC._mixed
+    monkeypatch.setattr(SMC, "_mixed", lambda own, x: mixed(own, x) if x.steps > 120 else x)
+    problem, sampler = long_tailed().problem(device), SMC(particles=1000)
+    chains, stops = None, []
+    while not (chains := sampler.advance(problem, chains)).finished:
+        stops.append(chains.state)
+    agreed, *later = (state for state in stops if state.task == Task.MIX)
+    assert later and all(state.steps >= state.train_at for state in later)
+    assert later[0].steps > agreed.steps and chains.state.steps < 3.5 * later[-1].steps
+    assert_identical(chains.draws, sampler.sample(problem))
 
 
 def test_a_killed_run_resumes_with_its_network(always_slow, device, tmp_path):
