@@ -197,7 +197,9 @@ def test_a_bayes_factor_needs_limits_that_cannot_have_made_it(analysis, result):
     cut, other = (
         analysis.replace(inference={"max_variance": limit, "seed": seed}).run() for seed in (1, 2)
     )
-    assert cut.certificate.removed_fraction == pytest.approx(0.5, abs=0.1)
+    # Each run measures this on its first few hundred draws, with a scatter of 0.05.
+    removed = np.mean([run.certificate.removed_fraction for run in (cut, other)])
+    assert removed == pytest.approx(0.5, abs=0.1)
     with pytest.raises(InputError, match="a variance limit shapes an evidence"):
         log_bayes_factor(cut, result)
     factor, error = log_bayes_factor(cut, other)

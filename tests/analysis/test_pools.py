@@ -78,7 +78,7 @@ def test_the_certificate_restores_every_candidate(crowded, pooled, monkeypatch):
 
 def test_halves_show_the_bias_that_few_samples_give_a_pool(crowded, pooled):
     hyper, found = pooled.hyper(slice(16)), []
-    for study in crowded.study, crowded._unpooled_study():
+    for study in crowded.study, crowded.unpooled_study():
         changes = event_changes(study, study.exact.events, hyper, study.exact.terms(hyper))
         found.append(changes.mean().item())
     assert found[0] == pytest.approx(found[1], rel=0.3)
